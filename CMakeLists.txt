@@ -1,0 +1,79 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxreduce LANGUAGES CXX)
+
+set(JAXREDUCE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
+option(JAXREDUCE_NATIVE_TESTS "Build the CUDA programs in tests/native" OFF)
+set(JAXREDUCE_PEERS "" CACHE PATH "An unpacked flashinfer wheel; builds the CUDA benchmarks")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+# A fused multiply-add would make the bits depend on the compiler.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-ffp-contract=off;-fno-trapping-math>")
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+function(find_python_package variable name)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
+find_python_package(JAXLIB_DIR jaxlib)
+find_python_package(NANOBIND_DIR nanobind)
+find_package(nanobind CONFIG REQUIRED HINTS "${NANOBIND_DIR}/cmake")
+
+function(add_extension name source library)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_DOMAIN jaxreduce ${source})
+  target_include_directories(${name} SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+  target_link_libraries(${name} PRIVATE ${library})
+  install(TARGETS ${name} LIBRARY DESTINATION jaxreduce/_src)
+endfunction()
+
+add_library(common STATIC cpp/comm/failure.cc cpp/comm/settings.cc)
+target_include_directories(common PUBLIC cpp)
+target_link_libraries(common PUBLIC Threads::Threads)
+
+add_library(cpu STATIC cpp/comm/rendezvous.cc cpp/cpu/collectives.cc cpp/cpu/sum.cc)
+target_link_libraries(cpu PUBLIC common)
+add_extension(_cpu ffi/cpu_module.cc cpu)
+
+if(JAXREDUCE_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(JAXREDUCE_CUDA "${CMAKE_CUDA_COMPILER}")
+endif()
+if(NOT JAXREDUCE_CUDA)
+  message(STATUS "jaxreduce: building without the CUDA kernels")
+  return()
+endif()
+
+# Later GPUs compile the PTX for sm_90 when they first load it.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 12.3 REQUIRED)
+
+function(add_gpu_library name)
+  set(sources
+    comm/cards.cu comm/group.cc comm/meeting.cc
+    gpu/barrier.cu gpu/launch.cc gpu/one_shot.cu gpu/plan.cc gpu/two_shot.cu)
+  list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/cpp/")
+  add_library(${name} STATIC ${sources})
+  target_link_libraries(${name} PUBLIC common CUDA::cudart_static)
+endfunction()
+add_gpu_library(gpu)
+add_extension(_cuda ffi/cuda_module.cc gpu)
+# Our copy of the CUDA runtime stays out of the way of XLA's.
+target_link_options(_cuda PRIVATE -Wl,--exclude-libs,ALL)
+
+if(JAXREDUCE_NATIVE_TESTS)
+  add_subdirectory(tests/native)
+endif()
+if(JAXREDUCE_PEERS)
+  add_subdirectory(benchmarks)
+endif()

@@ -1,0 +1,14 @@
+function(add_benchmark name)
+  add_executable(${name} ${name}.cu)
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/tests/native")
+  target_link_libraries(${name} PRIVATE gpu)
+  install(TARGETS ${name} RUNTIME DESTINATION jaxreduce/_bin)
+endfunction()
+
+add_benchmark(chain)
+add_benchmark(all_reduce)
+target_include_directories(all_reduce SYSTEM PRIVATE
+  "${JAXREDUCE_PEERS}/flashinfer/data/include" "${JAXREDUCE_PEERS}/flashinfer/data/spdlog/include")
+target_compile_options(all_reduce PRIVATE --expt-relaxed-constexpr)
+# The peers' headers are written for Hopper.
+set_target_properties(all_reduce PROPERTIES CUDA_ARCHITECTURES 90)

@@ -1,0 +1,56 @@
+// The one timer for every side of a CUDA benchmark.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <vector>
+
+#include "rig.cuh"
+
+namespace jaxreduce::gpu {
+
+// Each rank replays a graph of `calls` times enqueue(rank). Returns the median of the replays, in
+// microseconds a call, on the host's clock from the first launch until every rank is done.
+template <class Enqueue>
+double Microseconds(Rig& rig, int calls, Enqueue enqueue, int replays = 9) {
+  std::vector<cudaGraphExec_t> graphs(rig.ranks());
+  for (int rank = 0; rank < rig.ranks(); ++rank) {
+    cudaGraph_t graph;
+    Check(cudaStreamBeginCapture(rig.stream(rank), cudaStreamCaptureModeRelaxed), "can't capture");
+    for (int call = 0; call < calls; ++call) enqueue(rank);
+    Check(cudaStreamEndCapture(rig.stream(rank), &graph), "can't capture");
+    Check(cudaGraphInstantiate(&graphs[rank], graph), "can't make a graph");
+    Check(cudaGraphUpload(graphs[rank], rig.stream(rank)), "can't upload a graph");
+    cudaGraphDestroy(graph);
+  }
+  Check(cudaDeviceSynchronize(), "a kernel failed");
+
+  std::vector<double> times(replays);
+  for (double& time : times) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int rank = 0; rank < rig.ranks(); ++rank) {
+      Check(cudaGraphLaunch(graphs[rank], rig.stream(rank)), "can't launch a graph");
+    }
+    Check(cudaDeviceSynchronize(), "a kernel failed");
+    time =
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  }
+  for (cudaGraphExec_t graph : graphs) cudaGraphExecDestroy(graph);
+  std::sort(times.begin(), times.end());
+  return times[replays / 2] / calls;
+}
+
+// The same, after which every value on every rank must be right.
+template <class Enqueue>
+double CheckedMicroseconds(Rig& rig, const Collective& collective, Data data, int calls,
+                           Enqueue enqueue, int replays = 9) {
+  for (int rank = 0; rank < rig.ranks(); ++rank) rig.Fill(rank, collective, data);
+  const double time = Microseconds(rig, calls, enqueue, replays);
+  for (int rank = 0; rank < rig.ranks(); ++rank) rig.Verify(rank, collective, data);
+  const Tally tally = rig.TakeTally();
+  rig.group().ThrowIfFailed();
+  if (tally.wrong + tally.nans) throw Error(tally.wrong + tally.nans, " values are wrong");
+  return time;
+}
+
+}  // namespace jaxreduce::gpu

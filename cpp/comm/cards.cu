@@ -1,0 +1,95 @@
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "comm/cards.h"
+#include "comm/memory.h"
+
+namespace jaxreduce::gpu {
+namespace {
+
+// XLA finds its devices through these two symbols of the driver, so we ask the same two. The CUDA
+// runtime goes round them, and would disagree with XLA where one card is shown as several.
+const std::vector<int>& Cards() {
+  static const std::vector<int> cards = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+    if (driver == nullptr) throw Error("can't load the CUDA driver: ", dlerror());
+    int count = 0;
+    Check(cudaGetDeviceCount(&count), "can't start CUDA");
+    const auto get_count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
+    const auto get_card = reinterpret_cast<int (*)(int*, int)>(dlsym(driver, "cuDeviceGet"));
+    if (get_count(&count) != 0) throw Error("the CUDA driver can't count its devices");
+    std::vector<int> found(count);
+    for (int ordinal = 0; ordinal < count; ++ordinal) {
+      if (get_card(&found[ordinal], ordinal) != 0) throw Error("can't find device ", ordinal);
+    }
+    return found;
+  }();
+  return cards;
+}
+
+constexpr int kPatternWords = 1024;
+
+__host__ __device__ uint32_t Pattern(uint32_t i) { return (i + 1) * 0x9e3779b9u; }
+
+__global__ void WritePattern(uint32_t* words) { words[threadIdx.x] = Pattern(threadIdx.x); }
+
+// Some systems claim peer access and then drop the writes (an IOMMU or PCIe ACS in the way).
+void Verify(int from, int to) {
+  constexpr int kBytes = kPatternWords * sizeof(uint32_t);
+  OnCard(to, [&] {
+    const Memory target = Allocate(kBytes, Placement::kDevice, "a test of peer access");
+    OnCard(from, [&] {
+      WritePattern<<<1, kPatternWords, 0, cudaStreamPerThread>>>(
+          reinterpret_cast<uint32_t*>(target.get()));
+      Check(cudaGetLastError(), "can't run a kernel on GPU ", from);
+      Check(cudaStreamSynchronize(cudaStreamPerThread), "GPU ", from, " can't write to GPU ", to);
+    });
+    std::vector<uint32_t> words(kPatternWords);
+    Check(cudaMemcpy(words.data(), target.get(), kBytes, cudaMemcpyDeviceToHost), "can't read GPU ",
+          to);
+    for (int i = 0; i < kPatternWords; ++i) {
+      if (words[i] != Pattern(i)) throw Error("writes from GPU ", from, " don't reach GPU ", to);
+    }
+  });
+}
+
+Connection EnableAccess(int from, int to) {
+  if (from == to) return Connection::kSameCard;
+  int possible = 0;
+  Check(cudaDeviceCanAccessPeer(&possible, from, to), "can't query peer access");
+  if (!possible) throw Error("GPU ", from, " has no peer access to GPU ", to);
+  const cudaError_t status = OnCard(from, [&] { return cudaDeviceEnablePeerAccess(to, 0); });
+  if (status != cudaErrorPeerAccessAlreadyEnabled) {
+    Check(status, "can't enable peer access from GPU ", from, " to GPU ", to);
+  }
+  // NVLink carries atomics and PCIe doesn't, which tells them apart without NVML.
+  int atomics = 0;
+  Check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, from, to),
+        "can't query the link between two GPUs");
+  return atomics ? Connection::kNvLink : Connection::kPcie;
+}
+
+}  // namespace
+
+int CardOf(int ordinal) {
+  if (ordinal < 0 || ordinal >= std::ssize(Cards())) throw Error("there is no GPU ", ordinal);
+  return Cards()[ordinal];
+}
+
+int DevicesOn(int card) { return std::count(Cards().begin(), Cards().end(), card); }
+
+Connection Connect(int from, int to) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, int>, Connection> verified;
+  std::lock_guard lock(mutex);
+  if (auto it = verified.find({from, to}); it != verified.end()) return it->second;
+  const Connection connection = EnableAccess(from, to);
+  Verify(from, to);
+  return verified[{from, to}] = connection;
+}
+
+}  // namespace jaxreduce::gpu

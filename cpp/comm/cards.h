@@ -1,0 +1,35 @@
+// The physical GPUs. XLA counts devices; several devices may be one card.
+#pragma once
+
+#include <future>
+#include <utility>
+
+#include "comm/cuda_error.h"
+
+namespace jaxreduce::gpu {
+
+// The CUDA runtime's number for the card behind XLA's device `ordinal`.
+int CardOf(int ordinal);
+
+// How many of XLA's devices are this card.
+int DevicesOn(int card);
+
+// From best to worst.
+enum class Connection { kSameCard, kNvLink, kPcie };
+
+// Lets kernels on card `from` write to card `to`, and proves it once by writing a pattern.
+// Throws an Error with the reason if they can't.
+Connection Connect(int from, int to);
+
+// Runs `work` with `card` current. It gets a thread of its own, because the caller's may be one of
+// XLA's, whose current context and capture mode must stay as they are.
+template <class Work>
+auto OnCard(int card, Work work) {
+  auto select_and_work = [&] {
+    Check(cudaSetDevice(card), "can't use GPU ", card);
+    return work();
+  };
+  return std::async(std::launch::async, select_and_work).get();
+}
+
+}  // namespace jaxreduce::gpu

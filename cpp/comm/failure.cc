@@ -1,0 +1,31 @@
+#include "comm/failure.h"
+
+namespace jaxreduce {
+namespace {
+
+const char* Explain(Cause cause) {
+  switch (cause) {
+    case Cause::kDifferentCall:
+      return "was in a different call than its peers. Every rank of a group must make the same "
+             "calls in the same order.";
+    case Cause::kOverlap:
+      return "ran two calls at once. Calls on one group must run one after the other: remove "
+             "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT from XLA_FLAGS, and keep them "
+             "on one stream.";
+    default:
+      return "did not arrive within JAXREDUCE_TIMEOUT. Check that every rank makes the call, or "
+             "raise the timeout.";
+  }
+}
+
+}  // namespace
+
+Error Describe(Failure failure, const Devices& devices) {
+  std::string list;
+  for (int device : devices) list += Concat(list.empty() ? "" : ", ", device);
+  return Error("the group of devices (", list, ") has failed: rank ", failure.rank, " (device ",
+               devices[failure.rank], ") ", Explain(failure.cause),
+               " Restart the process to use this group again.");
+}
+
+}  // namespace jaxreduce

@@ -1,0 +1,24 @@
+// Why a group stopped working. A failed group stays failed: its ranks are out of step.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/error.h"
+
+namespace jaxreduce {
+
+// A group's devices in rank order, by XLA's ordinals.
+using Devices = std::vector<int>;
+
+enum class Cause : uint16_t { kNone, kTimeout, kDifferentCall, kOverlap };
+
+// One word, so that a kernel can record it with one store.
+struct alignas(4) Failure {
+  Cause cause;
+  uint16_t rank;  // the rank at fault
+};
+
+Error Describe(Failure failure, const Devices& devices);
+
+}  // namespace jaxreduce

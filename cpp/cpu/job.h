@@ -1,0 +1,40 @@
+// The work of one call, in chunks that the ranks' threads share.
+#pragma once
+
+#include <atomic>
+#include <cfenv>
+#include <cstdint>
+#include <functional>
+#include <latch>
+#include <utility>
+
+namespace jaxreduce::cpu {
+
+class Job {
+ public:
+  Job(int64_t chunks, std::function<void(int64_t)> run)
+      : chunks_(chunks), run_(std::move(run)), unfinished_(chunks) {}
+
+  // Takes chunks until none is left, and returns once all are done. It waits only for threads
+  // that are in the middle of a chunk, so it doesn't matter whether the others ever start.
+  void Finish() {
+    for (int64_t chunk; (chunk = next_++) < chunks_;) {
+      // XLA's threads flush subnormals to zero.
+      std::fenv_t callers;
+      std::fegetenv(&callers);
+      std::fesetenv(FE_DFL_ENV);
+      run_(chunk);
+      std::fesetenv(&callers);
+      unfinished_.count_down();
+    }
+    unfinished_.wait();
+  }
+
+ private:
+  const int64_t chunks_;
+  const std::function<void(int64_t)> run_;
+  std::atomic<int64_t> next_ = 0;
+  std::latch unfinished_;
+};
+
+}  // namespace jaxreduce::cpu

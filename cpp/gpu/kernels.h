@@ -1,0 +1,26 @@
+// The kernels, each found by what it is compiled for.
+#pragma once
+
+#include <type_traits>
+
+#include "gpu/call.h"
+
+namespace jaxreduce::gpu {
+
+enum class Protocol { kEager, kStream };
+
+Kernel OneShotKernel(Protocol protocol, Dtype dtype, int ranks);
+Kernel TwoShotKernel(Protocol protocol, Dtype dtype, int ranks);
+Kernel BarrierKernel();
+
+// Returns visit(format, UnrolledRanks(ranks)), with both known at compile time.
+template <class Visit>
+Kernel Specialize(Dtype dtype, int ranks, Visit visit) {
+  return WithFormat(dtype, [&](auto format) -> Kernel {
+    if (UnrolledRanks(ranks) == 2) return visit(format, std::integral_constant<int, 2>{});
+    if (UnrolledRanks(ranks) == 4) return visit(format, std::integral_constant<int, 4>{});
+    return visit(format, std::integral_constant<int, kMaxRanks>{});
+  });
+}
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,25 @@
+// Which kernel a call gets, and in what shape. Every rank comes to the same plan.
+#pragma once
+
+#include <cstdint>
+
+#include "comm/group.h"
+#include "core/collective.h"
+#include "core/partition.h"
+#include "gpu/kernels.h"
+
+namespace jaxreduce::gpu {
+
+struct Plan {
+  Algorithm algorithm;
+  Protocol protocol;
+  Pieces pieces;
+  int blocks;
+  int teams;    // in a block
+  int threads;  // in a team
+  uint32_t tile;
+};
+
+Plan MakePlan(const Collective& collective, const Group& group);
+
+}  // namespace jaxreduce::gpu

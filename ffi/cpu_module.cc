@@ -1,0 +1,79 @@
+// jaxreduce._src._cpu: the XLA handlers for CPU devices.
+#include "comm/rendezvous.h"
+#include "cpu/collectives.h"
+#include "decode.h"
+#include "export.h"
+#include "handoff.h"
+
+namespace jaxreduce::cpu {
+namespace {
+
+struct CpuSite : Site {
+  using Site::Site;
+  static inline ffi::TypeId id = {};
+};
+
+// Adds this rank to the call. The last one to arrive offers `make_job(buffers)` to all of them.
+template <class MakeJob>
+ffi::Future Join(const CpuSite& site, ffi::RunId run, int device, ffi::ThreadPool& pool,
+                 const void* input, void* output, MakeJob make_job) {
+  const auto own = std::make_shared<Handoff>(input, output);
+  ffi::Future future = own->future();
+  Arrivals all = {own};
+  try {
+    const auto [group, rank] = site.Find(device);
+    const Devices& devices = site.groups[group];
+    all = Arrive({run.run_id, site.serial, devices.front()}, devices, rank, own, site.timeout);
+    Buffers buffers;
+    for (const auto& arrival : all) {
+      buffers.inputs.push_back(static_cast<Handoff&>(*arrival).input);
+      buffers.outputs.push_back(static_cast<Handoff&>(*arrival).output);
+    }
+    const std::shared_ptr<Job> job = all.empty() ? nullptr : make_job(std::move(buffers));
+    for (const auto& arrival : all) static_cast<Handoff&>(*arrival).Offer(job, pool);
+  } catch (const std::exception& error) {
+    for (const auto& arrival : all) arrival->Fail(error);
+    return future;
+  }
+  own->Linger();
+  return future;
+}
+
+ffi::Future Reduce(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+                   ffi::Dictionary attributes, ffi::AnyBuffer input,
+                   ffi::Result<ffi::AnyBuffer> output) {
+  return Join(*site, run, device, pool, input.untyped_data(), output->untyped_data(),
+              [&](Buffers buffers) {
+                return MakeJob(DecodeCollective(attributes, input, *output), std::move(buffers));
+              });
+}
+
+// The results are aliases of the operands, so there is nothing to copy.
+ffi::Future Barrier(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+                    ffi::Dictionary, ffi::RemainingArgs, ffi::RemainingRets) {
+  return Join(*site, run, device, pool, nullptr, nullptr,
+              [](Buffers) { return std::make_shared<Job>(0, nullptr); });
+}
+
+auto Bind() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::State<CpuSite>>()
+      .Ctx<ffi::RunId>()
+      .Ctx<ffi::DeviceOrdinal>()
+      .Ctx<ffi::ThreadPool>()
+      .Attrs();
+}
+
+XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<CpuSite>, ffi::Ffi::BindInstantiate().Attrs());
+XLA_FFI_DEFINE_HANDLER(kAllReduce, Reduce, Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, Bind().RemainingArgs().RemainingRets());
+
+}  // namespace
+
+NB_MODULE(_cpu, module) {
+  Export<CpuSite>(module, kInstantiate,
+                  {{"jaxreduce_all_reduce", kAllReduce}, {"jaxreduce_barrier", kBarrier}});
+  module.def("check", CheckGroups);
+}
+
+}  // namespace jaxreduce::cpu

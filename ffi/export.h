@@ -1,0 +1,37 @@
+// What both extension modules hand to jax.ffi.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <initializer_list>
+#include <utility>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxreduce {
+
+namespace nb = nanobind;
+
+using Target = std::pair<const char*, XLA_FFI_Handler*>;
+
+// Sets `site_type`, for register_ffi_type, and `targets`, by name, for register_ffi_target.
+template <class State>
+void Export(nb::module_& module, XLA_FFI_Handler* instantiate,
+            std::initializer_list<Target> executors) {
+  static auto type_info = xla::ffi::MakeTypeInfo<State>();
+  nb::dict site_type;
+  site_type["type_id"] = nb::capsule(&State::id);
+  site_type["type_info"] = nb::capsule(&type_info);
+  module.attr("site_type") = site_type;
+
+  nb::dict targets;
+  for (auto [name, execute] : executors) {
+    nb::dict stages;
+    stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(instantiate));
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
+    targets[name] = stages;
+  }
+  module.attr("targets") = targets;
+}
+
+}  // namespace jaxreduce

@@ -1,0 +1,53 @@
+"""`barrier`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jaxreduce._src import choice, native, primitives, xla
+from jaxreduce._src.groups import AxisName, Groups
+from jaxreduce._src.options import Options
+from jaxreduce._src.primitives import Arrays
+
+
+def barrier(x: Any, axis_name: AxisName) -> Any:
+    """Returns the pytree `x` once every rank along `axis_name` has computed its own.
+
+    Only what depends on the result waits, and a barrier whose result is unused is removed.
+    Tangents and cotangents pass through a barrier too.
+    """
+    groups = Groups.over("barrier", axis_name)
+    leaves, tree = jax.tree.flatten(x)
+    return tree.unflatten(barrier_p.bind(*leaves, groups=groups)) if leaves and groups.axes else x
+
+
+def _batch(
+    axis: Any, xs: Arrays, dims: Sequence[int | None], *, groups: Groups
+) -> tuple[Arrays, Sequence[int | None]]:
+    others = tuple(name for name in groups.axes if name != axis.name)  # a vmap is always in step
+    return barrier(list(xs), others), dims
+
+
+def _lower(ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: Groups) -> Arrays:
+    if groups.size == 1:
+        return xs
+    place = choice.accept(choice.choose(ctx, groups, Options()), Options())
+    is_key = [jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in xs]
+    data = [jax.random.key_data(x) if key else x for x, key in zip(xs, is_key, strict=True)]
+    data = native.barrier(data, place) if place else xla.barrier(data, groups)
+    return [
+        jax.random.wrap_key_data(y, impl=jax.random.key_impl(x)) if key else y
+        for x, y, key in zip(xs, data, is_key, strict=True)
+    ]
+
+
+barrier_p: Any = primitives.define(
+    "barrier",
+    result_type=lambda x, **_: x,
+    transpose=lambda cts, **params: barrier_p.bind(*cts, **params),
+    batch=_batch,
+    lower=_lower,
+    separable=False,
+)

@@ -1,0 +1,35 @@
+"""All that we take from JAX's private modules."""
+
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from jax._src import config, core, dispatch
+from jax.extend.core import Primitive
+
+
+def require_devices_during_lowering(primitive: Primitive) -> None:
+    """Without this, a permuted mesh under `jax.set_mesh` reuses the lowering of the last one."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def checks_vma() -> bool:
+    """Whether the enclosing `shard_map` tracks the axes that values vary over."""
+    return config._check_vma.value
+
+
+def unchecked_vma() -> AbstractContextManager[Any]:
+    return config._check_vma(False)
+
+
+def types_omit_axes_of_size_one() -> bool:
+    return config.remove_size_one_mesh_axis_from_type.value
+
+
+def is_bound(axis: Hashable) -> bool:
+    return core.get_axis_env().axis_exists(axis)
+
+
+def axis_effects(axes: Iterable[Hashable]) -> set[Any]:
+    """Tells JAX that an operation depends on these axes, even if its operands don't."""
+    return {core.NamedAxisEffect(axis) for axis in axes}

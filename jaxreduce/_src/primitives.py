@@ -1,0 +1,110 @@
+"""What our primitives have in common.
+
+Each is linear and takes all the leaves of a pytree, so that lowering can pack them. The value of
+result i depends on operand i alone, and the rules here keep it that way under JAX's transformations.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jaxreduce._src import compat
+
+Arrays = Sequence[jax.Array]
+
+
+def define(
+    name: str,
+    *,
+    result_type: Callable[..., Any],
+    transpose: Callable[..., Arrays],
+    batch: Callable[..., tuple[Arrays, Sequence[int | None]]],
+    lower: Callable[..., Arrays],
+    separable: bool = True,
+) -> Primitive:
+    """A primitive with a `groups` parameter. Every rule also gets the parameters, by keyword.
+
+    Args:
+      result_type: from the type of an operand.
+      transpose: from a list of cotangents, none of them symbolic zeros.
+      batch: from the vmap's axis data, the operands and their batch dimensions.
+      lower: plain JAX, from the lowering context and the operands. Varying axes aren't checked.
+      separable: whether an operand may be dropped when its result is unused.
+    """
+    primitive = Primitive(f"jaxreduce_{name}")
+    primitive.multiple_results = True
+
+    @primitive.def_effectful_abstract_eval
+    def abstract_eval(*avals: Any, **params: Any) -> tuple[list[Any], set[Any]]:
+        effects = compat.axis_effects(params["groups"].axes)
+        return [result_type(aval, **params) for aval in avals], effects
+
+    def jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[Arrays, list[Any]]:
+        results = primitive.bind(*primals, **params)
+        zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+        nonzero = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+        return results, map_where(
+            nonzero, lambda ts: primitive.bind(*ts, **params), tangents, zeros
+        )
+
+    def transpose_rule(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+        zeros = [
+            ad.Zero(x.aval.to_ct_aval()) if ad.is_undefined_primal(x) else None for x in operands
+        ]
+        wanted = [
+            ad.is_undefined_primal(x) and not isinstance(cotangent, ad.Zero)
+            for x, cotangent in zip(operands, cotangents, strict=True)
+        ]
+        return map_where(wanted, lambda cts: transpose(cts, **params), cotangents, zeros)
+
+    def partial_eval(trace: Any, *tracers: Any, **params: Any) -> list[Any]:
+        def process(some: Sequence[Any]) -> Any:
+            return trace.default_process_primitive(primitive, some, params)
+
+        known = [trace.to_jaxpr_tracer(tracer).is_known() for tracer in tracers]
+        return map_where([not k for k in known], process, map_where(known, process, tracers))
+
+    def drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        eqn = rest[-1]  # jax 0.12 passes another argument before it
+
+        def kept(variables: Sequence[Any]) -> list[Any]:
+            return [variable for variable, keep in zip(variables, used, strict=True) if keep]
+
+        smaller = eqn.replace(invars=kept(eqn.invars), outvars=kept(eqn.outvars))
+        return used, smaller if any(used) else None
+
+    def lowering(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        untyped = ctx.replace(avals_in=[with_varying(aval, frozenset()) for aval in ctx.avals_in])
+        with compat.unchecked_vma():
+            return mlir.lower_fun(lambda *xs: lower(ctx, xs, **params))(untyped, *operands)
+
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose_rule
+    batching.fancy_primitive_batchers[primitive] = batch
+    pe.custom_partial_eval_rules[primitive] = partial_eval
+    if separable:
+        pe.dce_rules[primitive] = drop_unused
+    mlir.register_lowering(primitive, lowering)
+    compat.require_devices_during_lowering(primitive)
+    return primitive
+
+
+def map_where(
+    mask: Sequence[bool],
+    function: Callable[[list[Any]], Sequence[Any]],
+    xs: Sequence[Any],
+    otherwise: Sequence[Any] | None = None,
+) -> list[Any]:
+    """Calls `function` once, on the `xs` in the mask. The rest stay, or come from `otherwise`."""
+    chosen = [x for x, wanted in zip(xs, mask, strict=True) if wanted]
+    results = iter(function(chosen) if chosen else ())
+    rest = xs if otherwise is None else otherwise
+    return [next(results) if wanted else x for x, wanted in zip(rest, mask, strict=True)]
+
+
+def with_varying(aval: Any, axes: frozenset[Any]) -> Any:
+    return aval.update(manual_axis_type=aval.mat.update(varying=axes))

@@ -1,0 +1,234 @@
+"""`psum`, `pmean` and `pvary`. The first and the last are each other's transpose."""
+
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import mlir
+
+from jaxreduce._src import choice, compat, native, primitives, xla
+from jaxreduce._src.groups import AxisName, Groups, IndexGroups
+from jaxreduce._src.options import Algorithm, Implementation, Options
+from jaxreduce._src.primitives import Arrays, map_where, with_varying
+
+
+def psum(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    axis_index_groups: IndexGroups | None = None,
+    deterministic: bool = False,
+    algorithm: Algorithm | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Sums `x` over the ranks along `axis_name`, like `jax.lax.psum`.
+
+    A native call adds in float32, in rank order, and rounds once, so its bits never vary.
+
+    Args:
+      x: an array or a pytree of arrays. Small leaves share a launch.
+      axis_name: an axis of the enclosing `shard_map`, or a tuple of them.
+      axis_index_groups: lists of indices along the axis; each list is summed on its own.
+      deterministic: keep the rank-order sum even where the call falls back to XLA.
+      algorithm: "one_shot" or "two_shot". None picks by size. The bits are the same.
+      implementation: "native" raises instead of falling back; "xla" always falls back.
+    """
+    options = Options(
+        deterministic=deterministic, algorithm=algorithm, implementation=implementation
+    )
+    return _reduce(x, Groups.over("psum", axis_name, axis_index_groups), options, mean=False)
+
+
+def pmean(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    axis_index_groups: IndexGroups | None = None,
+    deterministic: bool = False,
+    algorithm: Algorithm | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Averages `x` over the ranks along `axis_name`, like `jax.lax.pmean`.
+
+    The arguments are those of `psum`. The float32 sum is divided before it is rounded.
+    """
+    options = Options(
+        deterministic=deterministic, algorithm=algorithm, implementation=implementation
+    )
+    return _reduce(x, Groups.over("pmean", axis_name, axis_index_groups), options, mean=True)
+
+
+def pvary(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    deterministic: bool = False,
+    algorithm: Algorithm | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Marks `x` as varying along `axis_name`, like `jax.lax.pcast(..., to="varying")`.
+
+    Its gradient is `psum` with these options. Where JAX marks a value by itself, the gradient is
+    XLA's all-reduce; so mark replicated parameters and activations before you use them.
+
+    Under `check_vma=False` every value varies already. This then returns `x`, and sums nothing.
+    """
+    options = Options(
+        deterministic=deterministic, algorithm=algorithm, implementation=implementation
+    )
+    groups = Groups.over("pvary", axis_name)
+    if options.given() and not compat.checks_vma():
+        warnings.warn(
+            f"jaxreduce.pvary has no gradient sum under check_vma=False, so {options.given()} "
+            "has no effect. Use check_vma=True, or call jaxreduce.psum on the gradient.",
+            stacklevel=2,
+        )
+    leaves, tree = jax.tree.flatten(x)
+    axes = groups.typed_axes()
+    for leaf in leaves:
+        if axes & (jax.typeof(leaf).mat.varying | jax.typeof(leaf).mat.unreduced):
+            raise ValueError(
+                f"jaxreduce.pvary: a value of type {jax.typeof(leaf)} is not invariant along "
+                f"{groups.axes}. Mark it before its first use, or name only the other axes."
+            )
+    return tree.unflatten(vary(leaves, groups, options))
+
+
+def vary(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
+    """Marks each of `xs` along those of the axes that it doesn't vary over yet."""
+    typed = groups.typed_axes()
+    # The gradient of a `reduced` value stays unsummed.
+    xs = [
+        lax.pcast(x, tuple(axes), to="varying")
+        if (axes := typed & jax.typeof(x).mat.reduced)
+        else x
+        for x in xs
+    ]
+    missing = [tuple(a for a in groups.axes if a in typed - jax.typeof(x).mat.varying) for x in xs]
+
+    def mark(xs: list[Any], axes: tuple[Hashable, ...]) -> list[Any]:
+        params = {"groups": Groups.over("pvary", axes), "options": options}
+        return map_where([m == axes for m in missing], lambda ys: pvary_p.bind(*ys, **params), xs)
+
+    for axes in dict.fromkeys(filter(None, missing)):
+        xs = mark(xs, axes)
+    return xs
+
+
+def _reduce(x: Any, groups: Groups, options: Options, *, mean: bool) -> Any:
+    if not groups.axes:
+        return x
+
+    def with_lax(xs: list[Any]) -> Any:
+        return (lax.pmean if mean else lax.psum)(xs, **groups.lax_arguments)
+
+    def with_primitive(xs: list[Any]) -> list[Any]:
+        xs = [x.astype(jnp.int32) if x.dtype == bool else x for x in map(jnp.asarray, xs)]
+        xs = vary(xs, groups, options)
+        # The mean of integers is a float, so it can't be taken inside the sum.
+        inside = [mean and jnp.issubdtype(x.dtype, jnp.inexact) for x in xs]
+        outside = [not i for i in inside]
+        xs = map_where(inside, lambda ys: _bind(ys, groups, options, mean=True), xs)
+        xs = map_where(outside, lambda ys: _bind(ys, groups, options, mean=False), xs)
+        if mean:
+            xs = map_where(outside, lambda ys: [y / groups.own_size() for y in ys], xs)
+        return xs
+
+    leaves, tree = jax.tree.flatten(x)
+    for_lax = [_is_for_lax(leaf, groups, options) for leaf in leaves]
+    leaves = map_where(for_lax, with_lax, leaves)
+    return tree.unflatten(map_where([not f for f in for_lax], with_primitive, leaves))
+
+
+def _is_for_lax(x: Any, groups: Groups, options: Options) -> bool:
+    if not isinstance(x, jax.core.Tracer):
+        # The sum of a constant is a constant, as in the idiom `psum(1, axis)`.
+        return len(groups.sizes) == 1 and (isinstance(x, int | float) or not options.given())
+    if not jax.typeof(x).mat.unreduced & set(groups.axes):
+        return False
+    if options not in (Options(), Options(implementation="xla")):
+        raise ValueError(
+            f"jaxreduce: only XLA sums a value of the unreduced type {jax.typeof(x)}. "
+            f"Remove {options.given()}, or pass a varying value."
+        )
+    return True
+
+
+def _bind(xs: Arrays, groups: Groups, options: Options, *, mean: bool) -> Arrays:
+    # Sums within index groups still differ from group to group.
+    equalized = groups.typed_axes() if groups.indices is None else frozenset()
+    return psum_p.bind(*xs, groups=groups, options=options, mean=mean, equalized=equalized)
+
+
+def _transpose_psum(
+    cts: Arrays, *, groups: Groups, options: Options, mean: bool, equalized: frozenset[Hashable]
+) -> Arrays:
+    if not equalized:
+        return psum_p.bind(*cts, groups=groups, options=options, mean=mean, equalized=equalized)
+    return vary([ct / groups.size for ct in cts] if mean else cts, groups, options)
+
+
+def _batch_psum(
+    axis: Any, xs: Arrays, dims: Sequence[int | None], **params: Any
+) -> tuple[Arrays, Sequence[int | None]]:
+    groups, options = params["groups"], params["options"]
+    if axis.name not in groups.axes:
+        return psum_p.bind(*xs, **params), dims
+    choice.accept(choice.Fallback(f"{axis.name!r} is an axis of vmap, not of a mesh"), options)
+    reduce = jax.vmap(
+        lambda *xs: [xla.all_reduce(x, groups, options, mean=params["mean"]) for x in xs],
+        in_axes=tuple(dims),
+        axis_name=axis.name,
+        axis_size=axis.size,
+    )
+    return [y[0] for y in reduce(*xs)], [None] * len(xs)
+
+
+def _lower_psum(
+    ctx: mlir.LoweringRuleContext,
+    xs: Arrays,
+    *,
+    groups: Groups,
+    options: Options,
+    mean: bool,
+    **_: Any,
+) -> Arrays:
+    if groups.sizes == {1}:
+        return xs
+    place = choice.choose(ctx, groups, options)
+    is_native = [choice.for_operand(place, x, options) is not None for x in xs]
+    xs = [
+        x if skip or x.size == 0 else xla.all_reduce(x, groups, options, mean=mean)
+        for x, skip in zip(xs, is_native, strict=True)
+    ]
+    if isinstance(place, choice.Fallback):
+        return xs
+    return map_where(is_native, lambda ys: native.all_reduce(ys, place, options, mean=mean), xs)
+
+
+psum_p = primitives.define(
+    "psum",
+    result_type=lambda x, *, equalized, **_: with_varying(x, x.mat.varying - equalized),
+    transpose=_transpose_psum,
+    batch=_batch_psum,
+    lower=_lower_psum,
+)
+
+
+def _varying_type(x: Any, *, groups: Groups, **_: Any) -> Any:
+    x = x.update(sharding=x.sharding.update(mesh=jax.sharding.get_abstract_mesh()))
+    return with_varying(x, x.mat.varying | set(groups.axes))
+
+
+pvary_p: Any = primitives.define(
+    "pvary",
+    result_type=_varying_type,
+    transpose=lambda cts, *, groups, options: psum_p.bind(
+        *cts, groups=groups, options=options, mean=False, equalized=frozenset(groups.axes)
+    ),
+    batch=lambda axis, xs, dims, **params: (pvary_p.bind(*xs, **params), dims),
+    lower=lambda ctx, xs, **_: xs,
+)

@@ -1,0 +1,185 @@
+// Tests of the signalling that need more control than JAX gives. tests/test_protocols.py runs this.
+#include <cstdio>
+#include <functional>
+#include <random>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "rig.cuh"
+
+namespace jaxreduce::gpu {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int64_t kMaxBytes = 8 << 20;
+
+// A call for each kernel, when there are four ranks.
+const Collective kEveryKernel[] = {{Dtype::kBFloat16, 2048, Algorithm::kOneShot},
+                                   {Dtype::kFloat32, 8192, Algorithm::kTwoShot},
+                                   {Dtype::kFloat16, kMaxBytes / 2, Algorithm::kOneShot},
+                                   {Dtype::kFloat32, kMaxBytes / 4, Algorithm::kTwoShot}};
+
+void Expect(bool condition, const std::string& what) {
+  if (!condition) throw std::runtime_error("expected " + what);
+}
+
+void ExpectAllRight(Rig& rig) {
+  const Tally tally = rig.TakeTally();
+  rig.group().ThrowIfFailed();
+  Expect(tally.wrong + tally.nans == 0, Concat("no wrong value, found ", tally.wrong + tally.nans));
+}
+
+void ExpectFailure(Rig& rig, const std::string& words) {
+  std::string message = "no failure";
+  try {
+    rig.group().ThrowIfFailed();
+  } catch (const Error& error) {
+    message = error.what();
+  }
+  Expect(message.find(words) != std::string::npos, Concat("'", words, "' in: ", message));
+}
+
+void CheckedCall(Rig& rig, int rank, const Collective& collective, uint32_t seed) {
+  rig.Fill(rank, collective, {seed});
+  rig.Run(rank, collective, seed);
+  rig.Verify(rank, collective, {seed});
+}
+
+// Mostly small calls, so that there can be many, of every kind, with barriers in between.
+void RandomCalls(Rig& rig, int calls) {
+  std::mt19937 random(rig.ranks());
+  for (int call = 0; call < calls; ++call) {
+    const auto dtype = static_cast<Dtype>(random() % 3);
+    const int64_t vectors =
+        1 + random() % ((kMaxBytes / kVectorBytes) >> (call % 16 ? 3 + random() % 14 : 0));
+    const Collective collective{dtype, vectors * kVectorBytes / SizeOf(dtype),
+                                static_cast<Algorithm>(random() % 3)};
+    const bool barrier = random() % 16 == 0;
+    for (int rank = 0; rank < rig.ranks(); ++rank) {
+      CheckedCall(rig, rank, collective, call);
+      if (barrier) LaunchBarrier(rig.group().EndpointOf(rank, 0, rig.timeout), rig.stream(rank));
+    }
+  }
+  ExpectAllRight(rig);
+}
+
+void RandomDelays() {
+  for (int ranks = 2; ranks <= kMaxRanks; ++ranks) {
+    Rig rig(ranks, kMaxBytes);
+    RandomCalls(rig, 1500);
+  }
+}
+
+void EpochsWrap() {
+  for (uint32_t first_epoch : {(1u << 31) - 20, 0u - 20}) {
+    Rig rig(4, kMaxBytes, {.first_epoch = first_epoch});
+    RandomCalls(rig, 200);
+  }
+}
+
+void SlowLink() {
+  Rig rig(3, kMaxBytes, {.placement = Placement::kPinnedHost});
+  RandomCalls(rig, 200);
+}
+
+void SmallWorkspaces() {
+  for (int64_t bytes : {64 << 10, 100'000, 3 << 20}) {
+    for (int ranks : {2, 7, 8}) {
+      Rig rig(ranks, kMaxBytes, {.workspace_bytes = bytes});
+      RandomCalls(rig, 16);
+    }
+  }
+}
+
+void FirstCallWithALateRank() {
+  for (const Collective& collective : kEveryKernel) {
+    Rig rig(4, kMaxBytes);
+    for (int rank : {3, 0, 2}) CheckedCall(rig, rank, collective, 1);
+    std::this_thread::sleep_for(50ms);
+    CheckedCall(rig, 1, collective, 1);
+    ExpectAllRight(rig);
+  }
+}
+
+void PeerNeverCalls() {
+  for (const Collective& collective : kEveryKernel) {
+    Rig rig(4, kMaxBytes);
+    rig.timeout = 100ms;
+    for (int rank : {0, 1, 3}) CheckedCall(rig, rank, collective, 1);
+    Expect(rig.TakeTally().nans == 3 * collective.count, "only NaN after the timeout");
+    ExpectFailure(rig, "rank 2 (device 2) did not arrive");
+
+    rig.timeout = 1h;  // later calls must not wait again
+    for (int rank : {0, 1, 3}) CheckedCall(rig, rank, collective, 2);
+    Expect(rig.TakeTally().nans == 3 * collective.count, "only NaN from a failed group");
+  }
+}
+
+void PeerInADifferentCall() {
+  for (const Collective& usual : kEveryKernel) {
+    for (const Collective& odd : kEveryKernel) {
+      Rig rig(4, kMaxBytes);
+      rig.timeout = 1h;
+      for (int rank : {0, 2, 3}) CheckedCall(rig, rank, usual, 1);
+      CheckedCall(rig, 1, odd, 2);
+      Expect(rig.TakeTally().nans == 3 * usual.count + odd.count, "only NaN");
+      ExpectFailure(rig, "in a different call");
+    }
+  }
+}
+
+void TwoCallsAtOnce() {
+  Rig rig(2, kMaxBytes);
+  const Collective& collective = kEveryKernel[0];
+  CheckedCall(rig, 0, collective, 1);
+  std::this_thread::sleep_for(20ms);
+  // Rank 0 again, on the other stream, while its first call still waits.
+  Launch(collective, MakePlan(collective, rig.group()), rig.group().EndpointOf(0, 2, rig.timeout),
+         rig.input(1), rig.output(1), rig.stream(1));
+  rig.Verify(1, collective, {2});
+  Expect(rig.TakeTally().nans == 2 * collective.count, "only NaN");
+  ExpectFailure(rig, "rank 0 (device 0) ran two calls at once");
+}
+
+// Last, because a trap ends the process's use of the GPU.
+void BarrierTraps() {
+  Rig rig(2, kMaxBytes);
+  LaunchBarrier(rig.group().EndpointOf(0, 1, 50ms), rig.stream(0));
+  Expect(cudaDeviceSynchronize() != cudaSuccess, "a trap");
+  ExpectFailure(rig, "rank 1 (device 1) did not arrive");
+}
+
+}  // namespace
+}  // namespace jaxreduce::gpu
+
+// Runs the tests named on the command line, or all, and prints a line for each.
+int main(int argc, char** argv) {
+  using namespace jaxreduce::gpu;
+  ConfigureDriver();
+  const std::pair<std::string, std::function<void()>> tests[] = {
+      {"random_delays", RandomDelays},
+      {"epochs_wrap", EpochsWrap},
+      {"slow_link", SlowLink},
+      {"small_workspaces", SmallWorkspaces},
+      {"first_call_with_a_late_rank", FirstCallWithALateRank},
+      {"peer_never_calls", PeerNeverCalls},
+      {"peer_in_a_different_call", PeerInADifferentCall},
+      {"two_calls_at_once", TwoCallsAtOnce},
+      {"barrier_traps", BarrierTraps}};
+  int failed = 0;
+  for (const auto& [name, test] : tests) {
+    if (argc > 1 && std::find(argv + 1, argv + argc, name) == argv + argc) continue;
+    std::string outcome = "ok";
+    try {
+      test();
+    } catch (const std::exception& error) {
+      outcome = error.what();
+      ++failed;
+    }
+    std::printf("%s: %s\n", name.c_str(), outcome.c_str());
+    std::fflush(stdout);
+  }
+  return failed;
+}

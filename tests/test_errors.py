@@ -1,0 +1,165 @@
+"""Bad input, broken machines and absent peers."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import make_mesh, needs_gpu, normal, on_ranks, run_python
+
+import jaxreduce as jr
+from jaxreduce._src import backends, choice
+from jaxreduce._src.options import Options
+
+WITH_OPTIONS = [jr.psum, jr.pmean, jr.pvary]
+
+
+def lower(function, x=None, mesh=None, **kwargs):
+    mesh = mesh or make_mesh(i=2)
+    x = normal((mesh.size, 4)) if x is None else x
+    return jax.jit(on_ranks(function, mesh, **kwargs)).lower(x)
+
+
+@pytest.mark.parametrize("function", [*WITH_OPTIONS, jr.barrier])
+def test_an_unbound_axis(function):
+    with pytest.raises(NameError, match=r"unbound axis name: j.*bound here are \('i',\)"):
+        lower(lambda x: function(x, "j"))
+    with pytest.raises(NameError, match=r"under `jax\.shard_map`"):
+        function(jnp.ones(3), "i")
+
+
+@pytest.mark.parametrize("function", WITH_OPTIONS)
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"algorithm": "oneshot"}, ValueError, "None, 'one_shot', 'two_shot'"),
+        ({"implementation": "cuda"}, ValueError, "None, 'native', 'xla'"),
+        ({"deterministic": "no"}, ValueError, "False, True"),
+        ({"determinstic": True}, TypeError, "determinstic"),
+    ],
+)
+def test_a_misspelled_option(function, options, error, message):
+    with pytest.raises(error, match=message):
+        lower(lambda x: function(x, "i", **options))
+
+
+@pytest.mark.parametrize("groups", [[[0]], [[0, 1], [1]], [[0, 2]], [[0, 1], []], []])
+def test_bad_axis_index_groups(groups):
+    with pytest.raises(ValueError, match="exactly once"):
+        lower(lambda x: jr.psum(x, "i", axis_index_groups=groups))
+
+
+def test_an_axis_named_twice():
+    with pytest.raises(ValueError, match="each axis once"):
+        lower(lambda x: jr.psum(x, ("i", "i")))
+
+
+def test_pvary_of_a_varying_value():
+    with pytest.raises(ValueError, match="not invariant"):
+        lower(lambda x: jr.pvary(x, "i"))
+
+
+def test_pvary_says_when_its_options_do_nothing():
+    with pytest.warns(UserWarning, match="deterministic=True has no effect"):
+        lower(lambda x: jr.pvary(x, "i", deterministic=True), check_vma=False)
+
+
+def native_psum(x, axis="i"):
+    return jr.psum(x, axis, implementation="native")
+
+
+def test_native_says_why_it_cannot_run():
+    with pytest.raises(ValueError, match=r"not int32.*implementation=None"):
+        lower(native_psum, np.ones((2, 4), np.int32))
+    with pytest.raises(ValueError, match="the mesh is abstract"):
+        abstract = jax.jit(on_ranks(native_psum, make_mesh(i=2).abstract_mesh))
+        abstract.trace(normal((2, 4))).lower(lowering_platforms=("cpu",))
+    with pytest.raises(ValueError, match="an axis of vmap"):
+        jax.vmap(native_psum, axis_name="i")(normal(4))
+    with pytest.raises(ValueError, match="2 to 8 ranks, not 9"):
+        lower(native_psum, mesh=jax.sharding.Mesh(jax.devices("cpu")[:9], ("i",)))
+
+
+@pytest.mark.parametrize("value", ["soon", "0", "-1", "nan", "5s"])
+def test_a_bad_timeout(value, monkeypatch):
+    monkeypatch.setenv("JAXREDUCE_TIMEOUT", value)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"JAXREDUCE_TIMEOUT is '{value}'"):
+        lower(lambda x: jr.psum(x + len(value), "i")).compile()
+
+
+@needs_gpu
+@pytest.mark.parametrize("value", ["64MiB", "1024", "1e8"])
+def test_a_bad_workspace_size(value, monkeypatch):
+    monkeypatch.setenv("JAXREDUCE_WORKSPACE_BYTES", value)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="whole number of bytes"):
+        lower(lambda x: jr.psum(x + len(value), "i")).compile()
+
+
+def choose_on_fake_gpus(monkeypatch, groups, connect, **options):
+    client = types.SimpleNamespace(process_index=lambda: 0)
+    gpu = {"platform": "gpu", "process_index": 0, "client": client}
+    devices = [[types.SimpleNamespace(local_hardware_id=i, **gpu) for i in g] for g in groups]
+    monkeypatch.setattr(backends, "load", lambda _: types.SimpleNamespace(connect=connect))
+    return choice.choose_for_devices("cuda", devices, Options(**options))
+
+
+def test_one_pair_without_peer_access_makes_every_rank_fall_back(monkeypatch):
+    def connect(source, target):
+        if (source, target) == (3, 2):
+            raise RuntimeError("jaxreduce: GPU 3 has no peer access to GPU 2")
+        return "nvlink"
+
+    assert choose_on_fake_gpus(monkeypatch, [[0, 2], [1, 3]], connect).groups == [[0, 2], [1, 3]]
+    chosen = choose_on_fake_gpus(monkeypatch, [[0, 1], [2, 3]], connect)
+    with pytest.warns(RuntimeWarning, match="falls back to XLA: GPU 3 has no peer access to GPU 2"):
+        assert choice.accept(chosen, Options()) is None
+
+
+def test_more_than_two_gpus_on_pcie_default_to_xla(monkeypatch):
+    def choose(group, **options):
+        return type(choose_on_fake_gpus(monkeypatch, [group], lambda *_: "pcie", **options))
+
+    assert choose([0, 1]) is choice.Native
+    assert choose([0, 1, 2]) is choice.Fallback
+    assert choose([0, 1, 2], implementation="native") is choice.Native
+
+
+def test_a_missing_extension_is_reported(monkeypatch):
+    monkeypatch.setattr(backends, "_loaded", {})
+    monkeypatch.setattr(backends.importlib.util, "find_spec", lambda _: None)
+    with pytest.warns(RuntimeWarning, match="was not built"):
+        assert "jaxreduce_" not in lower(lambda x: jr.psum(x, "i")).as_text()
+
+
+@pytest.mark.parametrize("warm", [False, True], ids=["first_run", "replay"])
+def test_a_peer_that_never_calls_is_named(warm):
+    make_mesh(i=2)
+    code = f"""
+        import pytest
+        from jax import lax
+
+        def reduce(x):
+            for _ in range(6):
+                x = jr.pmean(x, "i")
+            return x
+
+        def program(x, calls):
+            return lax.cond(calls, reduce, lambda x: x, jr.pmean(x, "i"))
+
+        compiled = jax.jit(on_ranks(program, make_mesh(i=2), check_vma=False))
+        xs, everyone = np.ones((2, 64), np.float32), np.array([True, True])
+        for _ in range({3 * warm}):
+            assert (np.asarray(compiled(xs, everyone)) == 1).all()
+        jr.check()
+
+        blamed = r"rank 1 \\(device 1\\) did not arrive within JAXREDUCE_TIMEOUT"
+        with pytest.raises((RuntimeError, ValueError), match=blamed):
+            assert np.isnan(np.asarray(compiled(xs, np.array([True, False])))[0]).all()
+            jr.check()
+        with pytest.raises(RuntimeError, match=blamed):
+            jr.check()
+        with pytest.raises((RuntimeError, ValueError), match=blamed):
+            jax.block_until_ready(compiled(xs, everyone))
+    """
+    run_python(code, JAXREDUCE_TIMEOUT="2")

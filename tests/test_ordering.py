@@ -1,0 +1,118 @@
+"""Calls find their own partners, whatever else runs before, after or beside them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+from harness import (
+    ALGORITHMS,
+    assert_same_bits,
+    compile_checked,
+    make_mesh,
+    needs_gpu,
+    needs_xla_collectives,
+    normal,
+    on_ranks,
+    place,
+    run,
+    run_python,
+)
+from jax import lax
+
+import jaxreduce as jr
+
+
+def test_replays_sum_this_runs_input():
+    def chain(x):  # long enough for XLA to make a CUDA graph of it
+        for algorithm in ALGORITHMS * 3:
+            x = jr.psum(x, "i", algorithm=algorithm) - 3 * x
+        return x
+
+    def expected(xs):
+        for _ in range(6):
+            xs = xs.sum(0) - 3 * xs
+        return xs
+
+    mesh, random = make_mesh(i=4), np.random.default_rng(0)
+    compiled = compile_checked(on_ranks(chain, mesh), place(normal((4, 64)), mesh))
+    for _ in range(1000):
+        xs = random.integers(-9, 9, (4, 64)).astype(np.float32)
+        assert_same_bits(np.asarray(compiled(place(xs, mesh))), expected(xs))
+
+
+def test_ten_thousand_calls_with_a_random_rank_delayed():
+    def step(i, wrong):
+        rank = lax.axis_index("i")
+        dice = (i * 40503 + 7) % 65521
+        spins = jnp.where((dice % 4 == rank) & (dice % 3 == 0), dice % 7, 0)
+        late = lax.fori_loop(0, spins, lambda _, v: jnp.sin(v), rank * 1.0)
+        x = (jnp.arange(520) * (rank + 1) + i + (late > 9)).astype(jnp.float32)
+        total = jr.psum(jr.psum(x, "i", algorithm="one_shot") + x, "i", algorithm="two_shot")
+        return wrong + (total != 5 * (jnp.arange(520) * 10 + 4 * i)).sum()
+
+    wrong = run(lambda zero: lax.fori_loop(0, 5000, step, zero), np.zeros(4, np.int32))
+    assert wrong.tolist() == [0] * 4
+
+
+def test_independent_calls_of_one_shape():
+    mesh = make_mesh(i=min(8, max(2, jax.device_count())))
+    inputs = [normal((mesh.size, 3000), seed=seed) for seed in range(32)]
+    shared = jax.jit(lambda x: jr.psum(x * 2, "i"))  # one jaxpr, many call sites
+    args = place(inputs, mesh)
+    compiled = compile_checked(on_ranks(lambda xs: [shared(x) for x in xs], mesh), args)
+    for _ in range(20):
+        for result, xs in zip(compiled(args), inputs, strict=True):
+            assert_same_bits(np.asarray(result), oracle.psum(xs * 2))
+
+
+def test_two_python_threads_on_the_same_devices():
+    mesh = make_mesh(i=4)
+    inputs = [normal((4, 5000), seed=seed) for seed in range(2)]
+    args = [place(xs, mesh) for xs in inputs]
+    compiled = compile_checked(on_ranks(lambda x: jr.psum(x, "i"), mesh), args[0])
+
+    def repeat(thread):
+        for _ in range(200):
+            assert_same_bits(np.asarray(compiled(args[thread])), oracle.psum(inputs[thread]))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(repeat, range(2)))
+
+
+@needs_xla_collectives
+def test_between_xlas_own_collectives():
+    def alternate(x):
+        for _ in range(10):
+            x = lax.pmean(jr.pmean(x, "i") + x, "i") - x
+        return x
+
+    xs = np.arange(8, dtype=np.float32)[:, None] * np.ones(100, np.float32)
+    assert_same_bits(run(alternate, xs, native=None), xs)
+
+
+@needs_gpu
+def test_a_program_meets_on_the_host_once():
+    chain = on_ranks(lambda x: jr.psum(jr.psum(x, "i") * x, "i"), make_mesh(i=2))
+    text = compile_checked(chain, normal((2, 8))).as_text()
+    assert text.count('custom_call_target="jaxreduce_gate"') == 1
+
+
+@needs_gpu
+def test_concurrent_command_buffers_are_right_or_refused():
+    code = """
+        mesh = make_mesh(i=2)
+        inputs = [normal((2, 4096), seed=seed) for seed in range(8)]
+        reduce = jax.jit(on_ranks(lambda xs: [jr.psum(x * 2, "i") for x in xs], mesh))
+        try:
+            for _ in range(50):
+                for result, xs in zip(jax.device_get(reduce(inputs)), inputs):
+                    assert ((result == oracle.psum(xs * 2)) | np.isnan(result)).all()
+                    if np.isnan(result).any():
+                        jr.check()
+                        raise AssertionError("NaN without an error")
+        except RuntimeError as error:
+            assert "two calls at once" in str(error) or "different call" in str(error), error
+    """
+    run_python(code, XLA_FLAGS="--xla_gpu_command_buffer_scheduling_mode=CONCURRENT")

@@ -1,0 +1,43 @@
+"""The GPU's signalling: its scopes in the PTX, and the programs in tests/native."""
+
+import re
+import shutil
+import subprocess
+from importlib import resources
+from pathlib import Path
+
+import pytest
+from harness import needs_gpu
+
+ROOT = Path(__file__).parent.parent
+NAMES = re.findall(r'\{"(\w+)", \w+\}', (ROOT / "tests/native/protocols.cu").read_text())
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    program = resources.files("jaxreduce") / "_bin" / "protocols"
+    if not program.is_file():
+        pytest.skip("built without JAXREDUCE_NATIVE_TESTS; `make test-gpu` builds with it")
+    result = subprocess.run([str(program)], capture_output=True, text=True, timeout=300)
+    return dict(line.split(": ", 1) for line in result.stdout.splitlines())
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_protocol(name, outcomes):
+    assert outcomes[name] == "ok"
+
+
+@pytest.mark.nvcc
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("source", ["barrier", "one_shot", "two_shot"])
+def test_signals_are_system_scope(source):
+    """One GPU forgives a narrower scope, so no test that runs could notice one."""
+    command = ["nvcc", "-std=c++20", "-arch=sm_90", "-ptx", "-Icpp", "-o", "/dev/stdout"]
+    ptx = subprocess.check_output([*command, f"cpp/gpu/{source}.cu"], cwd=ROOT, text=True)
+    ordered = re.findall(r"\b((?:ld|st)\.(?:relaxed|acquire|release|volatile))\.(\w+)", ptx)
+    assert {scope for _, scope in ordered} == {"sys"}
+    assert {"st.release", "ld.acquire"} <= {instruction for instruction, _ in ordered}
+    assert set(re.findall(r"\b(?:fence\.\w+|membar)\.(\w+)", ptx)) <= {"sys"}
+    # The only atomic is a rank's claim on its own channel.
+    assert set(re.findall(r"\s((?:atom|red)\.[\w.]+)", ptx)) == {"atom.global.add.u64"}
