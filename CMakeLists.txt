@@ -37,7 +37,8 @@ add_library(common STATIC cpp/comm/failure.cc cpp/comm/settings.cc)
 target_include_directories(common PUBLIC cpp)
 target_link_libraries(common PUBLIC Threads::Threads)
 
-add_library(cpu STATIC cpp/comm/rendezvous.cc cpp/cpu/collectives.cc cpp/cpu/sum.cc)
+add_library(cpu STATIC cpp/comm/rendezvous.cc cpp/cpu/collectives.cc cpp/cpu/compressed.cc
+  cpp/cpu/sum.cc)
 target_link_libraries(cpu PUBLIC common)
 add_extension(_cpu ffi/cpu_module.cc cpu)
 
@@ -61,7 +62,7 @@ find_package(CUDAToolkit 12.3 REQUIRED)
 function(add_gpu_library name)
   set(sources
     comm/cards.cu comm/group.cc comm/meeting.cc
-    gpu/barrier.cu gpu/launch.cc gpu/one_shot.cu gpu/plan.cc gpu/two_shot.cu)
+    gpu/barrier.cu gpu/compressed.cu gpu/launch.cc gpu/one_shot.cu gpu/plan.cc gpu/two_shot.cu)
   list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/cpp/")
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC common CUDA::cudart_static)

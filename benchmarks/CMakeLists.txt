@@ -6,6 +6,7 @@ function(add_benchmark name)
 endfunction()
 
 add_benchmark(chain)
+add_benchmark(compression)
 add_benchmark(all_reduce)
 target_include_directories(all_reduce SYSTEM PRIVATE
   "${JAXREDUCE_PEERS}/flashinfer/data/include" "${JAXREDUCE_PEERS}/flashinfer/data/spdlog/include")

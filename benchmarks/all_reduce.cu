@@ -62,9 +62,7 @@ void OverSlowLink(int ranks) {
 int main() {
   using namespace jaxreduce::gpu;
   ConfigureDriver();
-  cudaDeviceProp card;
-  Check(cudaGetDeviceProperties(&card, 0), "can't find a GPU");
-  std::printf("%s, shared by all ranks; bfloat16; microseconds a call\n\n", card.name);
+  PrintConditions();
   std::printf("ranks      KiB blocks jaxreduce      vLLM TensorRT-LLM  speedup vLLM registered\n");
   std::vector<double> speedups;
   AgainstPeers<2>(speedups);

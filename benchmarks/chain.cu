@@ -1,5 +1,5 @@
-// chain RANKS CALLS BYTES...: microseconds a call for a chain of bare kernels, a line for each
-// size. through_jax.py compares with this.
+// chain RANKS CALLS BYTES...: microseconds a call for a chain of bare means, a line for each size.
+// As in through_jax.py, which compares with this, each call reads what the last one wrote.
 #include <cstdio>
 #include <cstdlib>
 
@@ -10,10 +10,22 @@ int main(int argc, char** argv) {
   using namespace jaxreduce::gpu;
   if (argc < 4) return std::fputs("usage: chain RANKS CALLS BYTES...\n", stderr), 2;
   ConfigureDriver();
+  const int ranks = std::atoi(argv[1]), calls = std::atoi(argv[2]);
   for (int i = 3; i < argc; ++i) {
-    const Collective collective{Dtype::kBFloat16, std::atoll(argv[i]) / 2};
-    Rig rig(std::atoi(argv[1]), collective.bytes());
-    std::printf("%f\n", CheckedMicroseconds(rig, collective, {1}, std::atoi(argv[2]),
-                                            [&](int rank) { rig.Run(rank, collective); }));
+    const Collective mean{
+        .dtype = Dtype::kBFloat16, .count = std::atoll(argv[i]) / 2, .mean = true};
+    Rig rig(ranks, mean.bytes());
+    std::vector<Memory> spares;
+    for (int rank = 0; rank < ranks; ++rank) {
+      spares.push_back(Allocate(mean.bytes(), Placement::kDevice, "a chain"));
+    }
+    std::vector<int> done(ranks);
+    auto link = [&](int rank) {
+      void* buffers[] = {rig.output(rank), spares[rank].get()};
+      const int left = calls - 1 - done[rank]++;  // the last call writes the output
+      rig.Run(rank, mean, left == calls - 1 ? rig.input(rank) : buffers[(left + 1) % 2],
+              buffers[left % 2]);
+    };
+    std::printf("%f\n", CheckedMicroseconds(rig, mean, {1}, calls, link));
   }
 }

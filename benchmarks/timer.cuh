@@ -3,11 +3,18 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdio>
 #include <vector>
 
 #include "rig.cuh"
 
 namespace jaxreduce::gpu {
+
+inline void PrintConditions() {
+  cudaDeviceProp card;
+  Check(cudaGetDeviceProperties(&card, 0), "can't find a GPU");
+  std::printf("%s, shared by all ranks; bfloat16; microseconds a call\n", card.name);
+}
 
 // Each rank replays a graph of `calls` times enqueue(rank). Returns the median of the replays, in
 // microseconds a call, on the host's clock from the first launch until every rank is done.

@@ -18,7 +18,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
-from transformer import Shape, Split, Transformer, partition_specs
+from transformer import VOCABULARY, Shape, Split, Transformer, partition_specs
 
 import jaxreduce as jr
 
@@ -30,7 +30,7 @@ Step = Callable[[Any, Any], tuple[Any, jax.Array]]
 
 def cross_entropy(model: Transformer, params: Any, batch: jax.Array) -> jax.Array:
     logits = model.apply(params, batch[:, :-1])
-    targets = jax.nn.one_hot(batch[:, 1:], jax.numpy.shape(logits)[-1])  # type: ignore[arg-type]
+    targets = jax.nn.one_hot(batch[:, 1:], VOCABULARY)
     return optax.softmax_cross_entropy(logits, targets).mean()
 
 
@@ -44,12 +44,13 @@ def make_step(loss_of: Callable[[Any, jax.Array], jax.Array]) -> Step:
     return step
 
 
-def parallel_step(mesh: Mesh, specs: Any) -> Step:
+def parallel_step(mesh: Mesh, specs: Any, compression: Any) -> Step:
     model = Transformer(SHAPE, Split("model"))
 
     def loss_of(params: Any, batch: jax.Array) -> jax.Array:
         # The gradient of pvary sums the parameters' gradients over the data axis.
-        return jr.pmean(cross_entropy(model, jr.pvary(params, "data"), batch), "data")
+        params = jr.pvary(params, "data", compression=compression)
+        return jr.pmean(cross_entropy(model, params, batch), "data")
 
     return jax.shard_map(
         make_step(loss_of), mesh=mesh, in_specs=(specs, P("data")), out_specs=(specs, P())
@@ -107,6 +108,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--steps", type=positive, default=200, help="default: %(default)s")
     add("--batch", type=positive, help="sequences a step (default: about 16)")
     add("--tensor-parallel", type=positive, help="ranks that share a layer (default: 2 if it fits)")
+    add("--compression", choices=["q8", "q6", "q4"], help="of the gradients, between replicas")
     add("--seed", type=int, default=0)
     add("--compare", action="store_true", help="train on one device too, and compare the losses")
     add("--json", type=Path, help="write the losses and the parameters' digest here")
@@ -147,6 +149,8 @@ def main() -> None:
     args.batch = args.batch or -(-16 // replicas) * replicas
     if args.batch % replicas:
         sys.exit(f"--batch {args.batch} must be a multiple of the {replicas} data-parallel ranks.")
+    if args.compression and replicas == 1:
+        sys.exit("--compression needs data-parallel ranks to send to. Lower --tensor-parallel.")
     with contextlib.ExitStack() as stack:
         try:
             output = stack.enter_context(args.json.open("w")) if args.json else None
@@ -163,7 +167,8 @@ def run(mesh: Mesh, text: bytes, args: argparse.Namespace) -> dict[str, Any]:
     start = jax.device_get(jax.jit(initial_state)(args.seed))
     specs = partition_specs(start, "model")
     state = jax.device_put(start, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
-    step = jax.jit(parallel_step(mesh, specs)).lower(state, next(batches(text, args))).compile()
+    jitted = jax.jit(parallel_step(mesh, specs, args.compression))
+    step = jitted.lower(state, next(batches(text, args))).compile()
     collectives = count_collectives(step.as_text() or "")
     print(f"Collectives in a step: {collectives}")
 

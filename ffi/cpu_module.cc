@@ -39,12 +39,15 @@ ffi::Future Join(const CpuSite& site, ffi::RunId run, int device, ffi::ThreadPoo
   return future;
 }
 
-ffi::Future Reduce(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
-                   ffi::Dictionary attributes, ffi::AnyBuffer input,
-                   ffi::Result<ffi::AnyBuffer> output) {
+template <Operation kOperation>
+ffi::Future Execute(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+                    ffi::Dictionary attributes, ffi::AnyBuffer input,
+                    ffi::Result<ffi::AnyBuffer> output) {
   return Join(*site, run, device, pool, input.untyped_data(), output->untyped_data(),
               [&](Buffers buffers) {
-                return MakeJob(DecodeCollective(attributes, input, *output), std::move(buffers));
+                const int ranks = static_cast<int>(buffers.inputs.size());
+                return MakeJob(DecodeCollective(kOperation, ranks, attributes, input, *output),
+                               std::move(buffers));
               });
 }
 
@@ -64,15 +67,22 @@ auto Bind() {
       .Attrs();
 }
 
+auto BindCollective() { return Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>(); }
+
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<CpuSite>, ffi::Ffi::BindInstantiate().Attrs());
-XLA_FFI_DEFINE_HANDLER(kAllReduce, Reduce, Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, BindCollective());
+XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>, BindCollective());
+XLA_FFI_DEFINE_HANDLER(kAllGather, Execute<Operation::kAllGather>, BindCollective());
 XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, Bind().RemainingArgs().RemainingRets());
 
 }  // namespace
 
 NB_MODULE(_cpu, module) {
   Export<CpuSite>(module, kInstantiate,
-                  {{"jaxreduce_all_reduce", kAllReduce}, {"jaxreduce_barrier", kBarrier}});
+                  {{"jaxreduce_all_reduce", kAllReduce},
+                   {"jaxreduce_reduce_scatter", kReduceScatter},
+                   {"jaxreduce_all_gather", kAllGather},
+                   {"jaxreduce_barrier", kBarrier}});
   module.def("check", CheckGroups);
 }
 

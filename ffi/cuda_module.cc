@@ -73,11 +73,13 @@ ffi::Error Run(const GpuSite& site, ffi::RunId run, int device, cudaStream_t str
   });
 }
 
-ffi::Error Reduce(GpuSite* site, ffi::RunId run, int32_t device, ffi::Dictionary attributes,
-                  cudaStream_t stream, ffi::AnyBuffer input, ffi::AnyBuffer /*gate*/,
-                  ffi::Result<ffi::AnyBuffer> output) {
+template <Operation kOperation>
+ffi::Error Execute(GpuSite* site, ffi::RunId run, int32_t device, ffi::Dictionary attributes,
+                   cudaStream_t stream, ffi::AnyBuffer input, ffi::AnyBuffer /*gate*/,
+                   ffi::Result<ffi::AnyBuffer> output) {
   return Run(*site, run, device, stream, [&](const Group& group, const Endpoint& endpoint) {
-    const Collective collective = DecodeCollective(attributes, input, *output);
+    const Collective collective =
+        DecodeCollective(kOperation, group.ranks(), attributes, input, *output);
     Launch(collective, MakePlan(collective, group), endpoint, input.untyped_data(),
            output->untyped_data(), stream);
   });
@@ -111,14 +113,20 @@ auto Bind() {
 
 auto BindKernel() { return Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
+auto BindCollective() {
+  return BindKernel().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>();
+}
+
+constexpr ffi::Traits kInGraphs = ffi::Traits::kCmdBufferCompatible;
+
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<GpuSite>, ffi::Ffi::BindInstantiate().Attrs());
 XLA_FFI_DEFINE_HANDLER(kGate, Gate, Bind().RemainingArgs().RemainingRets());
-XLA_FFI_DEFINE_HANDLER(
-    kAllReduce, Reduce,
-    BindKernel().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>(),
-    {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, BindCollective(), {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>, BindCollective(),
+                       {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kAllGather, Execute<Operation::kAllGather>, BindCollective(), {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, BindKernel().RemainingArgs().RemainingRets(),
-                       {ffi::Traits::kCmdBufferCompatible});
+                       {kInGraphs});
 
 }  // namespace
 
@@ -126,6 +134,8 @@ NB_MODULE(_cuda, module) {
   Export<GpuSite>(module, kInstantiate,
                   {{"jaxreduce_gate", kGate},
                    {"jaxreduce_all_reduce", kAllReduce},
+                   {"jaxreduce_reduce_scatter", kReduceScatter},
+                   {"jaxreduce_all_gather", kAllGather},
                    {"jaxreduce_barrier", kBarrier}});
   module.def("check", Group::CheckAll);
   module.def("connect", DescribeConnection, nb::call_guard<nb::gil_scoped_release>());

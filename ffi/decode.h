@@ -5,6 +5,7 @@
 #include <memory>
 #include <string_view>
 
+#include "core/codec.h"
 #include "core/collective.h"
 #include "core/error.h"
 #include "site.h"
@@ -61,16 +62,41 @@ inline Algorithm DecodeAlgorithm(std::string_view name) {
   throw Error("a native call has the unknown algorithm '", name, "'");
 }
 
-inline Collective DecodeCollective(const ffi::Dictionary& attributes, const ffi::AnyBuffer& input,
+inline Compression DecodeCompression(std::string_view name) {
+  if (name == "none") return Compression::kNone;
+  if (name == "q8") return Compression::kQ8;
+  if (name == "q6") return Compression::kQ6;
+  if (name == "q4") return Compression::kQ4;
+  throw Error("a native call has the unknown compression '", name, "'");
+}
+
+inline Collective DecodeCollective(Operation operation, int ranks,
+                                   const ffi::Dictionary& attributes, const ffi::AnyBuffer& input,
                                    const ffi::AnyBuffer& output) {
-  if (input.size_bytes() == 0 || output.size_bytes() != input.size_bytes()) {
-    throw Error("a native call has ", input.size_bytes(), " bytes of input and ",
-                output.size_bytes(), " of output");
+  const size_t in = input.size_bytes() * (operation == Operation::kAllGather ? ranks : 1);
+  const size_t out = output.size_bytes() * (operation == Operation::kReduceScatter ? ranks : 1);
+  if (in == 0 || in != out) {
+    throw Error("a native call of ", ranks, " ranks has ", input.size_bytes(),
+                " bytes of input and ", output.size_bytes(), " of output");
   }
-  return {.dtype = DecodeDtype(input.element_type()),
-          .count = static_cast<int64_t>(input.element_count()),
-          .algorithm = DecodeAlgorithm(Attribute<std::string_view>(attributes, "algorithm")),
-          .mean = Attribute<bool>(attributes, "mean")};
+  if (operation == Operation::kAllGather) {
+    return {.dtype = Dtype::kByte,
+            .count = static_cast<int64_t>(out),
+            .operation = operation,
+            .has_nan = Attribute<bool>(attributes, "has_nan")};
+  }
+  const Collective collective{
+      .dtype = DecodeDtype(input.element_type()),
+      .count = static_cast<int64_t>(input.element_count()),
+      .algorithm = DecodeAlgorithm(Attribute<std::string_view>(attributes, "algorithm")),
+      .compression = DecodeCompression(Attribute<std::string_view>(attributes, "compression")),
+      .operation = operation,
+      .mean = Attribute<bool>(attributes, "mean")};
+  if (collective.compression != Compression::kNone && output.element_count() % kBlockValues != 0) {
+    throw Error("a compressed native call has ", output.element_count(),
+                " values, not whole blocks");
+  }
+  return collective;
 }
 
 }  // namespace jaxreduce

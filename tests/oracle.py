@@ -1,5 +1,6 @@
 """The numeric contract, in NumPy. Inputs are stacked: `xs[r]` is what rank r holds."""
 
+import ml_dtypes
 import numpy as np
 
 
@@ -27,3 +28,52 @@ def in_groups(reduce, xs, groups):
     """What each rank gets when `reduce` runs in each group of ranks."""
     results = {rank: reduce(xs[list(group)]) for group in groups for rank in group}
     return np.stack([results[rank] for rank in range(len(xs))])
+
+
+BFLOAT16_MAX = np.float32(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+
+
+def quantize(values, bits):
+    """The codes and the scales of blocks `[..., 32]`."""
+    half = 2 ** (bits - 1)
+    with np.errstate(invalid="ignore"):
+        values = values.astype(np.float32)
+    finite = np.isfinite(values).all(-1, keepdims=True)
+    values = np.where(finite, values, 0)
+    low, high = values.min(-1, keepdims=True), values.max(-1, keepdims=True)
+    peak = np.where((-low >= high) & (low < 0), low, abs(high))
+    peak = np.copysign(np.clip(abs(peak), np.float32(2.0**-126 * half), BFLOAT16_MAX), peak)
+    scale = (peak / -half).astype(ml_dtypes.bfloat16).astype(np.float32)
+    steps = np.clip(values, -BFLOAT16_MAX, BFLOAT16_MAX) * (1 / scale)
+    codes = np.clip(np.rint(steps), -half, half - 1).astype(np.int32)
+    return codes, np.where(finite, scale, np.float32(np.nan))
+
+
+def packed_bytes(values, bits):
+    codes, scale = quantize(values, bits)
+    fields = (codes + 2 ** (bits - 1)).astype(np.uint8)[..., None]
+    stream = np.unpackbits(fields, -1, bits, "little").reshape(*codes.shape[:-1], -1)
+    scale_bytes = scale.astype(ml_dtypes.bfloat16).view(np.uint8)
+    return np.concatenate([np.packbits(stream, -1, "little"), scale_bytes], -1)
+
+
+def compressed_psum(xs, bits, divisor=1, quantizations=2):
+    flat = xs.reshape(len(xs), -1)
+    blocks = np.pad(flat, [(0, 0), (0, -flat.shape[1] % 32)]).reshape(len(xs), -1, 32)
+    largest = np.float32(ml_dtypes.finfo(xs.dtype).max)
+    codes, scale = quantize(blocks, bits)
+    with np.errstate(all="ignore"):
+        step, limit = scale / 16, largest / 16  # room for a sum beyond float32's range
+        sums = (total(codes.astype(np.float32) * step) + 0) / np.float32(divisor)
+        worst_error = total(abs(step)) * np.float32(1 + 2 ** (bits - 8))
+        overflow = abs(sums) - limit > worst_error
+        sums = np.where(overflow, sums * np.inf, np.clip(sums, -limit, limit)) * 16
+        if quantizations == 2:
+            codes, scale = quantize(sums, bits)
+            sums = np.clip(codes.astype(np.float32) * scale, -largest, largest) + 0
+        return sums.astype(xs.dtype).ravel()[: flat.shape[1]].reshape(xs.shape[1:])
+
+
+def compressed_psum_scatter(xs, bits):
+    """`xs[r, p]` is rank r's piece for rank p."""
+    return np.stack([compressed_psum(xs[:, p], bits, quantizations=1) for p in range(len(xs))])

@@ -12,7 +12,7 @@ import jaxreduce as jr
 from jaxreduce._src import backends, choice
 from jaxreduce._src.options import Options
 
-WITH_OPTIONS = [jr.psum, jr.pmean, jr.pvary]
+WITH_OPTIONS = [jr.psum, jr.pmean, jr.pvary, jr.psum_scatter, jr.all_gather]
 
 
 def lower(function, x=None, mesh=None, **kwargs):
@@ -34,6 +34,8 @@ def test_an_unbound_axis(function):
     ("options", "error", "message"),
     [
         ({"algorithm": "oneshot"}, ValueError, "None, 'one_shot', 'two_shot'"),
+        ({"compression": "int8"}, ValueError, "None, 'q8', 'q6', 'q4'"),
+        ({"compression": "q8", "algorithm": "one_shot"}, ValueError, "always two-shot"),
         ({"implementation": "cuda"}, ValueError, "None, 'native', 'xla'"),
         ({"deterministic": "no"}, ValueError, "False, True"),
         ({"determinstic": True}, TypeError, "determinstic"),
@@ -42,6 +44,36 @@ def test_an_unbound_axis(function):
 def test_a_misspelled_option(function, options, error, message):
     with pytest.raises(error, match=message):
         lower(lambda x: function(x, "i", **options))
+
+
+@pytest.mark.parametrize("function", WITH_OPTIONS)
+@pytest.mark.parametrize("dtype", [np.int32, bool, np.complex64])
+def test_compression_of_another_dtype(function, dtype):
+    with pytest.raises(TypeError, match=f"float32, float16 or bfloat16, not {np.dtype(dtype)}"):
+        lower(lambda x: function([x[:2] * 1.0, x], "i", compression="q8"), np.ones((2, 2), dtype))
+
+
+def test_compression_along_a_vmap_axis():
+    with pytest.raises(ValueError, match="needs mesh axes"):
+        jax.vmap(lambda x: jr.psum(x, "v", compression="q8"), axis_name="v")(normal(4))
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "message"),
+    [
+        (jr.psum_scatter, {}, r"shape \(6,\) must be equal to the group's size, 4"),
+        (jr.psum_scatter, {"tiled": True}, "must be divisible by the group's size, 4"),
+        (jr.psum_scatter, {"scatter_dimension": 1}, "scatter_dimension=1 is out of bounds"),
+        (jr.psum_scatter, {"algorithm": "one_shot"}, "half of two-shot"),
+        (jr.all_gather, {"axis": 1, "tiled": True}, "axis=1 is out of bounds"),
+        (jr.all_gather, {"axis_index_groups": [[0], [1, 2, 3]]}, "the same size"),
+        (jr.all_gather, {"to": "invariant"}, "'varying', 'invarying', 'reduced'"),
+        (jr.all_gather, {"to": "invarying", "axis_index_groups": [[0, 1], [2, 3]]}, "differ"),
+    ],
+)
+def test_bad_arguments_to_the_halves(function, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        lower(lambda x: function(x, "i", **arguments), normal((4, 6)), make_mesh(i=4))
 
 
 @pytest.mark.parametrize("groups", [[[0]], [[0, 1], [1]], [[0, 2]], [[0, 1], []], []])

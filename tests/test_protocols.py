@@ -30,7 +30,7 @@ def test_protocol(name, outcomes):
 
 @pytest.mark.nvcc
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("source", ["barrier", "one_shot", "two_shot"])
+@pytest.mark.parametrize("source", ["barrier", "compressed", "one_shot", "two_shot"])
 def test_signals_are_system_scope(source):
     """One GPU forgives a narrower scope, so no test that runs could notice one."""
     command = ["nvcc", "-std=c++20", "-arch=sm_90", "-ptx", "-Icpp", "-o", "/dev/stdout"]

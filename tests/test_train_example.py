@@ -33,6 +33,14 @@ def test_training_learns_follows_one_device_and_repeats_exactly(tmp_path, monkey
     assert (first["losses"], first["digest"]) == (second["losses"], second["digest"])
 
 
+def test_q8_gradients_end_within_a_percent(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    flags = ["--steps", 30, "--compare", "--tensor-parallel", 1, "--compression", "q8"]
+    report = report_of(tmp_path / "q8.json", *flags)
+    assert set(report["collectives"]) == {"jaxreduce_all_reduce"}
+    assert 0 < abs(report["losses"][-1] / report["one_device_losses"][-1] - 1) < 0.01
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

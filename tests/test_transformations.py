@@ -27,6 +27,8 @@ import jaxreduce as jr
 LAX = types.SimpleNamespace(
     psum=lax.psum,
     pmean=lax.pmean,
+    psum_scatter=lax.psum_scatter,
+    all_gather=lax.all_gather,
     pvary=lambda x, axes: lax.pcast(x, axes, to="varying"),
     barrier=lambda x, axes: x,
 )
@@ -55,6 +57,11 @@ def with_custom_vjp(ops, x):
     mixed = jax.custom_vjp(jnp.sin)
     mixed.defvjp(lambda x: (jnp.sin(x), x), lambda x, ct: (layer(ops, x * ct),))
     return mixed(x)
+
+
+def halves(ops, x):
+    gathered = ops.all_gather(jnp.cos(x), "i", axis=1, tiled=True)
+    return jnp.sin(ops.psum_scatter(gathered * x[:, :1], "j", scatter_dimension=1, tiled=True))
 
 
 def gradient(function):
@@ -86,6 +93,11 @@ PROGRAMS = {
     "inner_jit": gradient(lambda ops, x: jax.jit(functools.partial(layer, ops))(x)),
     "custom_jvp": gradient(with_custom_jvp),
     "custom_vjp": gradient(with_custom_vjp),
+    "halves": gradient(gradient(halves)),
+    "halves_jvp": lambda ops, x: jax.jvp(functools.partial(halves, ops), (x,), (x * x,)),
+    "halves_vmap": lambda ops, x: jax.vmap(functools.partial(halves, ops), 1)(
+        jnp.stack([x, -x], 1)
+    ),
     "barrier": gradient(lambda ops, x: jnp.multiply(*ops.barrier((layer(ops, x), x), "j"))),
 }
 
@@ -121,11 +133,12 @@ def test_values_and_types_are_those_of_lax(name, check_vma):
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("name", ["plain", "grad", "barrier"])
+@pytest.mark.parametrize("name", ["plain", "halves_jvp", "barrier"])
 def test_eager(name, check_vma, monkeypatch):
     xs = normal((4, 3, 5))
     expected = on_ranks(functools.partial(PROGRAMS[name], LAX), cpu_mesh(), check_vma)(xs)
-    monkeypatch.delattr("jaxreduce._src.xla.all_reduce")  # so only the native path can run
+    for fallback in ("all_reduce", "reduce_scatter", "all_gather", "barrier"):
+        monkeypatch.delattr(f"jaxreduce._src.xla.{fallback}")  # so only the native path can run
     mesh = make_mesh(i=2, j=2)
     assert_close(on_ranks(functools.partial(PROGRAMS[name], jr), mesh, check_vma)(xs), expected)
 

@@ -98,6 +98,9 @@ void Group::AddRank(const GroupOptions& options) {
   Memory turns = Allocate(channels * sizeof(Turn), Placement::kDevice, "epochs");
   Upload(turns.get(), std::vector(channels, Turn{epoch << 32}));
   workspaces_.push_back(std::move(workspace));
+  if (options.placement != Placement::kDevice) {
+    loopbacks_.push_back(Allocate(options.workspace_bytes, Placement::kDevice, "a workspace"));
+  }
   turns_.push_back(std::move(turns));
 }
 
@@ -126,6 +129,7 @@ Endpoint Group::EndpointOf(int rank, uint32_t tag, std::chrono::nanoseconds time
                     .failures = failures(),
                     .timeout_ns = static_cast<uint64_t>(timeout.count())};
   for (int peer = 0; peer < ranks(); ++peer) endpoint.workspaces[peer] = workspaces_[peer].get();
+  if (!loopbacks_.empty()) endpoint.workspaces[rank] = loopbacks_[rank].get();
   return endpoint;
 }
 

@@ -65,6 +65,7 @@ class Group {
   bool local_;
   Memory failures_;
   std::vector<Memory> workspaces_;
+  std::vector<Memory> loopbacks_;  // for what a rank sends itself, if its workspace is far away
   std::vector<Memory> turns_;
   std::atomic<int64_t> runs_[kMaxRanks] = {};
 };

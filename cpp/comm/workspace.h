@@ -17,13 +17,14 @@
 namespace jaxreduce::gpu {
 
 inline constexpr int kVectorBytes = 16;
+inline constexpr int kLineBytes = 128;
 inline constexpr int kWarp = 32;
 inline constexpr int kMaxThreads = 1024;  // in a block
 inline constexpr int kMaxTeams = 2;       // in a block
 inline constexpr int kEagerStages = 2;    // the shots of two-shot
 
 // The latest signals of each peer, for even and for odd epochs.
-struct alignas(128) Inbox {
+struct alignas(kLineBytes) Inbox {
   uint64_t signals[2][kMaxRanks];
 };
 
@@ -67,7 +68,7 @@ struct Layout {
     layout.eager_offset = layout.channels() * sizeof(Inbox);
     layout.stream_offset = layout.eager_offset + layout.eager_blocks * eager_block_bytes;
     layout.stream_buffer_bytes =
-        RoundDown((bytes - layout.stream_offset) / (2 * layout.channels()), 128);
+        RoundDown((bytes - layout.stream_offset) / (2 * layout.channels()), kLineBytes);
     return layout;
   }
 
@@ -80,7 +81,7 @@ struct Endpoint {
   int rank;
   int ranks;
   std::byte* own_workspace;
-  std::byte* workspaces[kMaxRanks];
+  std::byte* workspaces[kMaxRanks];  // where to send; what a rank sends itself stays on its card
   Layout layout;
   uint32_t tag;       // the same on every rank, and different from call site to call site
   Failure* failures;  // one a rank, in host memory

@@ -10,13 +10,18 @@ namespace jaxreduce {
 
 inline constexpr int kMaxRanks = 8;
 
+enum class Operation { kAllReduce, kReduceScatter, kAllGather };
 enum class Algorithm { kAuto, kOneShot, kTwoShot };
+enum class Compression { kNone = 0, kQ4 = 4, kQ6 = 6, kQ8 = 8 };  // by the bits of a code
 
 struct Collective {
   Dtype dtype;
-  int64_t count;  // values in a rank's input
+  int64_t count;  // values in the whole array: before a scatter, after a gather
   Algorithm algorithm = Algorithm::kAuto;
+  Compression compression = Compression::kNone;
+  Operation operation = Operation::kAllReduce;
   bool mean = false;
+  bool has_nan = true;  // whether a value with all bits set is NaN, and so can report a failure
 
   int64_t bytes() const { return count * SizeOf(dtype); }
 };

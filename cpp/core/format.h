@@ -13,16 +13,19 @@
 
 namespace jaxreduce {
 
-enum class Dtype { kFloat32, kFloat16, kBFloat16 };
+// kByte stands for any type that is only moved.
+enum class Dtype { kFloat32, kFloat16, kBFloat16, kByte };
 
 struct Float32 {
   using Bits = uint32_t;
+  static constexpr float kMax = 0x1.fffffep127f;
   static JR_INLINE float Widen(Bits bits) { return BitCast<float>(bits); }
   static JR_INLINE Bits Round(float value) { return BitCast<Bits>(value); }
 };
 
 struct BFloat16 {
   using Bits = uint16_t;
+  static constexpr float kMax = 0x1.fep127f;
   static JR_INLINE float Widen(Bits bits) { return BitCast<float>(uint32_t{bits} << 16); }
 
   static JR_INLINE Bits Round(float value) {
@@ -38,6 +41,7 @@ struct BFloat16 {
 
 struct Float16 {
   using Bits = uint16_t;
+  static constexpr float kMax = 65504;
 
   static JR_INLINE float Widen(Bits bits) {
 #ifdef __CUDA_ARCH__
@@ -77,6 +81,19 @@ auto WithFormat(Dtype dtype, Visit visit) {
   return visit(BFloat16{});
 }
 
-constexpr int SizeOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+constexpr int SizeOf(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kByte ? 1 : 2;
+}
+
+// One instruction on host and device. If `a` is NaN, it gives `b`.
+JR_INLINE float Least(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return fminf(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
+JR_INLINE float Clip(float x, float limit) { return -Least(-Least(x, limit), limit); }
 
 }  // namespace jaxreduce

@@ -1,6 +1,8 @@
 // What lets a header serve both the host compiler and nvcc.
 #pragma once
 
+#include <cstdint>
+
 #ifdef __CUDACC__
 #define JR_INLINE __host__ __device__ __forceinline__
 #else
@@ -21,6 +23,16 @@ JR_INLINE To BitCast(const From& from) {
   To to;
   __builtin_memcpy(&to, &from, sizeof(To));
   return to;
+}
+
+// (a & b) | c. With two constants, nvcc would make two instructions of it.
+JR_INLINE uint32_t AndOr(uint32_t a, uint32_t b, uint32_t c) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+#else
+  return (a & b) | c;
+#endif
 }
 
 }  // namespace jaxreduce

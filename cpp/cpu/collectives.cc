@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/partition.h"
+#include "cpu/compressed.h"
 #include "cpu/sum.h"
 
 namespace jaxreduce::cpu {
@@ -13,39 +14,51 @@ namespace {
 
 constexpr int64_t kChunk = 16384;  // values; a chunk's sum is still in cache when it is copied
 
-void* At(void* buffer, int64_t bytes) { return static_cast<std::byte*>(buffer) + bytes; }
-
-// Every rank's output is summed from all the inputs.
-std::shared_ptr<Job> OneShot(Collective c, Buffers buffers) {
-  const int64_t ranks = std::ssize(buffers.inputs);
-  auto run = [c, ranks, b = std::move(buffers)](int64_t chunk) {
-    const int64_t first = chunk / ranks * kChunk;
-    void* output = At(b.outputs[chunk % ranks], first * SizeOf(c.dtype));
-    Sum(c, b.inputs, first, std::min(kChunk, c.count - first), output);
-  };
-  return std::make_shared<Job>(CeilDiv(c.count, kChunk) * ranks, std::move(run));
-}
-
-// A chunk is summed once and copied to the other ranks.
-std::shared_ptr<Job> TwoShot(Collective c, Buffers buffers) {
-  auto run = [c, b = std::move(buffers)](int64_t chunk) {
-    const int64_t first = chunk * kChunk;
-    const int64_t count = std::min(kChunk, c.count - first);
-    const int64_t offset = first * SizeOf(c.dtype);
-    Sum(c, b.inputs, first, count, At(b.outputs[0], offset));
-    for (void* output : std::span(b.outputs).subspan(1)) {
-      std::memcpy(At(output, offset), At(b.outputs[0], offset), count * SizeOf(c.dtype));
-    }
-  };
-  return std::make_shared<Job>(CeilDiv(c.count, kChunk), std::move(run));
+// A job of run(part, first, count) for every chunk of `parts` ranges of `length` values.
+template <class Run>
+std::shared_ptr<Job> InChunks(int parts, int64_t length, Run run) {
+  return std::make_shared<Job>(parts * CeilDiv(length, kChunk), [=](int64_t chunk) {
+    const int64_t first = chunk / parts * kChunk;
+    run(chunk % parts, first, std::min(kChunk, length - first));
+  });
 }
 
 }  // namespace
 
-std::shared_ptr<Job> MakeJob(const Collective& collective, Buffers buffers) {
+std::shared_ptr<Job> MakeJob(const Collective& c, Buffers b) {
+  const int ranks = static_cast<int>(b.inputs.size());
+  const int64_t piece = c.count / ranks;
+  const int size = SizeOf(c.dtype);
+  const auto sum = c.compression == Compression::kNone ? Sum : CompressedSum;
+  auto output = [size](const Buffers& b, int rank, int64_t first) {
+    return static_cast<std::byte*>(b.outputs[rank]) + first * size;
+  };
+
+  if (c.operation == Operation::kAllGather) {
+    return InChunks(ranks, piece, [=](int from, int64_t first, int64_t count) {
+      const std::byte* source = static_cast<const std::byte*>(b.inputs[from]) + first * size;
+      for (int to = 0; to < ranks; ++to) {
+        std::memcpy(output(b, to, from * piece + first), source, count * size);
+      }
+    });
+  }
+  if (c.operation == Operation::kReduceScatter) {
+    return InChunks(ranks, piece, [=](int rank, int64_t first, int64_t count) {
+      sum(c, b.inputs, rank * piece + first, count, output(b, rank, first));
+    });
+  }
+  if (c.algorithm == Algorithm::kOneShot) {
+    return InChunks(ranks, c.count, [=](int rank, int64_t first, int64_t count) {
+      sum(c, b.inputs, first, count, output(b, rank, first));
+    });
+  }
   // In shared memory the second shot costs no round trip, so two-shot wins at every size.
-  if (collective.algorithm == Algorithm::kOneShot) return OneShot(collective, std::move(buffers));
-  return TwoShot(collective, std::move(buffers));
+  return InChunks(1, c.count, [=](int, int64_t first, int64_t count) {
+    sum(c, b.inputs, first, count, output(b, 0, first));
+    for (int to = 1; to < ranks; ++to) {
+      std::memcpy(output(b, to, first), output(b, 0, first), count * size);
+    }
+  });
 }
 
 }  // namespace jaxreduce::cpu

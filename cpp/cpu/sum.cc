@@ -50,7 +50,7 @@ JR_VECTORIZED void SumVectorized(Dtype dtype, std::span<const void* const> input
       return SumAs<Float32>(inputs, first, count, divisor, output);
     case Dtype::kFloat16:
       return SumAs<Float16>(inputs, first, count, divisor, output);
-    case Dtype::kBFloat16:
+    default:
       return SumAs<BFloat16>(inputs, first, count, divisor, output);
   }
 }

@@ -4,16 +4,30 @@
 #include <cstdint>
 
 #include "comm/workspace.h"
+#include "core/codec.h"
 #include "core/collective.h"
 
 namespace jaxreduce::gpu {
 
-// Lengths and positions count units: what a codec has one thread handle at a time.
+// A unit is what one thread handles at a time: a vector, or a block if the call is compressed.
+struct Geometry {
+  int unit_bytes;
+  int packet_bytes;  // a unit on the link
+  int threads;       // the most in a block; quantizing takes more registers
+};
+
+constexpr Geometry GeometryOf(Compression compression, int value_bytes) {
+  if (compression == Compression::kNone) return {kVectorBytes, kVectorBytes, kMaxThreads};
+  return {kBlockValues * value_bytes, kBlockValues * static_cast<int>(compression) / 8 + 2, 640};
+}
+
+// Lengths and positions count units.
 struct Call {
   const void* input;
   void* output;
   int64_t length;  // of a piece; one-shot's only piece is the whole input
   uint32_t tile;   // how much of each piece a team handles in a round
+  bool has_nan;
   Divisor divisor;
   Endpoint endpoint;
   int64_t starts[kMaxRanks];  // of the ranks' pieces

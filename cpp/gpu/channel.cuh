@@ -13,10 +13,11 @@ namespace jaxreduce::gpu {
 
 __device__ inline int ChannelIndex(int team = threadIdx.y) { return blockIdx.x * kMaxTeams + team; }
 
-// Where `from` signals `to` in the round `epoch`. A signal is the call's tag above the epoch.
-__device__ inline SystemAtomic<uint64_t> SignalWord(const Endpoint& e, int to, int from,
+// Where `from` signals the round `epoch` in a workspace. A signal is the call's tag above the
+// epoch.
+__device__ inline SystemAtomic<uint64_t> SignalWord(std::byte* workspace, int from,
                                                     uint32_t epoch) {
-  Inbox* inboxes = reinterpret_cast<Inbox*>(e.workspaces[to]);
+  Inbox* inboxes = reinterpret_cast<Inbox*>(workspace);
   return SystemAtomic<uint64_t>(inboxes[ChannelIndex()].signals[epoch & 1][from]);
 }
 
@@ -55,7 +56,8 @@ class Patience {
     if (GroupFailed(e)) return 0;
     for (int other = e.ranks - 1; other >= 0; --other) {
       if (other == e.rank) continue;
-      const uint64_t signal = SignalWord(e, e.rank, other, epoch).load(cuda::memory_order_relaxed);
+      const uint64_t signal =
+          SignalWord(e.own_workspace, other, epoch).load(cuda::memory_order_relaxed);
       if (static_cast<uint32_t>(signal) != epoch) {
         peer = other;  // the one we wait for may only be waiting for this one
       } else if (signal >> 32 != e.tag) {
@@ -101,14 +103,15 @@ class Channel {
   __device__ void Signal(cuda::memory_order order) const {
     if (!HasPeer()) return;
     Jitter();
-    SignalWord(e_, Peer(), e_.rank, epoch_).store(uint64_t{e_.tag} << 32 | epoch_, order);
+    SignalWord(e_.workspaces[Peer()], e_.rank, epoch_)
+        .store(uint64_t{e_.tag} << 32 | epoch_, order);
   }
 
   // Ends the round. True if every peer has signalled it from this call and every thread is `ok`.
   __device__ bool Await(cuda::memory_order order, bool ok = true) {
     if (ok && HasPeer()) {
       Jitter();
-      const auto word = SignalWord(e_, e_.rank, Peer(), epoch_);
+      const auto word = SignalWord(e_.own_workspace, Peer(), epoch_);
       uint64_t signal;
       for (Patience patience; ok && static_cast<uint32_t>(signal = word.load(order)) != epoch_;) {
         ok = patience.Remains(e_, epoch_, [] { return Peer(); });

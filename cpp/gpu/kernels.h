@@ -10,7 +10,9 @@ namespace jaxreduce::gpu {
 enum class Protocol { kEager, kStream };
 
 Kernel OneShotKernel(Protocol protocol, Dtype dtype, int ranks);
-Kernel TwoShotKernel(Protocol protocol, Dtype dtype, int ranks);
+Kernel TwoShotKernel(Operation operation, Protocol protocol, Dtype dtype, int ranks);
+Kernel CompressedKernel(Operation operation, Compression compression, Dtype dtype, int ranks);
+Kernel AllGatherKernel(int ranks);
 Kernel BarrierKernel();
 
 // Returns visit(format, UnrolledRanks(ranks)), with both known at compile time.

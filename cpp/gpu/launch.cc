@@ -19,6 +19,15 @@ void Enqueue(Kernel kernel, dim3 grid, dim3 block, Call call, cudaStream_t strea
         "can't launch a kernel");
 }
 
+Kernel FindKernel(const Collective& c, const Plan& plan, int ranks) {
+  if (c.operation == Operation::kAllGather) return AllGatherKernel(ranks);
+  if (c.compression != Compression::kNone) {
+    return CompressedKernel(c.operation, c.compression, c.dtype, ranks);
+  }
+  if (plan.algorithm == Algorithm::kOneShot) return OneShotKernel(plan.protocol, c.dtype, ranks);
+  return TwoShotKernel(c.operation, plan.protocol, c.dtype, ranks);
+}
+
 bool IsAligned(const void* buffer) {
   return reinterpret_cast<uintptr_t>(buffer) % kVectorBytes == 0;
 }
@@ -33,11 +42,18 @@ void LoadKernels(const Group& group) {
     const std::pair key(group.card(rank), UnrolledRanks(group.ranks()));
     if (loaded.contains(key)) continue;
     OnCard(group.card(rank), [&] {
+      const int ranks = group.ranks();
       Load(BarrierKernel());
+      Load(AllGatherKernel(ranks));
       for (Dtype dtype : {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16}) {
-        for (Protocol protocol : {Protocol::kEager, Protocol::kStream}) {
-          Load(OneShotKernel(protocol, dtype, group.ranks()));
-          Load(TwoShotKernel(protocol, dtype, group.ranks()));
+        for (Operation operation : {Operation::kAllReduce, Operation::kReduceScatter}) {
+          for (Protocol protocol : {Protocol::kEager, Protocol::kStream}) {
+            Load(OneShotKernel(protocol, dtype, ranks));
+            Load(TwoShotKernel(operation, protocol, dtype, ranks));
+          }
+          for (Compression compression : {Compression::kQ8, Compression::kQ6, Compression::kQ4}) {
+            Load(CompressedKernel(operation, compression, dtype, ranks));
+          }
         }
       }
     });
@@ -47,21 +63,20 @@ void LoadKernels(const Group& group) {
 
 void Launch(const Collective& collective, const Plan& plan, const Endpoint& endpoint,
             const void* input, void* output, cudaStream_t stream) {
-  if (collective.bytes() % kVectorBytes != 0 || !IsAligned(input) || !IsAligned(output)) {
-    throw Error("a buffer of ", collective.bytes(), " bytes at ", input, " or ", output,
-                " is not made of aligned 16-byte vectors");
+  if (!IsAligned(input) || !IsAligned(output)) {
+    throw Error("a buffer at ", input, " or ", output, " is not aligned to 16 bytes");
   }
   Call call{.input = input,
             .output = output,
             .length = plan.pieces.length,
             .tile = plan.tile,
+            .has_nan = collective.has_nan,
             .divisor = Divisor(collective.mean, endpoint.ranks),
             .endpoint = endpoint,
             .starts = {}};
   for (int rank = 0; rank < endpoint.ranks; ++rank) call.starts[rank] = plan.pieces.Start(rank);
-  const auto find = plan.algorithm == Algorithm::kOneShot ? OneShotKernel : TwoShotKernel;
-  Enqueue(find(plan.protocol, collective.dtype, endpoint.ranks), plan.blocks,
-          dim3(plan.threads, plan.teams), call, stream);
+  Enqueue(FindKernel(collective, plan, endpoint.ranks), plan.blocks, dim3(plan.threads, plan.teams),
+          call, stream);
 }
 
 void LaunchBarrier(const Endpoint& endpoint, cudaStream_t stream) {

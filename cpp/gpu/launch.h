@@ -13,7 +13,7 @@ namespace jaxreduce::gpu {
 // it.
 void LoadKernels(const Group& group);
 
-// The buffers must be aligned to, and a whole number of, 16-byte vectors, and must not overlap.
+// The buffers must be aligned to 16 bytes, and must not overlap.
 void Launch(const Collective& collective, const Plan& plan, const Endpoint& endpoint,
             const void* input, void* output, cudaStream_t stream);
 

@@ -33,7 +33,8 @@ __device__ bool StreamTiles(const Call& call, StreamLink& link) {
   for (Tile tile(call); tile; ++tile) {
     const Vector* mine = static_cast<const Vector*>(call.input) + tile.begin();
     Sweep<1, 4>(
-        tile.size(), [](int) { return true; }, [&](uint32_t i, int) { return LoadSlot(mine, i); },
+        tile.size(), 1, [](int) { return true; },
+        [&](uint32_t i, int) { return LoadSlot(mine, i); },
         [&](uint32_t i, int, Vector vector) {
           JR_UNROLL for (int p = 0; p < kRanks; ++p) {
             if (InGroup<kRanks>(p, ranks) && p != rank) StoreSlot(link.To(p), i, vector);
@@ -42,12 +43,13 @@ __device__ bool StreamTiles(const Call& call, StreamLink& link) {
     if (!link.Exchange()) return false;
     VectorSum<Format> sum;
     Sweep<kRanks, 8>(
-        tile.size(), [&](int p) { return InGroup<kRanks>(p, ranks); },
+        tile.size(), ranks, [](int) { return true; },
         [&](uint32_t i, int p) {
           return LoadSlot(p == rank ? static_cast<const void*>(mine) : link.From(p), i);
         },
         [&](uint32_t, int, Vector vector) { sum.Add(vector); },
         [&](uint32_t i) { StoreOperand(call.output, tile.begin() + i, sum.Take(call.divisor)); });
+    link.Consumed();
   }
   return true;
 }

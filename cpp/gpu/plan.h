@@ -20,6 +20,7 @@ struct Plan {
   uint32_t tile;
 };
 
+// Throws unless the array, and each piece of a scatter or gather, is a whole number of units.
 Plan MakePlan(const Collective& collective, const Group& group);
 
 }  // namespace jaxreduce::gpu

@@ -1,4 +1,4 @@
-// Every instruction by which ranks talk to each other, and all the inline PTX. A port to another
+// Every instruction by which ranks talk to each other. A port to another
 // vendor starts here. Signals are system-scope: a peer is another GPU, even if a test's is not.
 #pragma once
 
@@ -30,6 +30,11 @@ __device__ inline Vector LoadRelaxed(const Vector* source) {
                : "l"(source)
                : "memory");
   return BitCast<Vector>(halves);
+}
+
+// Drops a line from the L2 cache without writing it back. To the memory model this is a store.
+__device__ inline void DiscardLine(void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 __device__ inline uint64_t Nanoseconds() {

@@ -14,7 +14,9 @@ class StreamLink {
  public:
   // A buffer has one slot of `slot_bytes` for each sender.
   __device__ StreamLink(const Endpoint& endpoint, uint32_t slot_bytes)
-      : e_(endpoint), channel_(endpoint, threadIdx.y), slot_bytes_(slot_bytes) {}
+      : e_(endpoint),
+        channel_(endpoint, threadIdx.y),
+        slot_bytes_((slot_bytes + kLineBytes - 1) / kLineBytes * kLineBytes) {}
 
   __device__ bool Open() { return channel_.Open(); }
   __device__ void Close() const { channel_.Close(); }
@@ -29,6 +31,22 @@ class StreamLink {
   __device__ const std::byte* From(int peer) const {
     Jitter();
     return e_.own_workspace + SlotOffset(peer, channel_.epoch() - 1);
+  }
+
+  // What we sent to ourselves in that round.
+  __device__ const std::byte* FromSelf() const {
+    return e_.workspaces[e_.rank] + SlotOffset(e_.rank, channel_.epoch() - 1);
+  }
+
+  // Call when this thread has read all it wants of that round. Dead data would otherwise push live
+  // data out of the L2 cache, and be written back to memory for nobody.
+  __device__ void Consumed() const {
+    channel_.Sync();
+    std::byte* buffer = e_.own_workspace + SlotOffset(0, channel_.epoch() - 1);
+    for (uint32_t at = threadIdx.x * kLineBytes; at < e_.ranks * slot_bytes_;
+         at += blockDim.x * kLineBytes) {
+      DiscardLine(buffer + at);
+    }
   }
 
   // Ends the round. False if the group has failed; then nothing more may be sent.

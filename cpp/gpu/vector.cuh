@@ -18,12 +18,14 @@ __device__ inline void StoreOperand(void* base, int64_t i, Vector value) {
   __stcs(static_cast<Vector*>(base) + i, value);
 }
 
-__device__ inline Vector LoadSlot(const void* slot, uint32_t i) {
-  return __ldcg(static_cast<const Vector*>(slot) + i);
+template <class Word = Vector>
+__device__ Word LoadSlot(const void* slot, uint32_t i) {
+  return __ldcg(static_cast<const Word*>(slot) + i);
 }
 
-__device__ inline void StoreSlot(void* slot, uint32_t i, Vector value) {
-  __stcg(static_cast<Vector*>(slot) + i, value);
+template <class Word>
+__device__ void StoreSlot(void* slot, uint32_t i, Word value) {
+  __stcg(static_cast<Word*>(slot) + i, value);
 }
 
 template <class Format>

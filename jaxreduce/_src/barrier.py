@@ -20,7 +20,11 @@ def barrier(x: Any, axis_name: AxisName) -> Any:
     """
     groups = Groups.over("barrier", axis_name)
     leaves, tree = jax.tree.flatten(x)
-    return tree.unflatten(barrier_p.bind(*leaves, groups=groups)) if leaves and groups.axes else x
+    return (
+        jax.tree.unflatten(tree, barrier_p.bind(*leaves, groups=groups))
+        if leaves and groups.axes
+        else x
+    )
 
 
 def _batch(
@@ -34,13 +38,9 @@ def _lower(ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: Groups) -> Arra
     if groups.size == 1:
         return xs
     place = choice.accept(choice.choose(ctx, groups, Options()), Options())
-    is_key = [jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in xs]
-    data = [jax.random.key_data(x) if key else x for x, key in zip(xs, is_key, strict=True)]
-    data = native.barrier(data, place) if place else xla.barrier(data, groups)
-    return [
-        jax.random.wrap_key_data(y, impl=jax.random.key_impl(x)) if key else y
-        for x, y, key in zip(xs, data, is_key, strict=True)
-    ]
+    return primitives.on_key_data(
+        lambda ys: native.barrier(ys, place) if place else xla.barrier(ys, groups), xs
+    )
 
 
 barrier_p: Any = primitives.define(

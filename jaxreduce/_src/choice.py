@@ -8,16 +8,14 @@ import itertools
 import warnings
 from typing import Any
 
-import jax.numpy as jnp
 from jax.interpreters import mlir
 from jax.sharding import Mesh
 
 from jaxreduce._src import backends
 from jaxreduce._src.groups import Groups
-from jaxreduce._src.options import Options
+from jaxreduce._src.options import NATIVE_DTYPES, Options
 
 MAX_RANKS = 8
-NATIVE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,10 +79,12 @@ def choose_for_devices(
     return Native(platform, ordinals)
 
 
-def for_operand(choice: Native | Fallback, x: Any, options: Options) -> Native | None:
+def for_operand(
+    choice: Native | Fallback, x: Any, options: Options, *, adds: bool
+) -> Native | None:
     """The choice for one operand; None is XLA. Raises or warns about a fallback where it must."""
-    if isinstance(choice, Native) and x.dtype not in NATIVE_DTYPES:
-        choice = Fallback(f"the kernels take float32, float16 and bfloat16, not {x.dtype}")
+    if isinstance(choice, Native) and adds and x.dtype not in NATIVE_DTYPES:
+        choice = Fallback(f"the kernels add float32, float16 and bfloat16, not {x.dtype}")
     if not all(isinstance(length, int) for length in x.shape):
         choice = Fallback(f"the shape {x.shape} is symbolic")
     return accept(choice, options)

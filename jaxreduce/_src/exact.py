@@ -24,11 +24,18 @@ def sum_in_order(rows: jax.Array) -> jax.Array:
 def divide(x: jax.Array, divisor: int | jax.Array) -> jax.Array:
     """The correctly rounded quotient, in float32 or wider."""
     x = widen(x)
+    if isinstance(divisor, int) and divisor == 1:
+        return x
     if isinstance(divisor, int) and divisor.bit_count() == 1:
         return x * (1 / divisor)
     if jnp.iscomplexobj(x):
         return lax.complex(divide(x.real, divisor), divide(x.imag, divisor))
     return _divide_in_float64(x, jnp.asarray(divisor, x.dtype))
+
+
+def reciprocal(x: jax.Array) -> jax.Array:
+    """The correctly rounded `1 / x`."""
+    return _divide_in_float64(jnp.ones_like(x), x)
 
 
 @jax.custom_jvp

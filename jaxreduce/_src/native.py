@@ -4,35 +4,76 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxreduce._src import packing
+from jaxreduce._src import codec, packing
 from jaxreduce._src.choice import Native
 from jaxreduce._src.options import Options
+
+Arrays = Sequence[jax.Array]
 
 _VECTOR_BYTES = 16  # the GPU kernels move whole vectors
 
 
-def all_reduce(
-    xs: Sequence[jax.Array], place: Native, options: Options, *, mean: bool
-) -> list[jax.Array]:
+def all_reduce(xs: Arrays, place: Native, options: Options, *, mean: bool) -> Arrays:
+    return _reduce("all_reduce", xs, place, options, mean=mean, rank_dimensions=0)
+
+
+def reduce_scatter(xs: Arrays, place: Native, options: Options) -> Arrays:
+    """From `[ranks, ...]` to `[...]`."""
+    return _reduce("reduce_scatter", xs, place, options, mean=False, rank_dimensions=1)
+
+
+def all_gather(xs: Arrays, place: Native) -> Arrays:
+    """From `[...]` to `[ranks, ...]`."""
+
+    def gather(flat: jax.Array) -> jax.Array:
+        flat = _whole_vectors(flat, place)
+        result = jax.ShapeDtypeStruct((len(place.groups[0]), *flat.shape), flat.dtype)
+        return _call("all_gather", result, place)(flat, has_nan=_has_nan(flat.dtype))
+
+    gathered = packing.map_packed(gather, [_whole_bytes(x) for x in xs])
+    return [y.astype(x.dtype) for x, y in zip(xs, gathered, strict=True)]
+
+
+def barrier(xs: Arrays, place: Native) -> Arrays:
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs]
+    aliases = {i: i for i in range(len(xs))}
+    return _call("barrier", results, place, input_output_aliases=aliases)(*xs)
+
+
+def _reduce(
+    name: str, xs: Arrays, place: Native, options: Options, *, mean: bool, rank_dimensions: int
+) -> Arrays:
     def reduce(flat: jax.Array) -> jax.Array:
-        if place.platform == "cuda":
-            flat = packing.pad(flat, _VECTOR_BYTES // flat.dtype.itemsize)
-        return _call("all_reduce", _like(flat), place)(
-            flat, algorithm=options.algorithm or "auto", mean=mean
+        flat = _whole_vectors(flat, place)
+        return _call(name, jax.ShapeDtypeStruct(flat.shape[-1:], flat.dtype), place)(
+            flat,
+            algorithm=options.algorithm or "auto",
+            compression=options.compression or "none",
+            mean=mean,
         )
 
-    return packing.map_packed(reduce, xs)
+    alignment = codec.BLOCK if options.compression else 1
+    return packing.map_packed(reduce, xs, rank_dimensions=rank_dimensions, alignment=alignment)
 
 
-def barrier(xs: Sequence[jax.Array], place: Native) -> list[jax.Array]:
-    aliases = {i: i for i in range(len(xs))}
-    return _call("barrier", [_like(x) for x in xs], place, input_output_aliases=aliases)(*xs)
+def _whole_vectors(x: jax.Array, place: Native) -> jax.Array:
+    return packing.pad(x, _VECTOR_BYTES // x.dtype.itemsize) if place.platform == "cuda" else x
 
 
-def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+def _whole_bytes(x: jax.Array) -> jax.Array:
+    """XLA packs values of less than a byte, so they travel in a type that holds them exactly."""
+    if x.dtype == bool or jax.dtypes.itemsize_bits(x.dtype) >= 8:
+        return x
+    return x.astype(jnp.bfloat16 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int8)
+
+
+def _has_nan(dtype: np.dtype) -> bool:
+    """Whether a value with all bits set, which a failed kernel leaves, is NaN."""
+    value = np.frombuffer(b"\xff" * dtype.itemsize, dtype)
+    return bool(jnp.issubdtype(dtype, jnp.inexact) and np.isnan(value).all())
 
 
 def _call(name: str, results: Any, place: Native, **ffi_options: Any) -> Any:

@@ -1,22 +1,50 @@
 """The keyword options that the collectives share."""
 
 import dataclasses
-from typing import Literal, get_args
+from collections.abc import Iterable
+from typing import Any, Literal, get_args
 
+import jax
+import jax.numpy as jnp
+
+NATIVE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16)
+
+Compression = Literal["q8", "q6", "q4"]
 Algorithm = Literal["one_shot", "two_shot"]
 Implementation = Literal["native", "xla"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
+    compression: Compression | None = None
     deterministic: bool = False
     algorithm: Algorithm | None = None
     implementation: Implementation | None = None
 
     def __post_init__(self) -> None:
+        _require("compression", self.compression, (None, *get_args(Compression)))
         _require("deterministic", self.deterministic, (False, True))
         _require("algorithm", self.algorithm, (None, *get_args(Algorithm)))
         _require("implementation", self.implementation, (None, *get_args(Implementation)))
+        if self.compression and self.algorithm == "one_shot":
+            raise ValueError(
+                f"jaxreduce: compression={self.compression!r} is always two-shot. "
+                "Remove algorithm='one_shot', or the compression."
+            )
+
+    @property
+    def bits(self) -> int:
+        """The width of a compressed value's code."""
+        assert self.compression is not None
+        return int(self.compression[1:])
+
+    def check_operands(self, function: str, xs: Iterable[Any]) -> None:
+        for x in xs if self.compression else ():
+            if (dtype := jax.typeof(x).dtype) not in NATIVE_DTYPES:
+                raise TypeError(
+                    f"jaxreduce.{function}: compression={self.compression!r} takes float32, "
+                    f"float16 or bfloat16, not {dtype}. Give that value a call without compression."
+                )
 
     def given(self) -> str:
         """The options that differ from their defaults, as a caller would write them."""

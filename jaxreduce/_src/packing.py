@@ -11,20 +11,28 @@ BUCKET_BYTES = 32 << 20  # bounds the memory that the copies take
 
 
 def map_packed(
-    function: Callable[[jax.Array], jax.Array], xs: Sequence[jax.Array]
+    function: Callable[[jax.Array], jax.Array],
+    xs: Sequence[jax.Array],
+    *,
+    rank_dimensions: int = 0,
+    alignment: int = 1,
 ) -> list[jax.Array]:
-    """Applies an elementwise `function` of flat arrays to all of `xs`, in few calls.
+    """Applies `function` to all of `xs`, none of them empty, in few calls.
 
-    The function may return more values than it was given; those are dropped.
+    All but the first `rank_dimensions` of each array are flattened into a last dimension, along
+    which arrays are joined, each starting at a multiple of `alignment`. The function must keep
+    positions along that dimension. It may add to its end, and change the dimensions before it.
     """
     results = list(xs)
     for bucket in _buckets(xs):
-        flats = [xs[i].ravel() for i in bucket]
-        packed = function(jnp.concatenate(flats))
+        flats = [xs[i].reshape(*xs[i].shape[:rank_dimensions], -1) for i in bucket]
+        packed = function(jnp.concatenate([pad(flat, alignment) for flat in flats], -1))
         start = 0
         for i, flat in zip(bucket, flats, strict=True):
-            results[i] = packed[start : start + xs[i].size].reshape(xs[i].shape)
-            start += flat.size
+            length = flat.shape[-1]
+            shape = packed.shape[:-1] + xs[i].shape[rank_dimensions:]
+            results[i] = packed[..., start : start + length].reshape(shape)
+            start += length + -length % alignment
     return results
 
 
@@ -38,9 +46,7 @@ def _buckets(xs: Sequence[jax.Array]) -> list[list[int]]:
     buckets: list[list[int]] = []
     filling: dict[np.dtype, tuple[list[int], int]] = {}
     for i, x in enumerate(xs):
-        if x.size == 0:
-            continue
-        if x.nbytes > SMALL_BYTES:
+        if not isinstance(x.size, int) or x.nbytes > SMALL_BYTES:
             buckets.append([i])
             continue
         bucket, filled = filling.get(x.dtype, ([], BUCKET_BYTES))

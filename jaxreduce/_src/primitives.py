@@ -1,7 +1,7 @@
 """What our primitives have in common.
 
 Each is linear and takes all the leaves of a pytree, so that lowering can pack them. The value of
-result i depends on operand i alone, and the rules here keep it that way under JAX's transformations.
+result i depends on operand i alone, and these rules keep it so under JAX's transformations.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ from jax.interpreters import partial_eval as pe
 from jaxreduce._src import compat
 
 Arrays = Sequence[jax.Array]
+
+_UNTYPED = jax.sharding.ManualAxisType()
 
 
 def define(
@@ -78,7 +80,9 @@ def define(
         return used, smaller if any(used) else None
 
     def lowering(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        untyped = ctx.replace(avals_in=[with_varying(aval, frozenset()) for aval in ctx.avals_in])
+        untyped = ctx.replace(
+            avals_in=[aval.update(manual_axis_type=_UNTYPED) for aval in ctx.avals_in]
+        )
         with compat.unchecked_vma():
             return mlir.lower_fun(lambda *xs: lower(ctx, xs, **params))(untyped, *operands)
 
@@ -104,6 +108,16 @@ def map_where(
     results = iter(function(chosen) if chosen else ())
     rest = xs if otherwise is None else otherwise
     return [next(results) if wanted else x for x, wanted in zip(rest, mask, strict=True)]
+
+
+def on_key_data(move: Callable[[Arrays], Arrays], xs: Arrays) -> Arrays:
+    """Calls `move`, which only moves data, with integers in the place of random keys."""
+    is_key = [jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in xs]
+    moved = move([jax.random.key_data(x) if key else x for x, key in zip(xs, is_key, strict=True)])
+    return [
+        jax.random.wrap_key_data(y, impl=jax.random.key_impl(x)) if key else y
+        for x, y, key in zip(xs, moved, is_key, strict=True)
+    ]
 
 
 def with_varying(aval: Any, axes: frozenset[Any]) -> Any:

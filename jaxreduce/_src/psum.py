@@ -1,5 +1,6 @@
 """`psum`, `pmean` and `pvary`. The first and the last are each other's transpose."""
 
+import functools
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
-from jaxreduce._src import choice, compat, native, primitives, xla
+from jaxreduce._src import compat, dispatch, native, primitives, xla
+from jaxreduce._src.dispatch import Dims
 from jaxreduce._src.groups import AxisName, Groups, IndexGroups
-from jaxreduce._src.options import Algorithm, Implementation, Options
+from jaxreduce._src.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.primitives import Arrays, map_where, with_varying
 
 
@@ -20,6 +22,7 @@ def psum(
     axis_name: AxisName,
     *,
     axis_index_groups: IndexGroups | None = None,
+    compression: Compression | None = None,
     deterministic: bool = False,
     algorithm: Algorithm | None = None,
     implementation: Implementation | None = None,
@@ -32,12 +35,16 @@ def psum(
       x: an array or a pytree of arrays. Small leaves share a launch.
       axis_name: an axis of the enclosing `shard_map`, or a tuple of them.
       axis_index_groups: lists of indices along the axis; each list is summed on its own.
+      compression: "q8", "q6" or "q4" quantizes what crosses the link to that many bits.
       deterministic: keep the rank-order sum even where the call falls back to XLA.
       algorithm: "one_shot" or "two_shot". None picks by size. The bits are the same.
       implementation: "native" raises instead of falling back; "xla" always falls back.
     """
     options = Options(
-        deterministic=deterministic, algorithm=algorithm, implementation=implementation
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
     )
     return _reduce(x, Groups.over("psum", axis_name, axis_index_groups), options, mean=False)
 
@@ -47,6 +54,7 @@ def pmean(
     axis_name: AxisName,
     *,
     axis_index_groups: IndexGroups | None = None,
+    compression: Compression | None = None,
     deterministic: bool = False,
     algorithm: Algorithm | None = None,
     implementation: Implementation | None = None,
@@ -56,7 +64,10 @@ def pmean(
     The arguments are those of `psum`. The float32 sum is divided before it is rounded.
     """
     options = Options(
-        deterministic=deterministic, algorithm=algorithm, implementation=implementation
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
     )
     return _reduce(x, Groups.over("pmean", axis_name, axis_index_groups), options, mean=True)
 
@@ -65,6 +76,7 @@ def pvary(
     x: Any,
     axis_name: AxisName,
     *,
+    compression: Compression | None = None,
     deterministic: bool = False,
     algorithm: Algorithm | None = None,
     implementation: Implementation | None = None,
@@ -77,7 +89,10 @@ def pvary(
     Under `check_vma=False` every value varies already. This then returns `x`, and sums nothing.
     """
     options = Options(
-        deterministic=deterministic, algorithm=algorithm, implementation=implementation
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
     )
     groups = Groups.over("pvary", axis_name)
     if options.given() and not compat.checks_vma():
@@ -87,6 +102,7 @@ def pvary(
             stacklevel=2,
         )
     leaves, tree = jax.tree.flatten(x)
+    options.check_operands("pvary", leaves)
     axes = groups.typed_axes()
     for leaf in leaves:
         if axes & (jax.typeof(leaf).mat.varying | jax.typeof(leaf).mat.unreduced):
@@ -94,7 +110,7 @@ def pvary(
                 f"jaxreduce.pvary: a value of type {jax.typeof(leaf)} is not invariant along "
                 f"{groups.axes}. Mark it before its first use, or name only the other axes."
             )
-    return tree.unflatten(vary(leaves, groups, options))
+    return jax.tree.unflatten(tree, vary(leaves, groups, options))
 
 
 def vary(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
@@ -138,9 +154,10 @@ def _reduce(x: Any, groups: Groups, options: Options, *, mean: bool) -> Any:
         return xs
 
     leaves, tree = jax.tree.flatten(x)
+    options.check_operands("pmean" if mean else "psum", leaves)
     for_lax = [_is_for_lax(leaf, groups, options) for leaf in leaves]
     leaves = map_where(for_lax, with_lax, leaves)
-    return tree.unflatten(map_where([not f for f in for_lax], with_primitive, leaves))
+    return jax.tree.unflatten(tree, map_where([not f for f in for_lax], with_primitive, leaves))
 
 
 def _is_for_lax(x: Any, groups: Groups, options: Options) -> bool:
@@ -171,20 +188,13 @@ def _transpose_psum(
     return vary([ct / groups.size for ct in cts] if mean else cts, groups, options)
 
 
-def _batch_psum(
-    axis: Any, xs: Arrays, dims: Sequence[int | None], **params: Any
-) -> tuple[Arrays, Sequence[int | None]]:
-    groups, options = params["groups"], params["options"]
+def _batch_psum(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Dims]:
+    groups, options, mean = params["groups"], params["options"], params["mean"]
     if axis.name not in groups.axes:
-        return psum_p.bind(*xs, **params), dims
-    choice.accept(choice.Fallback(f"{axis.name!r} is an axis of vmap, not of a mesh"), options)
-    reduce = jax.vmap(
-        lambda *xs: [xla.all_reduce(x, groups, options, mean=params["mean"]) for x in xs],
-        in_axes=tuple(dims),
-        axis_name=axis.name,
-        axis_size=axis.size,
-    )
-    return [y[0] for y in reduce(*xs)], [None] * len(xs)
+        return dispatch.batch_sum(lambda ys: psum_p.bind(*ys, **params), xs, dims, options)
+    fallback = functools.partial(xla.all_reduce, groups=groups, options=options, mean=mean)
+    ys = dispatch.over_vmap_axis(axis, xs, dims, options, fallback)
+    return [y[0] for y in ys], [None] * len(xs)
 
 
 def _lower_psum(
@@ -198,18 +208,17 @@ def _lower_psum(
 ) -> Arrays:
     if groups.sizes == {1}:
         return xs
-    place = choice.choose(ctx, groups, options)
-    is_native = [choice.for_operand(place, x, options) is not None for x in xs]
-    xs = [
-        x if skip or x.size == 0 else xla.all_reduce(x, groups, options, mean=mean)
-        for x, skip in zip(xs, is_native, strict=True)
-    ]
-    if isinstance(place, choice.Fallback):
-        return xs
-    return map_where(is_native, lambda ys: native.all_reduce(ys, place, options, mean=mean), xs)
+    return dispatch.lower(
+        ctx,
+        xs,
+        groups,
+        options,
+        native=lambda ys, place: native.all_reduce(ys, place, options, mean=mean),
+        xla=lambda ys: xla.all_reduce(ys, groups, options, mean=mean),
+    )
 
 
-psum_p = primitives.define(
+psum_p: Any = primitives.define(
     "psum",
     result_type=lambda x, *, equalized, **_: with_varying(x, x.mat.varying - equalized),
     transpose=_transpose_psum,

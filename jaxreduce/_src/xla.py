@@ -7,37 +7,57 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreduce._src import exact, packing
+from jaxreduce._src import codec, exact, packing
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.options import Options
+
+Arrays = Sequence[jax.Array]
 
 _ONE_SHOT_BYTES = 1 << 20  # of all ranks' inputs together, which one-shot holds at once
 
 
-def all_reduce(x: jax.Array, groups: Groups, options: Options, *, mean: bool) -> jax.Array:
-    def finish(total: jax.Array) -> jax.Array:
-        total = exact.divide(total, groups.own_size()) if mean else total
-        return exact.settle(total.astype(x.dtype))
+def all_reduce(xs: Arrays, groups: Groups, options: Options, *, mean: bool) -> Arrays:
+    divisor = groups.own_size() if mean else 1
+    if options.compression:
+        return packing.map_packed(
+            lambda flat: _compressed_all_reduce(flat, groups, options.bits, divisor),
+            xs,
+            alignment=codec.BLOCK,
+        )
 
-    if not jnp.issubdtype(x.dtype, jnp.inexact):  # exact in any order
-        return lax.psum(x, **groups.lax_arguments)
-    if not options.deterministic and options.algorithm is None:
+    def reduce(x: jax.Array) -> jax.Array:
+        if _needs_order(x, options):
+            return _ordered_all_reduce(exact.settle(x), groups, options, divisor)
         total = lax.psum(x, **groups.lax_arguments)
-        return exact.divide(total, groups.own_size()).astype(x.dtype) if mean else total
-    x = exact.settle(x)
-    if len(groups.sizes) > 1:
-        return finish(exact.sum_in_order(_gather_uneven(x, groups)))
-    if options.algorithm == "one_shot" or (
-        options.algorithm is None and _suits_one_shot(x, groups)
-    ):
-        return finish(exact.sum_in_order(gather(x, groups)))
-    (ranks,) = groups.sizes
-    pieces = packing.pad(x.ravel(), ranks).reshape(ranks, -1)
-    sums = gather(finish(exact.sum_in_order(exchange(pieces, groups))), groups)
-    return sums.ravel()[: x.size].reshape(x.shape)
+        return exact.divide(total, divisor).astype(x.dtype) if mean else total
+
+    return [reduce(x) for x in xs]
 
 
-def barrier(xs: Sequence[jax.Array], groups: Groups) -> list[jax.Array]:
+def reduce_scatter(xs: Arrays, groups: Groups, options: Options) -> Arrays:
+    """From `[ranks, ...]` to `[...]`."""
+
+    def compressed(pieces: jax.Array) -> jax.Array:
+        packed = _exchange(_encode(pieces, options.bits), groups)
+        total = codec.sum_in_order(packed, options.bits, pieces.dtype, 1)
+        return exact.settle(total.ravel().astype(pieces.dtype))
+
+    def reduce(x: jax.Array) -> jax.Array:
+        if _needs_order(x, options):
+            return _sum(_exchange(exact.settle(x), groups), 1)
+        return lax.psum_scatter(x, tiled=True, **groups.lax_arguments)[0]
+
+    if options.compression:
+        return packing.map_packed(compressed, xs, rank_dimensions=1, alignment=codec.BLOCK)
+    return [reduce(x) for x in xs]
+
+
+def all_gather(xs: Arrays, groups: Groups) -> Arrays:
+    """From `[...]` to `[ranks, ...]`."""
+    return [_gather(x, groups) for x in xs]
+
+
+def barrier(xs: Arrays, groups: Groups) -> Arrays:
     # XLA keeps only the order that data imposes. So each rank's vote depends on its operands, and
     # the results depend on the count of votes.
     vote = jnp.int32(1)
@@ -49,29 +69,69 @@ def barrier(xs: Sequence[jax.Array], groups: Groups) -> list[jax.Array]:
     return [lax.select(everyone, x, jnp.zeros_like(x)) for x in xs]
 
 
-def gather(x: jax.Array, groups: Groups) -> jax.Array:
+def _needs_order(x: jax.Array, options: Options) -> bool:
+    """Whether to spell out the algorithm. Sums of integers are the same in any order."""
+    asked = options.deterministic or options.algorithm is not None
+    return asked and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _ordered_all_reduce(
+    x: jax.Array, groups: Groups, options: Options, divisor: int | jax.Array
+) -> jax.Array:
+    if len(groups.sizes) > 1:  # -0.0 adds nothing
+        return _sum(_gather_uneven(x, groups, -np.zeros((), x.dtype)), divisor)
+    if (options.algorithm or _choose_algorithm(x, groups)) == "one_shot":
+        return _sum(_gather(x, groups), divisor)
+    (ranks,) = groups.sizes
+    pieces = packing.pad(x.ravel(), ranks).reshape(ranks, -1)
+    sums = _gather(_sum(_exchange(pieces, groups), divisor), groups)
+    return sums.ravel()[: x.size].reshape(x.shape)
+
+
+def _compressed_all_reduce(
+    flat: jax.Array, groups: Groups, bits: int, divisor: int | jax.Array
+) -> jax.Array:
+    def reduce(packed: jax.Array) -> jax.Array:
+        return codec.encode(codec.sum_in_order(packed, bits, flat.dtype, divisor), bits)
+
+    if len(groups.sizes) > 1:  # a scale of zero adds nothing
+        packed = reduce(_gather_uneven(_encode(flat, bits), groups, np.uint8(0)))
+    else:
+        (ranks,) = groups.sizes
+        pieces = packing.pad(flat, ranks * codec.BLOCK).reshape(ranks, -1)
+        packed = _gather(reduce(_exchange(_encode(pieces, bits), groups)), groups)
+    return exact.settle(codec.decode(packed, bits, flat.dtype).ravel().astype(flat.dtype))
+
+
+def _encode(x: jax.Array, bits: int) -> jax.Array:
+    return codec.encode(exact.settle(x).reshape(*x.shape[:-1], -1, codec.BLOCK), bits)
+
+
+def _sum(rows: jax.Array, divisor: int | jax.Array) -> jax.Array:
+    return exact.settle(exact.divide(exact.sum_in_order(rows), divisor).astype(rows.dtype))
+
+
+def _gather(x: jax.Array, groups: Groups) -> jax.Array:
     """Every rank's `x`, stacked in rank order."""
     return lax.all_gather(x[None], tiled=True, **groups.lax_arguments)
 
 
-def exchange(pieces: jax.Array, groups: Groups) -> jax.Array:
+def _exchange(pieces: jax.Array, groups: Groups) -> jax.Array:
     """Sends `pieces[r]` to rank r, and returns what each rank sent, stacked in rank order."""
     return lax.all_to_all(pieces, split_axis=0, concat_axis=0, **groups.lax_arguments)
 
 
-def _gather_uneven(x: jax.Array, groups: Groups) -> jax.Array:
-    """XLA gathers only within groups of one size. Short groups get -0.0, which adds nothing."""
+def _gather_uneven(x: jax.Array, groups: Groups, filler: np.ndarray | np.generic) -> jax.Array:
+    """XLA gathers only within groups of one size. So gather all, and fill up the short groups."""
     longest = max(groups.sizes)
     members = groups.look_up([[*g, *[-1] * (longest - len(g))] for g in groups.members])
-    rows = gather(x, Groups(groups.axes, groups.size))[members]
-    return jnp.where(
-        jnp.expand_dims(members >= 0, range(1, rows.ndim)), rows, -np.zeros((), x.dtype)
-    )
+    rows = _gather(x, Groups(groups.axes, groups.size))[members]
+    return jnp.where(jnp.expand_dims(members >= 0, range(1, rows.ndim)), rows, filler)
 
 
-def _suits_one_shot(x: jax.Array, groups: Groups) -> bool:
-    # Flattening would gather an operand that is also sharded automatically.
-    mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.are_all_axes_manual or not isinstance(x.size, int):
-        return True
-    return max(groups.sizes) == 2 or x.nbytes * max(groups.sizes) <= _ONE_SHOT_BYTES
+def _choose_algorithm(x: jax.Array, groups: Groups) -> str:
+    # Two-shot flattens, which would gather an operand that is also sharded automatically.
+    if not jax.sharding.get_abstract_mesh().are_all_axes_manual or not isinstance(x.size, int):
+        return "one_shot"
+    (ranks,) = groups.sizes
+    return "one_shot" if ranks == 2 or x.nbytes * ranks <= _ONE_SHOT_BYTES else "two_shot"

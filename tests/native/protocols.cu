@@ -16,10 +16,20 @@ using namespace std::chrono_literals;
 constexpr int64_t kMaxBytes = 8 << 20;
 
 // A call for each kernel, when there are four ranks.
-const Collective kEveryKernel[] = {{Dtype::kBFloat16, 2048, Algorithm::kOneShot},
-                                   {Dtype::kFloat32, 8192, Algorithm::kTwoShot},
-                                   {Dtype::kFloat16, kMaxBytes / 2, Algorithm::kOneShot},
-                                   {Dtype::kFloat32, kMaxBytes / 4, Algorithm::kTwoShot}};
+const Collective kEveryKernel[] = {
+    {Dtype::kBFloat16, 2048, Algorithm::kOneShot},
+    {Dtype::kFloat32, 8192, Algorithm::kTwoShot},
+    {Dtype::kFloat16, kMaxBytes / 2, Algorithm::kOneShot},
+    {Dtype::kFloat32, kMaxBytes / 4, Algorithm::kTwoShot},
+    {Dtype::kBFloat16, 1 << 20, Algorithm::kAuto, Compression::kQ6},
+    {.dtype = Dtype::kFloat32, .count = 8192, .operation = Operation::kReduceScatter},
+    {.dtype = Dtype::kFloat32, .count = 1 << 20, .operation = Operation::kReduceScatter},
+    {.dtype = Dtype::kFloat16, .count = 1 << 20, .operation = Operation::kAllGather}};
+
+// How many values a rank gets back.
+uint64_t Results(const Collective& c) {
+  return c.operation == Operation::kReduceScatter ? c.count / 4 : c.count;
+}
 
 void Expect(bool condition, const std::string& what) {
   if (!condition) throw std::runtime_error("expected " + what);
@@ -47,15 +57,24 @@ void CheckedCall(Rig& rig, int rank, const Collective& collective, uint32_t seed
   rig.Verify(rank, collective, {seed});
 }
 
-// Mostly small calls, so that there can be many, of every kind, with barriers in between.
+// Mostly small, so that there can be many.
+Collective RandomCollective(std::mt19937& random, int ranks) {
+  Collective c{static_cast<Dtype>(random() % 3), 0, static_cast<Algorithm>(random() % 3)};
+  if (random() % 2) c.operation = static_cast<Operation>(random() % 3);
+  if (c.operation != Operation::kAllGather && random() % 3 == 0) {
+    c.compression = static_cast<Compression>(4 + 2 * (random() % 3));
+  }
+  const int64_t step = GeometryOf(c.compression, SizeOf(c.dtype)).unit_bytes *
+                       (c.operation == Operation::kAllReduce ? 1 : ranks);
+  const int64_t most = kMaxBytes >> (random() % 16 ? 3 + random() % 14 : 0);
+  c.count = (1 + random() % std::max<int64_t>(most / step, 1)) * step / SizeOf(c.dtype);
+  return c;
+}
+
 void RandomCalls(Rig& rig, int calls) {
   std::mt19937 random(rig.ranks());
   for (int call = 0; call < calls; ++call) {
-    const auto dtype = static_cast<Dtype>(random() % 3);
-    const int64_t vectors =
-        1 + random() % ((kMaxBytes / kVectorBytes) >> (call % 16 ? 3 + random() % 14 : 0));
-    const Collective collective{dtype, vectors * kVectorBytes / SizeOf(dtype),
-                                static_cast<Algorithm>(random() % 3)};
+    const Collective collective = RandomCollective(random, rig.ranks());
     const bool barrier = random() % 16 == 0;
     for (int rank = 0; rank < rig.ranks(); ++rank) {
       CheckedCall(rig, rank, collective, call);
@@ -88,7 +107,7 @@ void SmallWorkspaces() {
   for (int64_t bytes : {64 << 10, 100'000, 3 << 20}) {
     for (int ranks : {2, 7, 8}) {
       Rig rig(ranks, kMaxBytes, {.workspace_bytes = bytes});
-      RandomCalls(rig, 16);
+      RandomCalls(rig, 40);
     }
   }
 }
@@ -108,12 +127,12 @@ void PeerNeverCalls() {
     Rig rig(4, kMaxBytes);
     rig.timeout = 100ms;
     for (int rank : {0, 1, 3}) CheckedCall(rig, rank, collective, 1);
-    Expect(rig.TakeTally().nans == 3 * collective.count, "only NaN after the timeout");
+    Expect(rig.TakeTally().nans == 3 * Results(collective), "only NaN after the timeout");
     ExpectFailure(rig, "rank 2 (device 2) did not arrive");
 
     rig.timeout = 1h;  // later calls must not wait again
     for (int rank : {0, 1, 3}) CheckedCall(rig, rank, collective, 2);
-    Expect(rig.TakeTally().nans == 3 * collective.count, "only NaN from a failed group");
+    Expect(rig.TakeTally().nans == 3 * Results(collective), "only NaN from a failed group");
   }
 }
 
@@ -124,7 +143,7 @@ void PeerInADifferentCall() {
       rig.timeout = 1h;
       for (int rank : {0, 2, 3}) CheckedCall(rig, rank, usual, 1);
       CheckedCall(rig, 1, odd, 2);
-      Expect(rig.TakeTally().nans == 3 * usual.count + odd.count, "only NaN");
+      Expect(rig.TakeTally().nans == 3 * Results(usual) + Results(odd), "only NaN");
       ExpectFailure(rig, "in a different call");
     }
   }
@@ -139,7 +158,7 @@ void TwoCallsAtOnce() {
   Launch(collective, MakePlan(collective, rig.group()), rig.group().EndpointOf(0, 2, rig.timeout),
          rig.input(1), rig.output(1), rig.stream(1));
   rig.Verify(1, collective, {2});
-  Expect(rig.TakeTally().nans == 2 * collective.count, "only NaN");
+  Expect(rig.TakeTally().nans == 2 * Results(collective), "only NaN");
   ExpectFailure(rig, "rank 0 (device 0) ran two calls at once");
 }
 

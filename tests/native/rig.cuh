@@ -47,16 +47,49 @@ struct Tally {
   unsigned long long nans;
 };
 
+// The right values of the whole array from `first` on, before their rounding to the format.
+template <class Format, int kBits>
+__device__ void RightValues(const Collective& c, Data data, int ranks, int64_t first,
+                            float (&values)[kBlockValues]) {
+  auto input = [&](int rank, int64_t i) { return Format::Widen(Format::Round(data.At(rank, i))); };
+  if constexpr (kBits != 0) {
+    BlockSum<kBits> sum;
+    for (int rank = 0; rank < ranks; ++rank) {
+      for (int i = 0; i < kBlockValues; ++i) values[i] = input(rank, first + i);
+      sum.Add(Block<kBits>::Encode(values));
+    }
+    sum.template Take<Format>({}, values);
+    if (c.operation == Operation::kAllReduce) {
+      Block<kBits>::Encode(values).template Decode<Format>(values);
+    }
+  } else {
+    const int64_t piece = c.count / ranks;
+    for (int i = 0; i < kBlockValues; ++i) {
+      values[i] = kEmptySum;
+      for (int rank = 0; rank < ranks; ++rank) values[i] += input(rank, first + i);
+      if (c.operation == Operation::kAllGather) {
+        values[i] = input((first + i) / piece, (first + i) % piece);
+      }
+      if (c.mean) values[i] /= ranks;
+    }
+  }
+}
+
 // Also overwrites the output, so that the next call can't pass on this one's result.
-template <class Format>
-__global__ void Compare(Data data, int ranks, int64_t count, void* output, Tally* tally) {
-  for (int64_t i = FirstIndex(); i < count; i += IndexStride()) {
-    float sum = kEmptySum;
-    for (int rank = 0; rank < ranks; ++rank) sum += Format::Widen(Format::Round(data.At(rank, i)));
-    auto& bits = static_cast<typename Format::Bits*>(output)[i];
-    if (bits != Format::Round(sum))
-      atomicAdd(isnan(Format::Widen(bits)) ? &tally->nans : &tally->wrong, 1);
-    bits = Format::Round(999);
+template <class Format, int kBits>
+__global__ void Compare(Collective c, Data data, int rank, int ranks, void* output, Tally* tally) {
+  const bool scatters = c.operation == Operation::kReduceScatter;
+  const int64_t count = scatters ? c.count / ranks : c.count;
+  for (int64_t at = FirstIndex() * kBlockValues; at < count; at += IndexStride() * kBlockValues) {
+    float values[kBlockValues];
+    RightValues<Format, kBits>(c, data, ranks, (scatters ? rank * count : 0) + at, values);
+    for (int i = 0; i < kBlockValues && at + i < count; ++i) {
+      auto& bits = static_cast<typename Format::Bits*>(output)[at + i];
+      if (bits != Format::Round(values[i])) {
+        atomicAdd(isnan(Format::Widen(bits)) ? &tally->nans : &tally->wrong, 1);
+      }
+      bits = Format::Round(999);
+    }
   }
 }
 
@@ -92,17 +125,21 @@ class Rig {
   }
 
   void Run(int rank, const Collective& c, uint32_t tag = 1) {
-    Run(rank, c, MakePlan(c, group_), tag);
+    Run(rank, c, input(rank), output(rank), tag);
   }
 
-  void Run(int rank, const Collective& c, const Plan& plan, uint32_t tag = 1) {
-    Launch(c, plan, group_.EndpointOf(rank, tag, timeout), input(rank), output(rank), stream(rank));
+  void Run(int rank, const Collective& c, const void* from, void* to, uint32_t tag = 1) {
+    Launch(c, MakePlan(c, group_), group_.EndpointOf(rank, tag, timeout), from, to, stream(rank));
   }
 
   void Verify(int rank, const Collective& c, Data data) {
     WithFormat(c.dtype, [&]<class Format>(Format) {
-      Compare<Format><<<16, 256, 0, stream(rank)>>>(data, ranks(), c.count, output(rank),
-                                                    reinterpret_cast<Tally*>(tally_.get()));
+      auto kernel = Compare<Format, 0>;
+      if (c.compression != Compression::kNone) {
+        kernel = WithCodeBits(c.compression, [](auto bits) { return Compare<Format, bits()>; });
+      }
+      kernel<<<16, 256, 0, stream(rank)>>>(c, data, rank, ranks(), output(rank),
+                                           reinterpret_cast<Tally*>(tally_.get()));
     });
   }
 

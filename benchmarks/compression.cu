@@ -1,0 +1,62 @@
+// The codecs, and the two halves, beside our uncompressed two-shot. The ranks share one GPU.
+#include <cstdio>
+
+#include "timer.cuh"
+
+namespace jaxreduce::gpu {
+namespace {
+
+constexpr int64_t kMaxBytes = 64 << 20;
+constexpr Data kData{1};
+
+void Table(const char* title, Placement placement, int calls, int replays) {
+  std::printf("\n%s\n", title);
+  std::printf("ranks MiB  two-shot |        Q8 speedup        Q6 speedup        Q4 speedup");
+  std::printf(" | scatter+gather  ratio\n");
+  for (int ranks : {2, 4, 8}) {
+    Rig rig(ranks, kMaxBytes, {.placement = placement});
+    for (int64_t bytes : {kMaxBytes / 4, kMaxBytes}) {
+      auto time = [&](Compression compression, Operation operation) {
+        const Collective c{Dtype::kBFloat16, bytes / 2, Algorithm::kTwoShot, compression,
+                           operation};
+        return CheckedMicroseconds(
+            rig, c, kData, calls, [&](int rank) { rig.Run(rank, c); }, replays);
+      };
+      const double plain = time(Compression::kNone, Operation::kAllReduce);
+      std::printf("%5d %3ld %9.1f |", ranks, bytes >> 20, plain);
+      for (Compression compression : {Compression::kQ8, Compression::kQ6, Compression::kQ4}) {
+        const double compressed = time(compression, Operation::kAllReduce);
+        std::printf(" %9.1f %6.2fx", compressed, plain / compressed);
+      }
+
+      // The gather reads what the scatter wrote, and the two together give the all-reduce.
+      const Collective whole{Dtype::kBFloat16, bytes / 2};
+      Collective scatter = whole, gather = whole;
+      scatter.operation = Operation::kReduceScatter;
+      gather.operation = Operation::kAllGather;
+      std::vector<Memory> pieces;
+      for (int rank = 0; rank < ranks; ++rank) {
+        pieces.push_back(Allocate(bytes / ranks, Placement::kDevice, "a piece"));
+      }
+      const double halves = CheckedMicroseconds(
+          rig, whole, kData, calls,
+          [&](int rank) {
+            rig.Run(rank, scatter, rig.input(rank), pieces[rank].get());
+            rig.Run(rank, gather, pieces[rank].get(), rig.output(rank));
+          },
+          replays);
+      std::printf(" | %14.1f %5.2fx\n", halves, halves / plain);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace jaxreduce::gpu
+
+int main() {
+  using namespace jaxreduce::gpu;
+  ConfigureDriver();
+  PrintConditions();
+  Table("Workspaces in device memory", Placement::kDevice, 20, 9);
+  Table("Slow link: workspaces in pinned host memory", Placement::kPinnedHost, 2, 3);
+}

@@ -1,0 +1,123 @@
+// Two-shot, streamed: each rank sums one piece of the inputs, then sends that sum to its peers. Two
+// trips over the link, for 2 (W - 1) / W times the input in traffic. Reduce-scatter is the first
+// shot and all-gather the second.
+#pragma once
+
+#include "gpu/codecs.cuh"
+#include "gpu/stream_link.cuh"
+#include "gpu/tiles.cuh"
+
+namespace jaxreduce::gpu {
+
+// The steps that one team takes for one tile of every piece.
+template <class Codec, int kRanks>
+class Shots {
+ public:
+  using Unit = typename Codec::Unit;
+  using Packet = typename Codec::Packet;
+
+  __device__ Shots(const Call& call, StreamLink& link, const Tile& tile)
+      : call_(call), link_(link), tile_(tile) {}
+
+  __device__ bool AllReduce() {
+    if (!Scatter()) return false;
+    Reduce([&](uint32_t i, typename Codec::Sum& sum) { Share(i, sum.TakePacket(call_.divisor)); });
+    return Gather();
+  }
+
+  __device__ bool ReduceScatter() {
+    if (!Scatter()) return false;
+    Reduce([&](uint32_t i, typename Codec::Sum& sum) {
+      Store(tile_.begin(), i, sum.TakeUnit(call_.divisor));
+    });
+    return true;
+  }
+
+  __device__ bool AllGather() {
+    Sweep<1, Codec::kUnitDepth / 2>(
+        tile_.size(), 1, [](int) { return true; },
+        [&](uint32_t i, int) { return Codec::Load(call_.input, tile_.begin() + i); },
+        [&](uint32_t i, int, const Unit& unit) { Share(i, Codec::Encode(unit)); });
+    return Gather();
+  }
+
+ private:
+  // Sends piece p to rank p. A lossy codec takes our own piece too: a value's error must not
+  // depend on which rank sums it.
+  __device__ bool Scatter() {
+    Sweep<kRanks, Codec::kUnitDepth>(
+        tile_.size(), ranks(), [&](int p) { return Codec::kLossy || p != rank(); },
+        [&](uint32_t i, int p) { return Codec::Load(call_.input, Start(p) + i); },
+        [&](uint32_t i, int p, const Unit& unit) {
+          Codec::Send(link_.To(p), call_.tile, i, Codec::Encode(unit));
+        });
+    return link_.Exchange();
+  }
+
+  // Sums our piece in rank order, and calls finish(i, sum) for each unit.
+  template <class Finish>
+  __device__ void Reduce(Finish finish) {
+    const void* own = static_cast<const Unit*>(call_.input) + Start(rank());
+    if constexpr (Codec::kLossy) own = link_.FromSelf();
+    typename Codec::Sum sum;
+    Sweep<kRanks, Codec::kPacketDepth>(
+        tile_.size(), ranks(), [](int) { return true; },
+        [&](uint32_t i, int p) {
+          return Codec::Receive(p == rank() ? own : link_.From(p), call_.tile, i);
+        },
+        [&](uint32_t, int, const Packet& packet) { sum.Add(packet); },
+        [&](uint32_t i) { finish(i, sum); });
+    link_.Consumed();
+  }
+
+  // Puts a unit of our piece into every rank's output.
+  __device__ void Share(uint32_t i, const Packet& packet) {
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      if (p < ranks() && p != rank()) Codec::Send(link_.To(p), call_.tile, i, packet);
+    }
+    Store(Start(rank()), i, Codec::Decode(packet));
+  }
+
+  __device__ bool Gather() {
+    if (!link_.Exchange()) return false;
+    Sweep<kRanks, Codec::kPacketDepth>(
+        tile_.size(), ranks(), [&](int p) { return p != rank(); },
+        [&](uint32_t i, int p) { return Codec::Receive(link_.From(p), call_.tile, i); },
+        [&](uint32_t i, int p, const Packet& packet) {
+          Store(Start(p), i, Codec::Decode(packet));
+        });
+    link_.Consumed();
+    return true;
+  }
+
+  __device__ void Store(int64_t start, uint32_t i, const Unit& unit) {
+    const int lanes = min(tile_.size() - i / kWarp * kWarp, uint32_t{kWarp});
+    Codec::Store(call_.output, start + i, lanes, unit);
+  }
+
+  __device__ int64_t Start(int p) const { return call_.starts[p] + tile_.begin(); }
+  __device__ int rank() const { return call_.endpoint.rank; }
+  __device__ int ranks() const { return call_.endpoint.ranks; }
+
+  const Call& call_;
+  StreamLink& link_;
+  const Tile& tile_;
+};
+
+template <Operation kOperation, class Codec, int kRanks>
+__global__ void __launch_bounds__(Codec::kGeometry.threads, 1)
+    StreamTwoShot(const __grid_constant__ Call call) {
+  StreamLink link(call.endpoint, call.tile * Codec::kGeometry.packet_bytes);
+  bool ok = link.Open();
+  for (Tile tile(call); ok && tile; ++tile) {
+    Shots<Codec, kRanks> shots(call, link, tile);
+    if constexpr (kOperation == Operation::kAllReduce) ok = shots.AllReduce();
+    if constexpr (kOperation == Operation::kReduceScatter) ok = shots.ReduceScatter();
+    if constexpr (kOperation == Operation::kAllGather) ok = shots.AllGather();
+  }
+  if (ok) return link.Close();
+  Poison(call, kOperation == Operation::kReduceScatter ? 1 : call.endpoint.ranks,
+         sizeof(typename Codec::Unit) / sizeof(Vector));
+}
+
+}  // namespace jaxreduce::gpu

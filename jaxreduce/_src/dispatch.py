@@ -1,0 +1,77 @@
+"""Sends each operand of a call to the implementation that it gets."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jaxreduce._src import choice, codec, packing
+from jaxreduce._src.groups import Groups
+from jaxreduce._src.options import Options
+from jaxreduce._src.primitives import Arrays, map_where
+
+Dims = Sequence[int | None]
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext,
+    xs: Arrays,
+    groups: Groups,
+    options: Options,
+    *,
+    native: Callable[[Arrays, choice.Native], Arrays],
+    xla: Callable[[Arrays], Arrays],
+    adds: bool = True,
+) -> Arrays:
+    """A lowering rule's results. `adds` is False if the call only moves its operands."""
+    place = choice.choose(ctx, groups, options)
+    is_native = [choice.for_operand(place, x, options, adds=adds) is not None for x in xs]
+    ys = [jnp.zeros(y.shape, y.dtype) if y.size == 0 else None for y in ctx.avals_out]
+    todo = [y is None for y in ys]
+    ys = map_where([t and not n for t, n in zip(todo, is_native, strict=True)], xla, xs, ys)
+    if isinstance(place, choice.Fallback):
+        return ys
+    mask = [t and n for t, n in zip(todo, is_native, strict=True)]
+    return map_where(mask, lambda some: native(some, place), xs, ys)
+
+
+def over_vmap_axis(
+    axis: Any, xs: Arrays, dims: Dims, options: Options, xla: Callable[[Arrays], Arrays]
+) -> Arrays:
+    """Runs a collective along the axis of a vmap. The results are batched in front."""
+    choice.accept(choice.Fallback(f"{axis.name!r} is an axis of vmap, not of a mesh"), options)
+    if options.compression:
+        raise ValueError(
+            f"jaxreduce: compression={options.compression!r} needs mesh axes, and {axis.name!r} "
+            "is an axis of vmap, along which nothing is sent. Sum over it in a call of its own."
+        )
+    return jax.vmap(xla, in_axes=(list(dims),), axis_name=axis.name, axis_size=axis.size)(list(xs))
+
+
+def batch_sum(
+    reduce: Callable[[Arrays], Arrays],
+    xs: Arrays,
+    dims: Dims,
+    options: Options,
+    rank_dimensions: int = 0,
+) -> tuple[Arrays, Dims]:
+    """Runs a sum on batches. Each example starts a new block, as it would in a loop."""
+    xs = [
+        x if d is None else jnp.moveaxis(x, d, rank_dimensions)
+        for x, d in zip(xs, dims, strict=True)
+    ]
+    result_dims = [None if d is None else 0 for d in dims]
+    if not options.compression:
+        return reduce(xs), result_dims
+    lead = rank_dimensions + 1
+    batched = [d is not None and x.size > 0 for x, d in zip(xs, dims, strict=True)]
+    rows = [
+        packing.pad(x.reshape(*x.shape[:lead], -1), codec.BLOCK) if b else x
+        for x, b in zip(xs, batched, strict=True)
+    ]
+    return [
+        y[:, : x[(0,) * lead].size].reshape(x.shape[rank_dimensions:]) if b else y
+        for x, y, b in zip(xs, reduce(rows), batched, strict=True)
+    ], result_dims

@@ -1,0 +1,264 @@
+"""`psum_scatter` and `all_gather`: the halves of two-shot, and each other's transpose.
+
+The primitives scatter from and gather to a new first dimension. The functions reshape around them.
+"""
+
+import functools
+import operator
+from collections.abc import Hashable
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import mlir
+
+from jaxreduce._src import dispatch, native, primitives, xla
+from jaxreduce._src.dispatch import Dims
+from jaxreduce._src.groups import AxisName, Groups, IndexGroups
+from jaxreduce._src.options import Compression, Implementation, Options
+from jaxreduce._src.primitives import Arrays, map_where
+from jaxreduce._src.psum import vary
+
+To = Literal["varying", "invarying", "reduced"]
+
+
+def psum_scatter(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    scatter_dimension: int = 0,
+    axis_index_groups: IndexGroups | None = None,
+    tiled: bool = False,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Literal["two_shot"] | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Sums `x` and leaves each rank its own part, like `jax.lax.psum_scatter`.
+
+    Without compression, the parts have the bits of `psum`. With it, values are quantized once.
+
+    Args:
+      scatter_dimension: the dimension that is divided among the ranks.
+      tiled: if False, that dimension has one entry a rank, and is removed. If True, it is split.
+
+    The other arguments are those of `psum`.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    groups = Groups.over("psum_scatter", axis_name, axis_index_groups)
+    leaves, tree = jax.tree.flatten(x)
+    ranks = _validate("psum_scatter", leaves, groups, options)
+    if not groups.axes or not leaves:
+        return x
+
+    def to_pieces(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        d = _canonical("scatter_dimension", scatter_dimension, leaf.ndim)
+        length = leaf.shape[d]
+        if leaf.dtype == bool:
+            raise TypeError("jaxreduce.psum_scatter takes numbers. Cast booleans to an integer.")
+        if length % ranks if tiled else length != ranks:
+            raise ValueError(
+                f"jaxreduce.psum_scatter: with {tiled=}, dimension {d} of the shape {leaf.shape} "
+                f"must be {'divisible by' if tiled else 'equal to'} the group's size, {ranks}."
+            )
+        if tiled:
+            leaf = leaf.reshape(*leaf.shape[:d], ranks, length // ranks, *leaf.shape[d + 1 :])
+        return jnp.moveaxis(leaf, d, 0)
+
+    pieces = [to_pieces(leaf) for leaf in leaves]
+    unreduced = [bool(jax.typeof(p).mat.unreduced & set(groups.axes)) for p in pieces]
+    if any(unreduced) and groups.indices is not None:
+        raise ValueError("jaxreduce.psum_scatter: an unreduced value takes no axis_index_groups.")
+    pieces = map_where(unreduced, lambda ps: _scatter(ps, groups, options, "reduced"), pieces)
+    return jax.tree.unflatten(
+        tree,
+        map_where(
+            [not u for u in unreduced],
+            lambda ps: _scatter(vary(ps, groups, options), groups, options, "varying"),
+            pieces,
+        ),
+    )
+
+
+def all_gather(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    axis_index_groups: IndexGroups | None = None,
+    axis: int = 0,
+    tiled: bool = False,
+    to: To = "varying",
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Literal["two_shot"] | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Gives every rank the `x` of all ranks, of any dtype, like `jax.lax.all_gather`.
+
+    Values arrive unchanged. `compression` and `deterministic` apply to the gradient, which is a
+    `psum_scatter`.
+
+    Args:
+      axis: where the ranks' values go.
+      tiled: if False, they are stacked along a new dimension. If True, they are concatenated.
+      to: the type of the result along `axis_name`: "varying", "invarying" or "reduced".
+
+    The other arguments are those of `psum`.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    groups = Groups.over("all_gather", axis_name, axis_index_groups)
+    if to not in get_args(To):
+        raise ValueError(f"jaxreduce.all_gather: {to=} is not accepted. Use one of {get_args(To)}.")
+    if to != "varying" and groups.indices is not None:
+        raise ValueError(f"jaxreduce.all_gather: index groups differ, so {to=} can't be promised.")
+    leaves, tree = jax.tree.flatten(x)
+    _validate("all_gather", leaves, groups, options)
+    if not groups.axes or not leaves:
+        return x
+
+    def from_rows(rows: jax.Array) -> jax.Array:
+        d = _canonical("axis", axis, rows.ndim - tiled)
+        rows = jnp.moveaxis(rows, 0, d)
+        return lax.collapse(rows, d, d + 2) if tiled else rows
+
+    leaves = vary([jnp.asarray(leaf) for leaf in leaves], groups, options)
+    to = to if groups.typed_axes() else "varying"
+    return jax.tree.unflatten(tree, map(from_rows, _gather(leaves, groups, options, to)))
+
+
+def _validate(function: str, leaves: Arrays, groups: Groups, options: Options) -> int:
+    """Returns the size of the groups."""
+    options.check_operands(function, leaves)
+    if options.algorithm == "one_shot":
+        raise ValueError(f"jaxreduce.{function} is half of two-shot. Remove algorithm='one_shot'.")
+    if len(groups.sizes) > 1:
+        raise ValueError(f"jaxreduce.{function}: axis_index_groups must all be the same size.")
+    return max(groups.sizes)
+
+
+def _canonical(name: str, dimension: int, ndim: int) -> int:
+    if not -ndim <= operator.index(dimension) < ndim:
+        raise ValueError(f"jaxreduce: {name}={dimension} is out of bounds for {ndim} dimensions.")
+    return dimension % ndim
+
+
+# `to` is the type of the gathered side; a scatter from "reduced" takes its unreduced cotangent.
+def _scatter(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
+    return scatter_p.bind(*xs, groups=groups, options=options, to=to)
+
+
+def _gather(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
+    return gather_p.bind(*xs, groups=groups, options=options, to=to)
+
+
+def _retype(
+    x: Any, shape: tuple[int, ...], spec: tuple[Any, ...], **axes: frozenset[Hashable]
+) -> Any:
+    sharding = x.sharding.update(spec=x.sharding.spec.update(partitions=spec))
+    kept = {name: getattr(x.mat, name) for name in ("varying", "unreduced", "reduced")}
+    mat = jax.sharding.ManualAxisType(**kept | axes)
+    return x.update(shape=shape, sharding=sharding, manual_axis_type=mat)
+
+
+def _scattered_type(x: Any, *, groups: Groups, to: To, **_: Any) -> Any:
+    retype = functools.partial(_retype, x, x.shape[1:], x.sharding.spec.partitions[1:])
+    if to == "varying":
+        return retype()
+    axes = groups.typed_axes()
+    return retype(varying=x.mat.varying | axes, unreduced=x.mat.unreduced - axes)
+
+
+def _gathered_type(x: Any, *, groups: Groups, to: To, **_: Any) -> Any:
+    shape, spec = (max(groups.sizes), *x.shape), (None, *x.sharding.spec.partitions)
+    axes = groups.typed_axes() if to != "varying" else frozenset()
+    reduced = x.mat.reduced | axes if to == "reduced" else x.mat.reduced
+    return _retype(x, shape, spec, varying=x.mat.varying - axes, reduced=reduced)
+
+
+def _transpose_gather(cts: Arrays, *, groups: Groups, options: Options, to: To) -> Arrays:
+    if to != "invarying":
+        return _scatter(cts, groups, options, to)
+    rank = lax.axis_index(groups.axes)
+    return [lax.dynamic_index_in_dim(ct, rank, keepdims=False) for ct in vary(cts, groups, options)]
+
+
+def _batch_scatter(
+    axis: Any, xs: Arrays, dims: Dims, *, groups: Groups, options: Options, to: To
+) -> tuple[Arrays, Dims]:
+    if axis.name not in groups.axes:
+        return dispatch.batch_sum(
+            lambda ys: _scatter(ys, groups, options, to), xs, dims, options, 1
+        )
+    fallback = functools.partial(xla.reduce_scatter, groups=groups, options=options)
+    return dispatch.over_vmap_axis(axis, xs, dims, options, fallback), [0] * len(xs)
+
+
+def _batch_gather(
+    axis: Any, xs: Arrays, dims: Dims, *, groups: Groups, options: Options, to: To
+) -> tuple[Arrays, Dims]:
+    if axis.name not in groups.axes:
+        return _gather(xs, groups, options, to), [None if d is None else d + 1 for d in dims]
+    fallback = functools.partial(xla.all_gather, groups=groups)
+    ys = dispatch.over_vmap_axis(axis, xs, dims, options, fallback)
+    return [y[0] for y in ys], [None] * len(xs)
+
+
+def _lower_scatter(
+    ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: Groups, options: Options, **_: Any
+) -> Arrays:
+    if groups.sizes == {1}:
+        return [x[0] for x in xs]
+    return dispatch.lower(
+        ctx,
+        xs,
+        groups,
+        options,
+        native=lambda ys, place: native.reduce_scatter(ys, place, options),
+        xla=lambda ys: xla.reduce_scatter(ys, groups, options),
+    )
+
+
+def _lower_gather(
+    ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: Groups, options: Options, **_: Any
+) -> Arrays:
+    if groups.sizes == {1}:
+        return [x[None] for x in xs]
+    return dispatch.lower(
+        ctx,
+        xs,
+        groups,
+        options,
+        native=lambda ys, place: primitives.on_key_data(
+            lambda zs: native.all_gather(zs, place), ys
+        ),
+        xla=lambda ys: xla.all_gather(ys, groups),
+        adds=False,
+    )
+
+
+scatter_p: Any = primitives.define(
+    "psum_scatter",
+    result_type=_scattered_type,
+    transpose=_gather,
+    batch=_batch_scatter,
+    lower=_lower_scatter,
+)
+gather_p: Any = primitives.define(
+    "all_gather",
+    result_type=_gathered_type,
+    transpose=_transpose_gather,
+    batch=_batch_gather,
+    lower=_lower_gather,
+)
