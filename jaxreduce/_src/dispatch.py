@@ -28,7 +28,7 @@ def lower(
     """A lowering rule's results. `adds` is False if the call only moves its operands."""
     place = choice.choose(ctx, groups, options)
     is_native = [choice.for_operand(place, x, options, adds=adds) is not None for x in xs]
-    ys = [jnp.zeros(y.shape, y.dtype) if y.size == 0 else None for y in ctx.avals_out]
+    ys: list[Any] = [jnp.zeros(y.shape, y.dtype) if y.size == 0 else None for y in ctx.avals_out]
     todo = [y is None for y in ys]
     ys = map_where([t and not n for t, n in zip(todo, is_native, strict=True)], xla, xs, ys)
     if isinstance(place, choice.Fallback):

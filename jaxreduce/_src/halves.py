@@ -5,7 +5,6 @@ The primitives scatter from and gather to a new first dimension. The functions r
 
 import functools
 import operator
-from collections.abc import Hashable
 from typing import Any, Literal, get_args
 
 import jax
@@ -163,9 +162,7 @@ def _gather(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
     return gather_p.bind(*xs, groups=groups, options=options, to=to)
 
 
-def _retype(
-    x: Any, shape: tuple[int, ...], spec: tuple[Any, ...], **axes: frozenset[Hashable]
-) -> Any:
+def _retype(x: Any, shape: tuple[int, ...], spec: tuple[Any, ...], **axes: Any) -> Any:
     sharding = x.sharding.update(spec=x.sharding.spec.update(partitions=spec))
     kept = {name: getattr(x.mat, name) for name in ("varying", "unreduced", "reduced")}
     mat = jax.sharding.ManualAxisType(**kept | axes)

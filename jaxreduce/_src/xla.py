@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxreduce._src import codec, exact, packing
 from jaxreduce._src.groups import Groups
@@ -121,7 +122,7 @@ def _exchange(pieces: jax.Array, groups: Groups) -> jax.Array:
     return lax.all_to_all(pieces, split_axis=0, concat_axis=0, **groups.lax_arguments)
 
 
-def _gather_uneven(x: jax.Array, groups: Groups, filler: np.ndarray | np.generic) -> jax.Array:
+def _gather_uneven(x: jax.Array, groups: Groups, filler: ArrayLike) -> jax.Array:
     """XLA gathers only within groups of one size. So gather all, and fill up the short groups."""
     longest = max(groups.sizes)
     members = groups.look_up([[*g, *[-1] * (longest - len(g))] for g in groups.members])

@@ -1,0 +1,80 @@
+# Every target sets up what it needs, in $(VENV). It takes Python 3.11 or later and a C++20 compiler.
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?= jax
+PYTEST_FLAGS ?= -m "not large"
+
+BIN := $(VENV)/bin
+# JAX's CUDA plugin, in the version that the driver supports, if there is a GPU.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+PLUGIN := $(if $(CUDA),"jax[cuda$(CUDA)]")
+GPUS := $(shell nvidia-smi -L 2>/dev/null | wc -l)
+# One GPU is shown to JAX as eight devices.
+ON_DEVICES := $(if $(filter 1,$(GPUS)),tests/split_gpu/run.sh 8)
+SOURCES := CMakeLists.txt pyproject.toml $(shell find cpp ffi -type f)
+NATIVE_SOURCES = $(shell find cpp ffi tests benchmarks -regex '.*\.\(h\|c\|cc\|cu\|cuh\)')
+INSTALL = $(BIN)/pip install --quiet -Cbuild-dir=$(VENV)/build $(PIP_FLAGS) "$(JAX)" $(PLUGIN)
+WITH_GPU_PROGRAMS := -Ccmake.define.JAXREDUCE_CUDA=ON -Ccmake.define.JAXREDUCE_NATIVE_TESTS=ON
+PEERS := $(abspath $(VENV))/peers
+
+.PHONY: demo test test-gpu bench bench-gpu gpu-programs lint format clean
+
+demo: $(VENV)/installed
+	$(ON_DEVICES) $(BIN)/python examples/train.py --compare
+
+test: $(VENV)/installed
+	JAX_PLATFORMS=cpu $(BIN)/pytest $(PYTEST_FLAGS)
+
+test-gpu: $(VENV)/gpu-programs
+	$(ON_DEVICES) $(BIN)/pytest --gpu
+
+bench: $(VENV)/installed
+	JAX_PLATFORMS=cpu $(BIN)/python benchmarks/cpu.py
+
+bench-gpu: $(VENV)/gpu-benchmarks
+	$(VENV)/build/benchmarks/all_reduce
+	$(VENV)/build/benchmarks/compression
+	for ranks in 2 4 8; do \
+	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/through_jax.py || exit; \
+	done
+
+# Compiles all the CUDA code, which needs no GPU.
+gpu-programs: $(VENV)/gpu-benchmarks
+
+lint: $(VENV)/linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/linters
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+clean:
+	rm -rf .venv .venv-* build
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip
+
+$(VENV)/installed: $(SOURCES) | $(BIN)/python
+	@echo "Building jaxreduce. With nvcc, this takes a few minutes."
+	$(INSTALL) --editable ".[test]"
+	touch $@
+
+$(VENV)/linters: $(VENV)/installed
+	$(BIN)/pip install --quiet --group lint
+	touch $@
+
+$(VENV)/gpu-programs: $(VENV)/installed $(wildcard tests/native/*)
+	$(INSTALL) $(WITH_GPU_PROGRAMS) --editable .
+	touch $@
+
+$(VENV)/gpu-benchmarks: $(VENV)/installed $(wildcard tests/native/* benchmarks/*.cu*) $(PEERS)
+	$(INSTALL) $(WITH_GPU_PROGRAMS) -Ccmake.define.JAXREDUCE_PEERS=$(PEERS) --editable .
+	touch $@
+
+# Only the headers of vLLM's and TensorRT-LLM's kernels are used.
+$(PEERS): | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ flashinfer-python==0.7.8
