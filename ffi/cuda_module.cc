@@ -42,14 +42,15 @@ struct GpuSite : Site {
 // Every collective takes the result of a gate, and XLA merges a program's equal gates into one.
 // A gate is never part of a CUDA graph, so it runs on the host in every run, after XLA has loaded
 // the program's modules. That is where ranks meet, and where an earlier failure is raised.
-ffi::Error Gate(GpuSite* site, ffi::RunId run, int32_t device, ffi::Dictionary, ffi::RemainingArgs,
-                ffi::RemainingRets) {
+ffi::Error Gate(GpuSite* site, ffi::RunId run, int32_t device, ffi::Dictionary, cudaStream_t stream,
+                ffi::RemainingArgs, ffi::RemainingRets) {
   return Guard([&] {
     const auto [index, rank] = site->Find(device);
     Group& group = *site->opened[index];
     group.ThrowIfFailed();
     if (group.EnterRun(rank, run.run_id)) {
       Meet({run.run_id, site->serial, 0}, group, rank, site->NeighboursOf(device), site->timeout);
+      LaunchBeginRun(group.EndpointOf(rank, site->serial, site->timeout), run.run_id, stream);
     }
   });
 }
@@ -68,7 +69,12 @@ ffi::Error Run(const GpuSite& site, ffi::RunId run, int device, cudaStream_t str
     const Devices neighbours = site.NeighboursOf(device);
     const bool together = capture == cudaStreamCaptureStatusNone && !neighbours.empty();
     if (together) Meet({run.run_id, site.serial, 0}, group, rank, neighbours, site.timeout);
-    launch(group, group.EndpointOf(rank, site.serial, site.timeout));
+    try {
+      launch(group, group.EndpointOf(rank, site.serial, site.timeout));
+    } catch (const Error&) {
+      group.Fail(rank, {Cause::kNoLaunch, static_cast<uint16_t>(rank)});  // its peers would wait
+      throw;
+    }
     if (together) Meet({run.run_id, site.serial, 1}, group, rank, neighbours, site.timeout);
   });
 }
@@ -108,13 +114,12 @@ auto Bind() {
       .Ctx<ffi::State<GpuSite>>()
       .Ctx<ffi::RunId>()
       .Ctx<ffi::DeviceOrdinal>()
-      .Attrs();
+      .Attrs()
+      .Ctx<ffi::PlatformStream<cudaStream_t>>();
 }
 
-auto BindKernel() { return Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
-
 auto BindCollective() {
-  return BindKernel().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>();
+  return Bind().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>();
 }
 
 constexpr ffi::Traits kInGraphs = ffi::Traits::kCmdBufferCompatible;
@@ -125,8 +130,7 @@ XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, BindCollectiv
 XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>, BindCollective(),
                        {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kAllGather, Execute<Operation::kAllGather>, BindCollective(), {kInGraphs});
-XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, BindKernel().RemainingArgs().RemainingRets(),
-                       {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, Bind().RemainingArgs().RemainingRets(), {kInGraphs});
 
 }  // namespace
 

@@ -42,7 +42,7 @@ def quantize(values, bits):
     values = np.where(finite, values, 0)
     low, high = values.min(-1, keepdims=True), values.max(-1, keepdims=True)
     peak = np.where((-low >= high) & (low < 0), low, abs(high))
-    peak = np.copysign(np.clip(abs(peak), np.float32(2.0**-126 * half), BFLOAT16_MAX), peak)
+    peak = np.copysign(np.clip(abs(peak), np.float32(2.0**-122 * half), BFLOAT16_MAX), peak)
     scale = (peak / -half).astype(ml_dtypes.bfloat16).astype(np.float32)
     steps = np.clip(values, -BFLOAT16_MAX, BFLOAT16_MAX) * (1 / scale)
     codes = np.clip(np.rint(steps), -half, half - 1).astype(np.int32)

@@ -154,6 +154,7 @@ def test_zeros_the_largest_values_and_infinity(bits, options):
     infinity = normal((4, 96), np.float16)
     infinity[2, 40] = np.inf
     overflow = np.full((4, 32), 60000, np.float16)
+    checked_sums([zeros + 2e-35], bits, options)
     inputs = [zeros, *largest, on_the_edge, infinity, overflow]
     zero, *finite, spoiled, overflowed = checked_sums(inputs, bits, options)
 

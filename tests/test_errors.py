@@ -53,6 +53,14 @@ def test_compression_of_another_dtype(function, dtype):
         lower(lambda x: function([x[:2] * 1.0, x], "i", compression="q8"), np.ones((2, 2), dtype))
 
 
+def test_an_ordered_sum_of_a_symbolic_shape():
+    reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", deterministic=True), make_mesh(i=2)))
+    with pytest.raises(ValueError, match="needs static shapes"):
+        jax.export.export(reduce)(
+            jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, n"), "float32")
+        )
+
+
 def test_compression_along_a_vmap_axis():
     with pytest.raises(ValueError, match="needs mesh axes"):
         jax.vmap(lambda x: jr.psum(x, "v", compression="q8"), axis_name="v")(normal(4))
@@ -193,5 +201,21 @@ def test_a_peer_that_never_calls_is_named(warm):
             jr.check()
         with pytest.raises((RuntimeError, ValueError), match=blamed):
             jax.block_until_ready(compiled(xs, everyone))
+    """
+    run_python(code, JAXREDUCE_TIMEOUT="2")
+
+
+def test_a_peer_in_a_different_call_is_named():
+    make_mesh(i=2)
+    code = """
+        import pytest
+
+        def program(x, first):
+            return jax.lax.cond(first, lambda: jr.psum(x, "i"), lambda: jr.pmean(x, "i"))
+
+        xs = np.ones((2, 64), np.float32)
+        with pytest.raises((RuntimeError, ValueError), match="rank [01] .* in a different call"):
+            assert np.isnan(run(program, xs, np.array([True, False]), check_vma=False)).all()
+            jr.check()
     """
     run_python(code, JAXREDUCE_TIMEOUT="2")

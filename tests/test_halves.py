@@ -143,3 +143,5 @@ def test_along_an_axis_of_vmap(deterministic):
 
     xs = np.round(normal((3, 3, 5)) * 9) + 0
     assert_same_bits(np.asarray(jax.vmap(both, axis_name="v")(xs)), oracle.psum(xs))
+    unbatched = jax.vmap(lambda _: both(xs[0]), axis_name="v")(xs)
+    assert_same_bits(np.asarray(unbatched), 3 * xs[0])

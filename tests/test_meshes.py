@@ -141,6 +141,16 @@ def test_a_partly_manual_mesh_falls_back(axis_type):
         reduce = partly(lambda x: jr.psum(x, "i", deterministic=True))
         result = compile_checked(reduce, sharded, native=False)(sharded)
         assert_same_bits(np.asarray(result), oracle.psum(xs))
+
+        def others(x):
+            whole = jr.all_gather(x, "i", axis=1, tiled=True)
+            piece = jr.psum_scatter(whole, "i", scatter_dimension=1, tiled=True)
+            return piece, jr.psum(x, "i", compression="q8"), jr.psum(x, "i", algorithm="two_shot")
+
+        piece, compressed, ordered = jax.device_get(jax.jit(partly(others))(sharded))
+        np.testing.assert_allclose(piece, 4 * xs, rtol=1e-6)
+        assert_same_bits(compressed, oracle.compressed_psum(xs, 8))
+        assert_same_bits(ordered, oracle.psum(xs))
         with pytest.raises(ValueError, match=r"not manual over the axes \['j'\]"):
             jax.jit(partly(lambda x: jr.psum(x, "i", implementation="native"))).lower(sharded)
 

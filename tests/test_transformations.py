@@ -98,6 +98,7 @@ PROGRAMS = {
     "halves_vmap": lambda ops, x: jax.vmap(functools.partial(halves, ops), 1)(
         jnp.stack([x, -x], 1)
     ),
+    "gather_invarying": gradient(lambda ops, x: ops.all_gather(x, "i", to="invarying") ** 2),
     "barrier": gradient(lambda ops, x: jnp.multiply(*ops.barrier((layer(ops, x), x), "j"))),
 }
 
@@ -197,6 +198,18 @@ def test_gradients_over_an_axis_of_vmap():
     assert_close(gradients(jr, deterministic=True), gradients(LAX))
 
 
+@needs_xla_collectives
+@pytest.mark.parametrize("algorithm", ["one_shot", "two_shot"])
+def test_a_mesh_axis_and_a_vmap_axis_together(algorithm):
+    def reduce(x):
+        total, pull = jax.vjp(lambda x: jr.psum(x, ("i", "v"), algorithm=algorithm), x)
+        return total, pull(x)[0]
+
+    xs = normal((2, 3, 10))
+    results = run(jax.vmap(reduce, axis_name="v"), xs, native=False, check_vma=False)
+    assert_same_bits(np.stack(results), oracle.psum(xs.reshape(6, 10)))
+
+
 def test_a_vmap_axis_that_shadows_a_mesh_axis():
     xs = normal((2, 3, 4))
     inner = jax.vmap(lambda x: jr.psum(x, "i"), axis_name="i", out_axes=None)
@@ -209,9 +222,9 @@ def test_constants_stay_static():
         assert jr.psum(1, "i", axis_index_groups=[[0, 1], [2, 3]]) == 2
         assert jr.psum({}, "i") == {}
         assert jr.psum(x, ()) is x
-        return jr.psum(np.float32([1, 2]), "i", implementation="native")
+        return jr.pmean(np.float16([1, 30000]), "i")  # not static, so that it doesn't overflow
 
-    assert run(check, normal(4)).tolist() == [[4, 8]] * 4
+    assert run(check, normal(4)).tolist() == [[1, 30000]] * 4
 
 
 @needs_xla_collectives

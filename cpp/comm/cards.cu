@@ -41,16 +41,16 @@ __global__ void WritePattern(uint32_t* words) { words[threadIdx.x] = Pattern(thr
 void Verify(int from, int to) {
   constexpr int kBytes = kPatternWords * sizeof(uint32_t);
   OnCard(to, [&] {
-    const Memory target = Allocate(kBytes, Placement::kDevice, "a test of peer access");
+    // Never freed: freeing waits for running kernels, and holds up the launches they wait for.
+    std::byte* target = Allocate(kBytes, Placement::kDevice, "a test of peer access").release();
     OnCard(from, [&] {
       WritePattern<<<1, kPatternWords, 0, cudaStreamPerThread>>>(
-          reinterpret_cast<uint32_t*>(target.get()));
+          reinterpret_cast<uint32_t*>(target));
       Check(cudaGetLastError(), "can't run a kernel on GPU ", from);
       Check(cudaStreamSynchronize(cudaStreamPerThread), "GPU ", from, " can't write to GPU ", to);
     });
     std::vector<uint32_t> words(kPatternWords);
-    Check(cudaMemcpy(words.data(), target.get(), kBytes, cudaMemcpyDeviceToHost), "can't read GPU ",
-          to);
+    Check(cudaMemcpy(words.data(), target, kBytes, cudaMemcpyDeviceToHost), "can't read GPU ", to);
     for (int i = 0; i < kPatternWords; ++i) {
       if (words[i] != Pattern(i)) throw Error("writes from GPU ", from, " don't reach GPU ", to);
     }

@@ -12,6 +12,8 @@ const char* Explain(Cause cause) {
       return "ran two calls at once. Calls on one group must run one after the other: remove "
              "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT from XLA_FLAGS, and keep them "
              "on one stream.";
+    case Cause::kNoLaunch:
+      return "could not launch its kernel; its own error says why.";
     default:
       return "did not arrive within JAXREDUCE_TIMEOUT. Check that every rank makes the call, or "
              "raise the timeout.";

@@ -11,7 +11,7 @@ namespace jaxreduce {
 // A group's devices in rank order, by XLA's ordinals.
 using Devices = std::vector<int>;
 
-enum class Cause : uint16_t { kNone, kTimeout, kDifferentCall, kOverlap };
+enum class Cause : uint16_t { kNone, kTimeout, kDifferentCall, kOverlap, kNoLaunch };
 
 // One word, so that a kernel can record it with one store.
 struct alignas(4) Failure {

@@ -95,7 +95,7 @@ void Group::AddRank(const GroupOptions& options) {
   const uint64_t epoch = options.first_epoch;
   Upload(workspace.get(), std::vector(channels * sizeof(Inbox) / sizeof(epoch), epoch));
   Fill(workspace.get() + layout_.eager_offset, 0xff, layout_.stream_offset - layout_.eager_offset);
-  Memory turns = Allocate(channels * sizeof(Turn), Placement::kDevice, "epochs");
+  Memory turns = Allocate((channels + 1) * sizeof(Turn), Placement::kDevice, "epochs");
   Upload(turns.get(), std::vector(channels, Turn{epoch << 32}));
   workspaces_.push_back(std::move(workspace));
   if (options.placement != Placement::kDevice) {
@@ -118,14 +118,16 @@ void Group::CheckAll() {
   for (const auto& [devices, group] : Groups().groups) group.ThrowIfFailed();
 }
 
-Endpoint Group::EndpointOf(int rank, uint32_t tag, std::chrono::nanoseconds timeout) const {
-  Endpoint endpoint{.turns = reinterpret_cast<Turn*>(turns_[rank].get()),
+Endpoint Group::EndpointOf(int rank, uint32_t site, std::chrono::nanoseconds timeout) const {
+  auto* turns = reinterpret_cast<Turn*>(turns_[rank].get());
+  Endpoint endpoint{.turns = turns,
+                    .run = reinterpret_cast<uint32_t*>(turns + layout_.channels()),
                     .rank = rank,
                     .ranks = ranks(),
                     .own_workspace = workspaces_[rank].get(),
                     .workspaces = {},
                     .layout = layout_,
-                    .tag = tag,
+                    .site = site,
                     .failures = failures(),
                     .timeout_ns = static_cast<uint64_t>(timeout.count())};
   for (int peer = 0; peer < ranks(); ++peer) endpoint.workspaces[peer] = workspaces_[peer].get();

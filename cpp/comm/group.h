@@ -45,7 +45,7 @@ class Group {
   // Whether a peer's memory is as near as a rank's own.
   bool local() const { return local_; }
 
-  Endpoint EndpointOf(int rank, uint32_t tag, std::chrono::nanoseconds timeout) const;
+  Endpoint EndpointOf(int rank, uint32_t site, std::chrono::nanoseconds timeout) const;
 
   // True the first time that `rank` brings this run.
   bool EnterRun(int rank, int64_t run) { return runs_[rank].exchange(run) != run; }
@@ -66,7 +66,7 @@ class Group {
   Memory failures_;
   std::vector<Memory> workspaces_;
   std::vector<Memory> loopbacks_;  // for what a rank sends itself, if its workspace is far away
-  std::vector<Memory> turns_;
+  std::vector<Memory> turns_;      // each followed by the rank's run
   std::atomic<int64_t> runs_[kMaxRanks] = {};
 };
 

@@ -64,15 +64,21 @@ class Rendezvous {
     }
   }
 
+  // Until the deadline, a rank that waits elsewhere may just be running calls in another order.
+  Failure Blame(const PendingCall& late) const {
+    const auto rank = static_cast<uint16_t>(late.FirstMissing());
+    const bool elsewhere = std::ranges::any_of(pending_, [&](const auto& other) {
+      return other.second.devices == late.devices && other.second.arrivals[rank];
+    });
+    return {elsewhere ? Cause::kDifferentCall : Cause::kTimeout, rank};
+  }
+
   std::vector<std::pair<PendingCall, Error>> TakeFailedCalls() {
     std::lock_guard lock(mutex_);
     std::vector<std::pair<PendingCall, Error>> failed;
     for (auto it = pending_.begin(); it != pending_.end();) {
       PendingCall& call = it->second;
-      if (call.deadline <= Clock::now()) {
-        failures_.try_emplace(call.devices,
-                              Failure{Cause::kTimeout, static_cast<uint16_t>(call.FirstMissing())});
-      }
+      if (call.deadline <= Clock::now()) failures_.try_emplace(call.devices, Blame(call));
       if (auto failure = failures_.find(call.devices); failure != failures_.end()) {
         failed.emplace_back(std::move(call), Describe(failure->second, failure->first));
         it = pending_.erase(it);

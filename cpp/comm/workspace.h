@@ -78,12 +78,13 @@ struct Layout {
 // All that a kernel knows of its group.
 struct Endpoint {
   Turn* turns;
+  uint32_t* run;  // which run of a program this rank is in; set by its gate
   int rank;
   int ranks;
   std::byte* own_workspace;
   std::byte* workspaces[kMaxRanks];  // where to send; what a rank sends itself stays on its card
   Layout layout;
-  uint32_t tag;       // the same on every rank, and different from call site to call site
+  uint32_t site;      // the same on every rank, and different from call to call in a program
   Failure* failures;  // one a rank, in host memory
   uint64_t timeout_ns;
 };

@@ -73,9 +73,9 @@ struct Block {
     return static_cast<int32_t>(negative & kMagnitude) >= positive ? negative : positive;
   }
 
-  // Never less than the smallest normal number, so that it has a finite reciprocal.
+  // At least 2^-122, so that its reciprocal is finite and BlockSum meets no subnormal.
   static JR_INLINE uint16_t ScaleFor(uint32_t peak) {
-    constexpr uint32_t kSmallestPeak = kBits << 23;
+    constexpr uint32_t kSmallestPeak = (kBits + 4) << 23;
     if ((peak & kMagnitude) < kSmallestPeak) peak = (peak & ~kMagnitude) | kSmallestPeak;
     return BFloat16::Round(BitCast<float>(peak) * (-1.0f / kOffset));
   }

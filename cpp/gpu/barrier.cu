@@ -1,4 +1,4 @@
-// The barrier: one round with no data.
+// The kernels without data: the barrier, which is one empty round, and the start of a run.
 #include "gpu/kernels.h"
 #include "gpu/stream_link.cuh"
 
@@ -12,8 +12,11 @@ __global__ void Barrier(const __grid_constant__ Call call) {
   link.Close();
 }
 
+__global__ void BeginRun(const __grid_constant__ Call call) { *call.endpoint.run = call.length; }
+
 }  // namespace
 
 Kernel BarrierKernel() { return Barrier; }
+Kernel BeginRunKernel() { return BeginRun; }
 
 }  // namespace jaxreduce::gpu

@@ -21,6 +21,10 @@ __device__ inline SystemAtomic<uint64_t> SignalWord(std::byte* workspace, int fr
   return SystemAtomic<uint64_t>(inboxes[ChannelIndex()].signals[epoch & 1][from]);
 }
 
+// Names the call. A rank whose program stopped early could otherwise pair its next run with the run
+// that its peers still wait in.
+__device__ inline uint32_t Tag(const Endpoint& e) { return *e.run * 0x9e3779b9u + e.site; }
+
 __device__ inline bool GroupFailed(const Endpoint& e) {
   for (int rank = 0; rank < e.ranks; ++rank) {
     const Failure seen = SystemAtomic<Failure>(e.failures[rank]).load(cuda::memory_order_relaxed);
@@ -60,7 +64,7 @@ class Patience {
           SignalWord(e.own_workspace, other, epoch).load(cuda::memory_order_relaxed);
       if (static_cast<uint32_t>(signal) != epoch) {
         peer = other;  // the one we wait for may only be waiting for this one
-      } else if (signal >> 32 != e.tag) {
+      } else if (signal >> 32 != Tag(e)) {
         Fail(e, Cause::kDifferentCall, other);
         return 0;
       }
@@ -83,6 +87,7 @@ class Channel {
   // Starts to claim the channel. Loads issued between this and Open overlap with the claim.
   __device__ Channel(const Endpoint& endpoint, int team) : e_(endpoint), team_(team) {
     if (IsLeader()) claim_ = atomicAdd(&e_.turns[ChannelIndex(team_)].word, 1);
+    if (HasPeer()) tag_ = Tag(e_);
   }
 
   // Begins the first round. False if another kernel has the channel, or failed in it.
@@ -103,8 +108,7 @@ class Channel {
   __device__ void Signal(cuda::memory_order order) const {
     if (!HasPeer()) return;
     Jitter();
-    SignalWord(e_.workspaces[Peer()], e_.rank, epoch_)
-        .store(uint64_t{e_.tag} << 32 | epoch_, order);
+    SignalWord(e_.workspaces[Peer()], e_.rank, epoch_).store(uint64_t{tag_} << 32 | epoch_, order);
   }
 
   // Ends the round. True if every peer has signalled it from this call and every thread is `ok`.
@@ -116,7 +120,7 @@ class Channel {
       for (Patience patience; ok && static_cast<uint32_t>(signal = word.load(order)) != epoch_;) {
         ok = patience.Remains(e_, epoch_, [] { return Peer(); });
       }
-      if (ok && signal >> 32 != e_.tag) [[unlikely]] {
+      if (ok && signal >> 32 != tag_) [[unlikely]] {
         Fail(e_, Cause::kDifferentCall, Peer());
         ok = false;
       }
@@ -143,6 +147,7 @@ class Channel {
   const Endpoint& e_;
   const int team_;
   uint64_t claim_ = 0;
+  uint32_t tag_ = 0;
   uint32_t epoch_;
 };
 

@@ -14,6 +14,7 @@ Kernel TwoShotKernel(Operation operation, Protocol protocol, Dtype dtype, int ra
 Kernel CompressedKernel(Operation operation, Compression compression, Dtype dtype, int ranks);
 Kernel AllGatherKernel(int ranks);
 Kernel BarrierKernel();
+Kernel BeginRunKernel();  // takes the run in Call::length
 
 // Returns visit(format, UnrolledRanks(ranks)), with both known at compile time.
 template <class Visit>

@@ -44,6 +44,7 @@ void LoadKernels(const Group& group) {
     OnCard(group.card(rank), [&] {
       const int ranks = group.ranks();
       Load(BarrierKernel());
+      Load(BeginRunKernel());
       Load(AllGatherKernel(ranks));
       for (Dtype dtype : {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16}) {
         for (Operation operation : {Operation::kAllReduce, Operation::kReduceScatter}) {
@@ -77,6 +78,13 @@ void Launch(const Collective& collective, const Plan& plan, const Endpoint& endp
   for (int rank = 0; rank < endpoint.ranks; ++rank) call.starts[rank] = plan.pieces.Start(rank);
   Enqueue(FindKernel(collective, plan, endpoint.ranks), plan.blocks, dim3(plan.threads, plan.teams),
           call, stream);
+}
+
+void LaunchBeginRun(const Endpoint& endpoint, int64_t run, cudaStream_t stream) {
+  Call call{};
+  call.length = run;
+  call.endpoint = endpoint;
+  Enqueue(BeginRunKernel(), 1, 1, call, stream);
 }
 
 void LaunchBarrier(const Endpoint& endpoint, cudaStream_t stream) {

@@ -46,7 +46,9 @@ def choose(ctx: mlir.LoweringRuleContext, groups: Groups, options: Options) -> N
     context: Any = ctx.module_context.axis_context
     mesh = getattr(context, "mesh", None)
     if not isinstance(mesh, Mesh):
-        return Fallback("the mesh is abstract; pass a concrete one to shard_map or jax.set_mesh")
+        return Fallback(
+            "the mesh is abstract or the shard_map is nested, and no jax.set_mesh gives its devices"
+        )
     automatic = [a for a, size in mesh.shape.items() if size > 1 and a not in context.manual_axes]
     if automatic:
         return Fallback(f"the shard_map is not manual over the axes {automatic}")

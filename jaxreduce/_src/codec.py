@@ -13,7 +13,7 @@ from jaxreduce._src import exact
 BLOCK = 32
 
 _LARGEST_PEAK = float(jnp.finfo(jnp.bfloat16).max)
-_SMALLEST_SCALE = 2.0**-126
+_SMALLEST_SCALE = 2.0**-122
 _SHRINK = 1 / 16  # sums are kept this much smaller, which is exact and leaves room for the error
 
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import jax
 from jax._src import config, core, dispatch
 from jax.extend.core import Primitive
 
@@ -24,6 +25,11 @@ def unchecked_vma() -> AbstractContextManager[Any]:
 
 def types_omit_axes_of_size_one() -> bool:
     return config.remove_size_one_mesh_axis_from_type.value
+
+
+def unchecked_gather_stays_invarying() -> bool:
+    """Whether `lax.all_gather(to="invarying")` keeps its own gradient under check_vma=False."""
+    return jax.__version_info__ < (0, 12)
 
 
 def is_bound(axis: Hashable) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from jaxreduce._src import choice, codec, packing
 from jaxreduce._src.groups import Groups
@@ -26,6 +26,9 @@ def lower(
     adds: bool = True,
 ) -> Arrays:
     """A lowering rule's results. `adds` is False if the call only moves its operands."""
+    ordered = adds and (options.compression or options.deterministic or options.algorithm)
+    if ordered and not all(isinstance(x.size, int) for x in xs):
+        raise ValueError(f"jaxreduce: {options.given()} needs static shapes, not symbolic ones.")
     place = choice.choose(ctx, groups, options)
     is_native = [choice.for_operand(place, x, options, adds=adds) is not None for x in xs]
     ys: list[Any] = [jnp.zeros(y.shape, y.dtype) if y.size == 0 else None for y in ctx.avals_out]
@@ -47,7 +50,8 @@ def over_vmap_axis(
             f"jaxreduce: compression={options.compression!r} needs mesh axes, and {axis.name!r} "
             "is an axis of vmap, along which nothing is sent. Sum over it in a call of its own."
         )
-    return jax.vmap(xla, in_axes=(list(dims),), axis_name=axis.name, axis_size=axis.size)(list(xs))
+    stacked = [batching.bdim_at_front(x, d, axis.size) for x, d in zip(xs, dims, strict=True)]
+    return jax.vmap(xla, axis_name=axis.name)(stacked)
 
 
 def batch_sum(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
-from jaxreduce._src import dispatch, native, primitives, xla
+from jaxreduce._src import compat, dispatch, native, primitives, xla
 from jaxreduce._src.dispatch import Dims
 from jaxreduce._src.groups import AxisName, Groups, IndexGroups
 from jaxreduce._src.options import Compression, Implementation, Options
@@ -68,7 +68,9 @@ def psum_scatter(
                 f"must be {'divisible by' if tiled else 'equal to'} the group's size, {ranks}."
             )
         if tiled:
-            leaf = leaf.reshape(*leaf.shape[:d], ranks, length // ranks, *leaf.shape[d + 1 :])
+            shape = (*leaf.shape[:d], ranks, length // ranks, *leaf.shape[d + 1 :])
+            spec = jax.typeof(leaf).sharding.spec.partitions
+            leaf = _reshape(leaf, shape, (*spec[:d], None, *spec[d:]))
         return jnp.moveaxis(leaf, d, 0)
 
     pieces = [to_pieces(leaf) for leaf in leaves]
@@ -129,11 +131,17 @@ def all_gather(
 
     def from_rows(rows: jax.Array) -> jax.Array:
         d = _canonical("axis", axis, rows.ndim - tiled)
-        rows = jnp.moveaxis(rows, 0, d)
-        return lax.collapse(rows, d, d + 2) if tiled else rows
+        shape, spec = list(rows.shape[1:]), jax.typeof(rows).sharding.spec.partitions[1:]
+        if not tiled:
+            return jnp.moveaxis(rows, 0, d)
+        shape[d] *= len(rows)
+        return _reshape(jnp.moveaxis(rows, 0, d), tuple(shape), spec)
 
     leaves = vary([jnp.asarray(leaf) for leaf in leaves], groups, options)
-    to = to if groups.typed_axes() else "varying"
+    if not groups.typed_axes() and not (
+        to == "invarying" and compat.unchecked_gather_stays_invarying()
+    ):
+        to = "varying"
     return jax.tree.unflatten(tree, map(from_rows, _gather(leaves, groups, options, to)))
 
 
@@ -145,6 +153,14 @@ def _validate(function: str, leaves: Arrays, groups: Groups, options: Options) -
     if len(groups.sizes) > 1:
         raise ValueError(f"jaxreduce.{function}: axis_index_groups must all be the same size.")
     return max(groups.sizes)
+
+
+def _reshape(x: jax.Array, shape: tuple[int, ...], spec: tuple[Any, ...]) -> jax.Array:
+    """JAX has to be told what becomes of a dimension that an Explicit axis shards."""
+    sharding = jax.typeof(x).sharding
+    return lax.reshape(
+        x, shape, out_sharding=sharding.spec.update(partitions=spec) if any(spec) else None
+    )
 
 
 def _canonical(name: str, dimension: int, ndim: int) -> int:

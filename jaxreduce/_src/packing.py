@@ -46,7 +46,7 @@ def _buckets(xs: Sequence[jax.Array]) -> list[list[int]]:
     buckets: list[list[int]] = []
     filling: dict[np.dtype, tuple[list[int], int]] = {}
     for i, x in enumerate(xs):
-        if not isinstance(x.size, int) or x.nbytes > SMALL_BYTES:
+        if x.nbytes > SMALL_BYTES:
             buckets.append([i])
             continue
         bucket, filled = filling.get(x.dtype, ([], BUCKET_BYTES))

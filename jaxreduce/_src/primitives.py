@@ -83,8 +83,20 @@ def define(
         untyped = ctx.replace(
             avals_in=[aval.update(manual_axis_type=_UNTYPED) for aval in ctx.avals_in]
         )
+
+        def body(*xs: jax.Array) -> Arrays:
+            return list(lower(ctx, xs, **params))
+
+        def traced(*xs: jax.Array) -> Arrays:
+            # Lowerings reshape freely, which JAX allows along Explicit axes only if they are Auto.
+            explicit = jax.sharding.get_abstract_mesh().explicit_axes
+            if not explicit:
+                return body(*xs)
+            specs = [aval.sharding.spec for aval in ctx.avals_out]
+            return jax.sharding.auto_axes(body, axes=explicit, out_sharding=specs)(*xs)
+
         with compat.unchecked_vma():
-            return mlir.lower_fun(lambda *xs: lower(ctx, xs, **params))(untyped, *operands)
+            return mlir.lower_fun(traced)(untyped, *operands)
 
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transpose_rule

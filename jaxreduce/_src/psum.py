@@ -163,7 +163,10 @@ def _reduce(x: Any, groups: Groups, options: Options, *, mean: bool) -> Any:
 def _is_for_lax(x: Any, groups: Groups, options: Options) -> bool:
     if not isinstance(x, jax.core.Tracer):
         # The sum of a constant is a constant, as in the idiom `psum(1, axis)`.
-        return len(groups.sizes) == 1 and (isinstance(x, int | float) or not options.given())
+        is_float_array = not isinstance(x, float) and jnp.issubdtype(
+            jax.typeof(x).dtype, jnp.inexact
+        )
+        return len(groups.sizes) == 1 and not is_float_array
     if not jax.typeof(x).mat.unreduced & set(groups.axes):
         return False
     if options not in (Options(), Options(implementation="xla")):

@@ -114,12 +114,25 @@ def _sum(rows: jax.Array, divisor: int | jax.Array) -> jax.Array:
 
 def _gather(x: jax.Array, groups: Groups) -> jax.Array:
     """Every rank's `x`, stacked in rank order."""
-    return lax.all_gather(x[None], tiled=True, **groups.lax_arguments)
+    if not _mixes_vmap_and_mesh(groups):
+        return lax.all_gather(x[None], tiled=True, **groups.lax_arguments)
+    rows = x[None]
+    for axis in reversed(groups.axes):
+        rows = lax.all_gather(rows, axis, tiled=True)
+    return rows
 
 
 def _exchange(pieces: jax.Array, groups: Groups) -> jax.Array:
     """Sends `pieces[r]` to rank r, and returns what each rank sent, stacked in rank order."""
+    if _mixes_vmap_and_mesh(groups):
+        return _gather(pieces, groups)[:, lax.axis_index(groups.axes)]
     return lax.all_to_all(pieces, split_axis=0, concat_axis=0, **groups.lax_arguments)
+
+
+def _mixes_vmap_and_mesh(groups: Groups) -> bool:
+    """JAX moves data along only one of the two kinds of axis at a time."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return groups.indices is None and len(groups.axes) > 1 and not set(groups.axes) <= set(manual)
 
 
 def _gather_uneven(x: jax.Array, groups: Groups, filler: ArrayLike) -> jax.Array:
@@ -132,7 +145,7 @@ def _gather_uneven(x: jax.Array, groups: Groups, filler: ArrayLike) -> jax.Array
 
 def _choose_algorithm(x: jax.Array, groups: Groups) -> str:
     # Two-shot flattens, which would gather an operand that is also sharded automatically.
-    if not jax.sharding.get_abstract_mesh().are_all_axes_manual or not isinstance(x.size, int):
+    if not jax.sharding.get_abstract_mesh().are_all_axes_manual:
         return "one_shot"
     (ranks,) = groups.sizes
     return "one_shot" if ranks == 2 or x.nbytes * ranks <= _ONE_SHOT_BYTES else "two_shot"

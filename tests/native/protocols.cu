@@ -149,6 +149,17 @@ void PeerInADifferentCall() {
   }
 }
 
+void PeerInALaterRun() {
+  Rig rig(2, kMaxBytes);
+  const Collective& collective = kEveryKernel[0];
+  for (int rank : {0, 1}) {
+    LaunchBeginRun(rig.group().EndpointOf(rank, 0, rig.timeout), 7 + rank, rig.stream(rank));
+    CheckedCall(rig, rank, collective, 1);
+  }
+  Expect(rig.TakeTally().nans == 2 * Results(collective), "only NaN");
+  ExpectFailure(rig, "in a different call");
+}
+
 void TwoCallsAtOnce() {
   Rig rig(2, kMaxBytes);
   const Collective& collective = kEveryKernel[0];
@@ -185,6 +196,7 @@ int main(int argc, char** argv) {
       {"first_call_with_a_late_rank", FirstCallWithALateRank},
       {"peer_never_calls", PeerNeverCalls},
       {"peer_in_a_different_call", PeerInADifferentCall},
+      {"peer_in_a_later_run", PeerInALaterRun},
       {"two_calls_at_once", TwoCallsAtOnce},
       {"barrier_traps", BarrierTraps}};
   int failed = 0;
