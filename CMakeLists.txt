@@ -26,8 +26,8 @@ find_python_package(JAXLIB_DIR jaxlib)
 find_python_package(NANOBIND_DIR nanobind)
 find_package(nanobind CONFIG REQUIRED HINTS "${NANOBIND_DIR}/cmake")
 
-function(add_extension name source library)
-  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_DOMAIN jaxreduce ${source})
+function(add_extension name library)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_DOMAIN jaxreduce ${ARGN})
   target_include_directories(${name} SYSTEM PRIVATE "${JAXLIB_DIR}/include")
   target_link_libraries(${name} PRIVATE ${library})
   install(TARGETS ${name} LIBRARY DESTINATION jaxreduce/_src)
@@ -40,7 +40,7 @@ target_link_libraries(common PUBLIC Threads::Threads)
 add_library(cpu STATIC cpp/comm/rendezvous.cc cpp/cpu/collectives.cc cpp/cpu/compressed.cc
   cpp/cpu/sum.cc)
 target_link_libraries(cpu PUBLIC common)
-add_extension(_cpu ffi/cpu_module.cc cpu)
+add_extension(_cpu cpu ffi/cpu_module.cc)
 
 if(JAXREDUCE_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
@@ -59,16 +59,24 @@ endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 12.3 REQUIRED)
 
+find_python_package(CUTLASS_DIR cutlass_library)
+add_library(sm90 STATIC cpp/gpu/sm90/gemm.cu)
+set_target_properties(sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+target_include_directories(sm90 SYSTEM PRIVATE "${CUTLASS_DIR}/source/include")
+target_compile_options(sm90 PRIVATE --expt-relaxed-constexpr)
+target_link_libraries(sm90 PUBLIC common CUDA::cudart_static)
+
 function(add_gpu_library name)
   set(sources
     comm/cards.cu comm/group.cc comm/meeting.cc
-    gpu/barrier.cu gpu/compressed.cu gpu/launch.cc gpu/one_shot.cu gpu/plan.cc gpu/two_shot.cu)
+    gpu/async_input.cu gpu/barrier.cu gpu/compressed.cu gpu/launch.cc gpu/matmul.cc
+    gpu/one_shot.cu gpu/plan.cc gpu/two_shot.cu)
   list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/cpp/")
   add_library(${name} STATIC ${sources})
-  target_link_libraries(${name} PUBLIC common CUDA::cudart_static)
+  target_link_libraries(${name} PUBLIC sm90)
 endfunction()
 add_gpu_library(gpu)
-add_extension(_cuda ffi/cuda_module.cc gpu)
+add_extension(_cuda gpu ffi/cuda_matmul.cc ffi/cuda_module.cc)
 # Our copy of the CUDA runtime stays out of the way of XLA's.
 target_link_options(_cuda PRIVATE -Wl,--exclude-libs,ALL)
 

@@ -34,6 +34,7 @@ bench: $(VENV)/installed
 bench-gpu: $(VENV)/gpu-benchmarks
 	$(VENV)/build/benchmarks/all_reduce
 	$(VENV)/build/benchmarks/compression
+	$(VENV)/build/benchmarks/overlap
 	for ranks in 2 4 8; do \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/through_jax.py || exit; \
 	done

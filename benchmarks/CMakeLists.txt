@@ -5,7 +5,13 @@ function(add_benchmark name)
   install(TARGETS ${name} RUNTIME DESTINATION jaxreduce/_bin)
 endfunction()
 
+add_library(matmul_entry SHARED matmul_entry.cc)
+target_link_libraries(matmul_entry PRIVATE gpu)
+target_link_options(matmul_entry PRIVATE -Wl,--exclude-libs,ALL)
+install(TARGETS matmul_entry LIBRARY DESTINATION jaxreduce/_bin)
+
 add_benchmark(chain)
+add_benchmark(overlap)
 add_benchmark(compression)
 add_benchmark(all_reduce)
 target_include_directories(all_reduce SYSTEM PRIVATE

@@ -10,10 +10,10 @@
 
 namespace jaxreduce::gpu {
 
-inline void PrintConditions() {
+inline void PrintConditions(const char* unit = "microseconds") {
   cudaDeviceProp card;
   Check(cudaGetDeviceProperties(&card, 0), "can't find a GPU");
-  std::printf("%s, shared by all ranks; bfloat16; microseconds a call\n", card.name);
+  std::printf("%s, shared by all ranks; bfloat16; %s a call\n", card.name, unit);
 }
 
 // Each rank replays a graph of `calls` times enqueue(rank). Returns the median of the replays, in

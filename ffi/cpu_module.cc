@@ -1,5 +1,8 @@
 // jaxreduce._src._cpu: the XLA handlers for CPU devices.
+#include <cstring>
+
 #include "comm/rendezvous.h"
+#include "cpu/async_input.h"
 #include "cpu/collectives.h"
 #include "decode.h"
 #include "export.h"
@@ -58,6 +61,15 @@ ffi::Future Barrier(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPo
               [](Buffers) { return std::make_shared<Job>(0, nullptr); });
 }
 
+ffi::Error CopyWhenRaised(CpuSite* site, ffi::RunId, int32_t, ffi::ThreadPool, ffi::Dictionary,
+                          ffi::AnyBuffer input, ffi::Buffer<ffi::U32> signals,
+                          ffi::Result<ffi::AnyBuffer> output) {
+  return Guard([&] {
+    AwaitChunks({signals.typed_data(), signals.element_count()}, site->timeout);
+    std::memcpy(output->untyped_data(), input.untyped_data(), input.size_bytes());
+  });
+}
+
 auto Bind() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::State<CpuSite>>()
@@ -73,6 +85,9 @@ XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<CpuSite>, ffi::Ffi::BindInstant
 XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, BindCollective());
 XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>, BindCollective());
 XLA_FFI_DEFINE_HANDLER(kAllGather, Execute<Operation::kAllGather>, BindCollective());
+XLA_FFI_DEFINE_HANDLER(
+    kCopyWhenRaised, CopyWhenRaised,
+    Bind().Arg<ffi::AnyBuffer>().Arg<ffi::Buffer<ffi::U32>>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, Bind().RemainingArgs().RemainingRets());
 
 }  // namespace
@@ -82,6 +97,7 @@ NB_MODULE(_cpu, module) {
                   {{"jaxreduce_all_reduce", kAllReduce},
                    {"jaxreduce_reduce_scatter", kReduceScatter},
                    {"jaxreduce_all_gather", kAllGather},
+                   {"jaxreduce_copy_when_raised", kCopyWhenRaised},
                    {"jaxreduce_barrier", kBarrier}});
   module.def("check", CheckGroups);
 }

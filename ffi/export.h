@@ -3,8 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
-#include <initializer_list>
 #include <utility>
+#include <vector>
 
 #include "xla/ffi/api/ffi.h"
 
@@ -17,7 +17,7 @@ using Target = std::pair<const char*, XLA_FFI_Handler*>;
 // Sets `site_type`, for register_ffi_type, and `targets`, by name, for register_ffi_target.
 template <class State>
 void Export(nb::module_& module, XLA_FFI_Handler* instantiate,
-            std::initializer_list<Target> executors) {
+            const std::vector<Target>& executors) {
   static auto type_info = xla::ffi::MakeTypeInfo<State>();
   nb::dict site_type;
   site_type["type_id"] = nb::capsule(&State::id);

@@ -1,8 +1,21 @@
 """Fast, reproducible collectives for JAX on GPU meshes."""
 
+from jaxreduce._src.async_matmul import async_input_matmul
 from jaxreduce._src.backends import check
 from jaxreduce._src.barrier import barrier
 from jaxreduce._src.halves import all_gather, psum_scatter
+from jaxreduce._src.matmul import all_gather_matmul, matmul_psum_scatter
 from jaxreduce._src.psum import pmean, psum, pvary
 
-__all__ = ["all_gather", "barrier", "check", "pmean", "psum", "psum_scatter", "pvary"]
+__all__ = [
+    "all_gather",
+    "all_gather_matmul",
+    "async_input_matmul",
+    "barrier",
+    "check",
+    "matmul_psum_scatter",
+    "pmean",
+    "psum",
+    "psum_scatter",
+    "pvary",
+]

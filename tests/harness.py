@@ -20,6 +20,8 @@ ALGORITHMS = ["one_shot", "two_shot"]
 ON_GPU = jax.default_backend() == "gpu"
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an sm_90 GPU")
 needs_xla_collectives = pytest.mark.skipif(
     "SPLIT_GPU_COUNT" in os.environ, reason="NCCL refuses ranks that share a GPU"
 )
@@ -41,6 +43,15 @@ def make_mesh(**sizes):
 
 def normal(shape, dtype=np.float32, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+
+
+def integers(shape, dtype=jnp.bfloat16, seed=0):
+    """Their products' float32 sums are exact in any order, so results can be compared by bits."""
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+
+
+def product(x, w):
+    return (x.astype(np.float32) @ w.astype(np.float32) + 0).astype(x.dtype)
 
 
 def any_bits(shape, dtype, seed=0):

@@ -14,6 +14,12 @@ int CardOf(int ordinal);
 // How many of XLA's devices are this card.
 int DevicesOn(int card);
 
+inline int CardAttribute(int card, cudaDeviceAttr attribute) {
+  int value = 0;
+  Check(cudaDeviceGetAttribute(&value, attribute, card), "can't query GPU ", card);
+  return value;
+}
+
 // From best to worst.
 enum class Connection { kSameCard, kNvLink, kPcie };
 

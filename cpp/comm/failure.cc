@@ -22,6 +22,12 @@ const char* Explain(Cause cause) {
 
 }  // namespace
 
+Error DescribeLateChunk(int chunk) {
+  return Error("async_input_matmul gave up on chunk ", chunk,
+               ": its signal was not raised within JAXREDUCE_TIMEOUT. Check that the producer "
+               "runs beside the matmul, and writes to the buffer of `signals` itself.");
+}
+
 Error Describe(Failure failure, const Devices& devices) {
   std::string list;
   for (int device : devices) list += Concat(list.empty() ? "" : ", ", device);

@@ -21,4 +21,7 @@ struct alignas(4) Failure {
 
 Error Describe(Failure failure, const Devices& devices);
 
+// For async_input_matmul, which waits for a producer instead of a peer.
+Error DescribeLateChunk(int chunk);
+
 }  // namespace jaxreduce

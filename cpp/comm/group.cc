@@ -16,16 +16,20 @@ namespace {
 constexpr int kMaxBlocks = 36;
 constexpr std::chrono::milliseconds kWatchdogPeriod{50};
 
-// A waiting block holds its SM, so the blocks of all ranks on a card must fit on it together. A
-// rank with a card of its own leaves most of it to other kernels, NCCL's among them.
-int MaxBlocks(const std::vector<Member>& members) {
-  int blocks = kMaxBlocks;
+// A waiting block holds its SM, so the blocks of all ranks on a card must fit on it together.
+// Returns the SMs that each rank has, if no card is divided among fewer than `least_sharers`.
+int ShareOfSms(const std::vector<Member>& members, int least_sharers) {
+  int share = INT32_MAX;
   for (auto [card, sharers] : members) {
-    int sms = 0;
-    Check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, card), "can't count SMs");
-    blocks = std::min(blocks, std::max(1, sms / std::max(sharers, 3)));
+    const int sms = CardAttribute(card, cudaDevAttrMultiProcessorCount);
+    share = std::min(share, std::max(1, sms / std::max(sharers, least_sharers)));
   }
-  return blocks;
+  return share;
+}
+
+// A rank with a card of its own leaves most of it to other kernels, NCCL's among them.
+int MaxBlocks(const std::vector<Member>& members) {
+  return std::min(kMaxBlocks, ShareOfSms(members, 3));
 }
 
 struct Registry {
@@ -76,6 +80,7 @@ Group::Group(Devices devices, std::vector<Member> members, const GroupOptions& o
     : devices_(std::move(devices)),
       members_(std::move(members)),
       layout_(Layout::Fit(options.workspace_bytes, ranks(), MaxBlocks(members_))),
+      sms_(ShareOfSms(members_, 1)),
       local_(options.placement == Placement::kDevice),
       failures_(OnCard(card(0), [] {
         return Allocate(kMaxRanks * sizeof(Failure), Placement::kPinnedHost, "failure records");

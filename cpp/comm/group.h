@@ -42,6 +42,9 @@ class Group {
   int card(int rank) const { return members_[rank].card; }
   const Layout& layout() const { return layout_; }
 
+  // How many SMs of its card a rank may occupy.
+  int sms() const { return sms_; }
+
   // Whether a peer's memory is as near as a rank's own.
   bool local() const { return local_; }
 
@@ -62,6 +65,7 @@ class Group {
   Devices devices_;
   std::vector<Member> members_;
   Layout layout_;
+  int sms_;
   bool local_;
   Memory failures_;
   std::vector<Memory> workspaces_;

@@ -6,6 +6,8 @@
 #include "comm/workspace.h"
 #include "core/codec.h"
 #include "core/collective.h"
+#include "core/schedule.h"
+#include "gpu/progress.h"
 
 namespace jaxreduce::gpu {
 
@@ -21,6 +23,14 @@ constexpr Geometry GeometryOf(Compression compression, int value_bytes) {
   return {kBlockValues * value_bytes, kBlockValues * static_cast<int>(compression) / 8 + 2, 640};
 }
 
+// Set if the kernel is a mover: a gather that counts its tiles for a matmul, or a scatter that
+// waits for a matmul's.
+struct Overlap {
+  Progress progress;
+  Schedule schedule;  // these two are for a scatter
+  int64_t row_units;  // in a row of the matmul's tiles
+};
+
 // Lengths and positions count units.
 struct Call {
   const void* input;
@@ -31,6 +41,7 @@ struct Call {
   Divisor divisor;
   Endpoint endpoint;
   int64_t starts[kMaxRanks];  // of the ranks' pieces
+  Overlap overlap;
 };
 
 using Kernel = void (*)(Call);

@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "gpu/enqueue.h"
+
 namespace jaxreduce::gpu {
 namespace {
 
@@ -13,10 +15,8 @@ void Load(Kernel kernel) {
         "can't load a kernel");
 }
 
-void Enqueue(Kernel kernel, dim3 grid, dim3 block, Call call, cudaStream_t stream) {
-  void* arguments[] = {&call};
-  Check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, block, arguments, 0, stream),
-        "can't launch a kernel");
+void Start(Kernel kernel, Call call, cudaStream_t stream, LaunchShape shape) {
+  Enqueue(reinterpret_cast<const void*>(kernel), &call, stream, shape);
 }
 
 Kernel FindKernel(const Collective& c, const Plan& plan, int ranks) {
@@ -26,10 +26,6 @@ Kernel FindKernel(const Collective& c, const Plan& plan, int ranks) {
   }
   if (plan.algorithm == Algorithm::kOneShot) return OneShotKernel(plan.protocol, c.dtype, ranks);
   return TwoShotKernel(c.operation, plan.protocol, c.dtype, ranks);
-}
-
-bool IsAligned(const void* buffer) {
-  return reinterpret_cast<uintptr_t>(buffer) % kVectorBytes == 0;
 }
 
 }  // namespace
@@ -63,10 +59,9 @@ void LoadKernels(const Group& group) {
 }
 
 void Launch(const Collective& collective, const Plan& plan, const Endpoint& endpoint,
-            const void* input, void* output, cudaStream_t stream) {
-  if (!IsAligned(input) || !IsAligned(output)) {
-    throw Error("a buffer at ", input, " or ", output, " is not aligned to 16 bytes");
-  }
+            const void* input, void* output, cudaStream_t stream, const Overlap& overlap) {
+  RequireAligned(input);
+  RequireAligned(output);
   Call call{.input = input,
             .output = output,
             .length = plan.pieces.length,
@@ -74,23 +69,36 @@ void Launch(const Collective& collective, const Plan& plan, const Endpoint& endp
             .has_nan = collective.has_nan,
             .divisor = Divisor(collective.mean, endpoint.ranks),
             .endpoint = endpoint,
-            .starts = {}};
+            .starts = {},
+            .overlap = overlap};
   for (int rank = 0; rank < endpoint.ranks; ++rank) call.starts[rank] = plan.pieces.Start(rank);
-  Enqueue(FindKernel(collective, plan, endpoint.ranks), plan.blocks, dim3(plan.threads, plan.teams),
-          call, stream);
+  // A mover's blocks come in pairs, as the matmul's do. Single ones could leave that a lone SM in
+  // each of several clusters of the card, which it couldn't use.
+  const bool mover = overlap.progress.counts != nullptr;
+  Start(FindKernel(collective, plan, endpoint.ranks), call, stream,
+        {.grid = plan.blocks,
+         .block = dim3(plan.threads, plan.teams),
+         .in_pairs = mover && plan.blocks % 2 == 0,
+         .beside_previous = mover && collective.operation == Operation::kReduceScatter});
+}
+
+void RequireAligned(const void* buffer) {
+  if (reinterpret_cast<uintptr_t>(buffer) % kVectorBytes != 0) {
+    throw Error("the buffer at ", buffer, " is not aligned to ", kVectorBytes, " bytes");
+  }
 }
 
 void LaunchBeginRun(const Endpoint& endpoint, int64_t run, cudaStream_t stream) {
   Call call{};
   call.length = run;
   call.endpoint = endpoint;
-  Enqueue(BeginRunKernel(), 1, 1, call, stream);
+  Start(BeginRunKernel(), call, stream, {.grid = 1, .block = 1});
 }
 
 void LaunchBarrier(const Endpoint& endpoint, cudaStream_t stream) {
   Call call{};
   call.endpoint = endpoint;
-  Enqueue(BarrierKernel(), 1, kWarp, call, stream);
+  Start(BarrierKernel(), call, stream, {.grid = 1, .block = kWarp});
 }
 
 }  // namespace jaxreduce::gpu

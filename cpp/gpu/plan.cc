@@ -42,21 +42,21 @@ bool PlanEager(const Group& group, Plan& plan) {
   return true;
 }
 
-void PlanStream(const Geometry& geometry, const Group& group, Plan& plan) {
+void PlanStream(const Geometry& geometry, const Group& group, int blocks, Plan& plan) {
   const Layout& layout = group.layout();
+  const int64_t channels = blocks * kMaxTeams;
   const int64_t length = plan.pieces.length;
   const int ranks = group.ranks();
   // What a rank sends before it waits. A link needs 2 MiB to stay busy. More is better until the
   // buffers of all the ranks on a card overflow its L2 cache.
   const int64_t in_flight = !group.local() || ranks == 2 ? 4 * kMiB : 2 * kMiB;
-  const int64_t wanted =
-      CeilDiv(in_flight, int64_t{layout.channels()} * (ranks - 1) * geometry.packet_bytes);
+  const int64_t wanted = CeilDiv(in_flight, channels * (ranks - 1) * geometry.packet_bytes);
   const int64_t slot_bytes = RoundDown(layout.stream_buffer_bytes / ranks, kLineBytes);
   const int64_t room = RoundDown(slot_bytes / geometry.packet_bytes, kWarp);
-  const int64_t even_share = CeilDiv(length, layout.channels());
+  const int64_t even_share = CeilDiv(length, channels);
   plan.protocol = Protocol::kStream;
   plan.tile = std::min(room, RoundUp(std::min(wanted, even_share), kWarp));
-  plan.blocks = std::min<int64_t>(layout.blocks, CeilDiv(length, plan.tile));
+  plan.blocks = std::min<int64_t>(blocks, CeilDiv(length, plan.tile));
   // While one team waits for its peers, the other keeps the SM busy.
   plan.teams = kMaxTeams;
   const int64_t passes = CeilDiv(plan.tile, geometry.threads / kMaxTeams);
@@ -83,7 +83,17 @@ Plan MakePlan(const Collective& collective, const Group& group) {
   // The eager protocol reserves a NaN, which neither codes nor gathered bytes can spare.
   const bool floats =
       collective.compression == Compression::kNone && collective.operation != Operation::kAllGather;
-  if (!floats || !PlanEager(group, plan)) PlanStream(geometry, group, plan);
+  if (!floats || !PlanEager(group, plan)) PlanStream(geometry, group, group.layout().blocks, plan);
+  return plan;
+}
+
+Plan MakeMoverPlan(const Collective& collective, const Group& group) {
+  // An eighth of a whole card, to fill NVLink; the least that keeps the matmul's pairs of SMs
+  // intact, on a part of one.
+  const int blocks = std::min(group.sms() >= 64 ? 16 : 2, group.layout().blocks);
+  Plan plan = MakePlan(collective, group);
+  PlanStream(GeometryOf(collective.compression, SizeOf(collective.dtype)), group, blocks, plan);
+  plan.blocks = blocks;
   return plan;
 }
 

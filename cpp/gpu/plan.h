@@ -23,4 +23,7 @@ struct Plan {
 // Throws unless the array, and each piece of a scatter or gather, is a whole number of units.
 Plan MakePlan(const Collective& collective, const Group& group);
 
+// The same for a kernel that runs beside a matmul, on few SMs.
+Plan MakeMoverPlan(const Collective& collective, const Group& group);
+
 }  // namespace jaxreduce::gpu

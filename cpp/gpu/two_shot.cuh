@@ -4,6 +4,7 @@
 #pragma once
 
 #include "gpu/codecs.cuh"
+#include "gpu/mover.cuh"
 #include "gpu/stream_link.cuh"
 #include "gpu/tiles.cuh"
 
@@ -107,17 +108,24 @@ class Shots {
 template <Operation kOperation, class Codec, int kRanks>
 __global__ void __launch_bounds__(Codec::kGeometry.threads, 1)
     StreamTwoShot(const __grid_constant__ Call call) {
+  Mover<kOperation> mover(call);
   StreamLink link(call.endpoint, call.tile * Codec::kGeometry.packet_bytes);
   bool ok = link.Open();
   for (Tile tile(call); ok && tile; ++tile) {
     Shots<Codec, kRanks> shots(call, link, tile);
+    mover.Before(tile);
     if constexpr (kOperation == Operation::kAllReduce) ok = shots.AllReduce();
     if constexpr (kOperation == Operation::kReduceScatter) ok = shots.ReduceScatter();
     if constexpr (kOperation == Operation::kAllGather) ok = shots.AllGather();
+    if (ok) mover.After();
   }
-  if (ok) return link.Close();
-  Poison(call, kOperation == Operation::kReduceScatter ? 1 : call.endpoint.ranks,
-         sizeof(typename Codec::Unit) / sizeof(Vector));
+  if (ok) {
+    link.Close();
+  } else {
+    Poison(call, kOperation == Operation::kReduceScatter ? 1 : call.endpoint.ranks,
+           sizeof(typename Codec::Unit) / sizeof(Vector));
+  }
+  mover.End();
 }
 
 }  // namespace jaxreduce::gpu

@@ -14,6 +14,20 @@ def require_devices_during_lowering(primitive: Primitive) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
+def accept_unreduced_operands(primitive: Any) -> None:
+    """From jax 0.12, unreduced values are rewritten to varying ones before a program is lowered."""
+
+    def rewrite(*xs: Any, **params: Any) -> list[Any]:
+        avals: list[Any] = [jax.typeof(x) for x in xs]
+        results, _ = primitive.abstract_eval(*avals, **params)
+        lowered = [aval.lower_val(x)[0] for aval, x in zip(avals, xs, strict=True)]
+        ys = primitive.bind(*lowered, **params)
+        return [aval.raise_val(y) for aval, y in zip(results, ys, strict=True)]
+
+    primitive.is_high = lambda *avals, **_: any(aval.is_high for aval in avals)
+    primitive.to_lojax = rewrite
+
+
 def checks_vma() -> bool:
     """Whether the enclosing `shard_map` tracks the axes that values vary over."""
     return config._check_vma.value

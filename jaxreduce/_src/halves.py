@@ -52,13 +52,13 @@ def psum_scatter(
     )
     groups = Groups.over("psum_scatter", axis_name, axis_index_groups)
     leaves, tree = jax.tree.flatten(x)
-    ranks = _validate("psum_scatter", leaves, groups, options)
+    ranks = validate("psum_scatter", leaves, groups, options)
     if not groups.axes or not leaves:
         return x
 
     def to_pieces(leaf: Any) -> jax.Array:
         leaf = jnp.asarray(leaf)
-        d = _canonical("scatter_dimension", scatter_dimension, leaf.ndim)
+        d = canonical("scatter_dimension", scatter_dimension, leaf.ndim)
         length = leaf.shape[d]
         if leaf.dtype == bool:
             raise TypeError("jaxreduce.psum_scatter takes numbers. Cast booleans to an integer.")
@@ -67,22 +67,18 @@ def psum_scatter(
                 f"jaxreduce.psum_scatter: with {tiled=}, dimension {d} of the shape {leaf.shape} "
                 f"must be {'divisible by' if tiled else 'equal to'} the group's size, {ranks}."
             )
-        if tiled:
-            shape = (*leaf.shape[:d], ranks, length // ranks, *leaf.shape[d + 1 :])
-            spec = jax.typeof(leaf).sharding.spec.partitions
-            leaf = _reshape(leaf, shape, (*spec[:d], None, *spec[d:]))
-        return jnp.moveaxis(leaf, d, 0)
+        return split(leaf, d, ranks) if tiled else jnp.moveaxis(leaf, d, 0)
 
     pieces = [to_pieces(leaf) for leaf in leaves]
     unreduced = [bool(jax.typeof(p).mat.unreduced & set(groups.axes)) for p in pieces]
     if any(unreduced) and groups.indices is not None:
         raise ValueError("jaxreduce.psum_scatter: an unreduced value takes no axis_index_groups.")
-    pieces = map_where(unreduced, lambda ps: _scatter(ps, groups, options, "reduced"), pieces)
+    pieces = map_where(unreduced, lambda ps: scatter(ps, groups, options, "reduced"), pieces)
     return jax.tree.unflatten(
         tree,
         map_where(
             [not u for u in unreduced],
-            lambda ps: _scatter(vary(ps, groups, options), groups, options, "varying"),
+            lambda ps: scatter(vary(ps, groups, options), groups, options, "varying"),
             pieces,
         ),
     )
@@ -125,27 +121,23 @@ def all_gather(
     if to != "varying" and groups.indices is not None:
         raise ValueError(f"jaxreduce.all_gather: index groups differ, so {to=} can't be promised.")
     leaves, tree = jax.tree.flatten(x)
-    _validate("all_gather", leaves, groups, options)
+    validate("all_gather", leaves, groups, options)
     if not groups.axes or not leaves:
         return x
 
     def from_rows(rows: jax.Array) -> jax.Array:
-        d = _canonical("axis", axis, rows.ndim - tiled)
-        shape, spec = list(rows.shape[1:]), jax.typeof(rows).sharding.spec.partitions[1:]
-        if not tiled:
-            return jnp.moveaxis(rows, 0, d)
-        shape[d] *= len(rows)
-        return _reshape(jnp.moveaxis(rows, 0, d), tuple(shape), spec)
+        d = canonical("axis", axis, rows.ndim - tiled)
+        return join(rows, d) if tiled else jnp.moveaxis(rows, 0, d)
 
     leaves = vary([jnp.asarray(leaf) for leaf in leaves], groups, options)
     if not groups.typed_axes() and not (
         to == "invarying" and compat.unchecked_gather_stays_invarying()
     ):
         to = "varying"
-    return jax.tree.unflatten(tree, map(from_rows, _gather(leaves, groups, options, to)))
+    return jax.tree.unflatten(tree, map(from_rows, gather(leaves, groups, options, to)))
 
 
-def _validate(function: str, leaves: Arrays, groups: Groups, options: Options) -> int:
+def validate(function: str, leaves: Arrays, groups: Groups, options: Options) -> int:
     """Returns the size of the groups."""
     options.check_operands(function, leaves)
     if options.algorithm == "one_shot":
@@ -153,6 +145,20 @@ def _validate(function: str, leaves: Arrays, groups: Groups, options: Options) -
     if len(groups.sizes) > 1:
         raise ValueError(f"jaxreduce.{function}: axis_index_groups must all be the same size.")
     return max(groups.sizes)
+
+
+def split(x: jax.Array, d: int, ranks: int) -> jax.Array:
+    """Cuts dimension `d` into a piece for each rank, and stacks them in front."""
+    shape = (*x.shape[:d], ranks, x.shape[d] // ranks, *x.shape[d + 1 :])
+    spec = jax.typeof(x).sharding.spec.partitions
+    return jnp.moveaxis(_reshape(x, shape, (*spec[:d], None, *spec[d:])), d, 0)
+
+
+def join(pieces: jax.Array, d: int) -> jax.Array:
+    """The inverse of `split`."""
+    shape, spec = list(pieces.shape[1:]), jax.typeof(pieces).sharding.spec.partitions[1:]
+    shape[d] *= len(pieces)
+    return _reshape(jnp.moveaxis(pieces, 0, d), tuple(shape), spec)
 
 
 def _reshape(x: jax.Array, shape: tuple[int, ...], spec: tuple[Any, ...]) -> jax.Array:
@@ -163,18 +169,18 @@ def _reshape(x: jax.Array, shape: tuple[int, ...], spec: tuple[Any, ...]) -> jax
     )
 
 
-def _canonical(name: str, dimension: int, ndim: int) -> int:
+def canonical(name: str, dimension: int, ndim: int) -> int:
     if not -ndim <= operator.index(dimension) < ndim:
         raise ValueError(f"jaxreduce: {name}={dimension} is out of bounds for {ndim} dimensions.")
     return dimension % ndim
 
 
 # `to` is the type of the gathered side; a scatter from "reduced" takes its unreduced cotangent.
-def _scatter(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
+def scatter(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
     return scatter_p.bind(*xs, groups=groups, options=options, to=to)
 
 
-def _gather(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
+def gather(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
     return gather_p.bind(*xs, groups=groups, options=options, to=to)
 
 
@@ -202,7 +208,7 @@ def _gathered_type(x: Any, *, groups: Groups, to: To, **_: Any) -> Any:
 
 def _transpose_gather(cts: Arrays, *, groups: Groups, options: Options, to: To) -> Arrays:
     if to != "invarying":
-        return _scatter(cts, groups, options, to)
+        return scatter(cts, groups, options, to)
     rank = lax.axis_index(groups.axes)
     return [lax.dynamic_index_in_dim(ct, rank, keepdims=False) for ct in vary(cts, groups, options)]
 
@@ -211,9 +217,7 @@ def _batch_scatter(
     axis: Any, xs: Arrays, dims: Dims, *, groups: Groups, options: Options, to: To
 ) -> tuple[Arrays, Dims]:
     if axis.name not in groups.axes:
-        return dispatch.batch_sum(
-            lambda ys: _scatter(ys, groups, options, to), xs, dims, options, 1
-        )
+        return dispatch.batch_sum(lambda ys: scatter(ys, groups, options, to), xs, dims, options, 1)
     fallback = functools.partial(xla.reduce_scatter, groups=groups, options=options)
     return dispatch.over_vmap_axis(axis, xs, dims, options, fallback), [0] * len(xs)
 
@@ -222,7 +226,7 @@ def _batch_gather(
     axis: Any, xs: Arrays, dims: Dims, *, groups: Groups, options: Options, to: To
 ) -> tuple[Arrays, Dims]:
     if axis.name not in groups.axes:
-        return _gather(xs, groups, options, to), [None if d is None else d + 1 for d in dims]
+        return gather(xs, groups, options, to), [None if d is None else d + 1 for d in dims]
     fallback = functools.partial(xla.all_gather, groups=groups)
     ys = dispatch.over_vmap_axis(axis, xs, dims, options, fallback)
     return [y[0] for y in ys], [None] * len(xs)
@@ -264,7 +268,7 @@ def _lower_gather(
 scatter_p: Any = primitives.define(
     "psum_scatter",
     result_type=_scattered_type,
-    transpose=_gather,
+    transpose=gather,
     batch=_batch_scatter,
     lower=_lower_scatter,
 )

@@ -10,10 +10,12 @@ import numpy as np
 from jaxreduce._src import codec, packing
 from jaxreduce._src.choice import Native
 from jaxreduce._src.options import Options
+from jaxreduce._src.products import Product
 
 Arrays = Sequence[jax.Array]
 
 _VECTOR_BYTES = 16  # the GPU kernels move whole vectors
+_COUNTS = jax.ShapeDtypeStruct((256,), np.uint32)  # scratch memory; see cpp/gpu/progress.h
 
 
 def all_reduce(xs: Arrays, place: Native, options: Options, *, mean: bool) -> Arrays:
@@ -35,6 +37,38 @@ def all_gather(xs: Arrays, place: Native) -> Arrays:
 
     gathered = packing.map_packed(gather, [_whole_bytes(x) for x in xs])
     return [y.astype(x.dtype) for x, y in zip(xs, gathered, strict=True)]
+
+
+def all_gather_matmul(lhs: jax.Array, rhs: jax.Array, place: Native, product: Product) -> Arrays:
+    """The products `[ranks, ..., n]`, and the gathered operand."""
+    rows = (len(place.groups[0]), *lhs.shape[:-1])
+    results = [jax.ShapeDtypeStruct((*rows, width), lhs.dtype) for width in rhs.shape[::-1]]
+    call = _call("all_gather_matmul", [*results, _COUNTS], place, input_layouts=_layouts(product))
+    return call(lhs, rhs, column_major_b=product.column_major)[:2]
+
+
+def matmul_reduce_scatter(
+    lhs: jax.Array, rhs: jax.Array, place: Native, options: Options, product: Product
+) -> jax.Array:
+    shape = (*lhs.shape[:-1], rhs.shape[1])
+    results = [jax.ShapeDtypeStruct(s, lhs.dtype) for s in (shape[1:], shape)]
+    call = _call(
+        "matmul_reduce_scatter", [*results, _COUNTS], place, input_layouts=_layouts(product)
+    )
+    compression = options.compression or "none"
+    return call(lhs, rhs, column_major_b=product.column_major, compression=compression)[0]
+
+
+def async_input_matmul(
+    a: jax.Array, b: jax.Array, signals: jax.Array, pivot: np.int32, product: Product
+) -> jax.Array:
+    result = jax.ShapeDtypeStruct((len(a), b.shape[1]), a.dtype)
+    call = _call("async_input_matmul", result, None, input_layouts=_layouts(product))
+    return call(a, b, signals, column_major_b=product.column_major, pivot=pivot)
+
+
+def copy_when_raised(x: jax.Array, signals: jax.Array) -> jax.Array:
+    return _call("copy_when_raised", jax.ShapeDtypeStruct(x.shape, x.dtype), None)(x, signals)
 
 
 def barrier(xs: Arrays, place: Native) -> Arrays:
@@ -76,14 +110,21 @@ def _has_nan(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact) and np.isnan(value).all())
 
 
-def _call(name: str, results: Any, place: Native, **ffi_options: Any) -> Any:
+def _layouts(product: Product) -> list[Any]:
+    """For a matmul's two operands, and its gate or signals."""
+    return [None, (1, 0) if product.column_major else None, None]
+
+
+def _call(name: str, results: Any, place: Native | None, **ffi_options: Any) -> Any:
+    """`place` is None for a call that involves no other rank."""
+    members = place.groups if place else []
     groups = {
-        "devices": np.concatenate(place.groups, dtype=np.int32),
-        "group_sizes": np.array([len(group) for group in place.groups], np.int32),
+        "devices": np.array([device for group in members for device in group], np.int32),
+        "group_sizes": np.array([len(group) for group in members], np.int32),
     }
 
     def call(*operands: jax.Array, **attributes: Any) -> Any:
-        if place.platform == "cuda":
+        if place and place.platform == "cuda":
             # See Gate in ffi/cuda_module.cc. XLA merges equal calls only if they have an operand.
             gate = jax.ffi.ffi_call("jaxreduce_gate", jax.ShapeDtypeStruct((), np.int32))
             operands = (*operands, gate(np.int32(0), **groups))

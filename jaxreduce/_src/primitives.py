@@ -80,23 +80,7 @@ def define(
         return used, smaller if any(used) else None
 
     def lowering(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        untyped = ctx.replace(
-            avals_in=[aval.update(manual_axis_type=_UNTYPED) for aval in ctx.avals_in]
-        )
-
-        def body(*xs: jax.Array) -> Arrays:
-            return list(lower(ctx, xs, **params))
-
-        def traced(*xs: jax.Array) -> Arrays:
-            # Lowerings reshape freely, which JAX allows along Explicit axes only if they are Auto.
-            explicit = jax.sharding.get_abstract_mesh().explicit_axes
-            if not explicit:
-                return body(*xs)
-            specs = [aval.sharding.spec for aval in ctx.avals_out]
-            return jax.sharding.auto_axes(body, axes=explicit, out_sharding=specs)(*xs)
-
-        with compat.unchecked_vma():
-            return mlir.lower_fun(traced)(untyped, *operands)
+        return lower_untyped(ctx, lambda *xs: lower(ctx, xs, **params), operands)
 
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transpose_rule
@@ -105,8 +89,32 @@ def define(
     if separable:
         pe.dce_rules[primitive] = drop_unused
     mlir.register_lowering(primitive, lowering)
+    compat.accept_unreduced_operands(primitive)
     compat.require_devices_during_lowering(primitive)
     return primitive
+
+
+def lower_untyped(
+    ctx: mlir.LoweringRuleContext, function: Callable[..., Arrays], operands: Sequence[Any]
+) -> Any:
+    """Lowers plain JAX that pays no heed to the mesh axes in its operands' types."""
+
+    def body(*xs: jax.Array) -> Arrays:
+        return list(function(*xs))
+
+    def traced(*xs: jax.Array) -> Arrays:
+        # JAX reshapes freely along Explicit axes only while they are Auto.
+        explicit = jax.sharding.get_abstract_mesh().explicit_axes
+        if not explicit:
+            return body(*xs)
+        specs = [aval.sharding.spec for aval in ctx.avals_out]
+        return jax.sharding.auto_axes(body, axes=explicit, out_sharding=specs)(*xs)
+
+    untyped = ctx.replace(
+        avals_in=[aval.update(manual_axis_type=_UNTYPED) for aval in ctx.avals_in]
+    )
+    with compat.unchecked_vma():
+        return mlir.lower_fun(traced)(untyped, *operands)
 
 
 def map_where(

@@ -1,0 +1,15 @@
+// A C entry to the async-input matmul, so that matmul.py can time it with PyTorch's timer.
+#include "gpu/async_input.h"
+#include "gpu/matmul.h"
+
+extern "C" __attribute__((visibility("default"))) void async_input_matmul(
+    const void* a, const void* b, void* d, int m, int n, int k, const uint32_t* signals, int chunks,
+    cudaStream_t stream) {
+  using namespace jaxreduce;
+  using namespace jaxreduce::gpu;
+  static const int sms = CardAttribute(0, cudaDevAttrMultiProcessorCount);
+  if (!PrepareMatmuls(0)) throw Error("this GPU is not sm_90");
+  sm90::LaunchGemm(PlanAsyncInputMatmul({Dtype::kBFloat16, m, n, k, false, a, b, d},
+                                        DescribeSignals(signals, m / chunks, Timeout()), 0, sms),
+                   stream);
+}

@@ -1,0 +1,95 @@
+// How much of its collective a collective matmul hides: 4 ranks on one GPU, over the slow link.
+#include <cstdio>
+#include <cstring>
+
+#include "gpu/matmul.h"
+#include "timer.cuh"
+
+namespace jaxreduce::gpu {
+namespace {
+
+constexpr int kRanks = 4;
+
+Memory Random(int64_t count, int rank, uint32_t seed) {
+  Memory memory = Allocate(2 * count, Placement::kDevice, "a matrix");
+  Generate<BFloat16><<<1024, 256>>>({seed}, rank, count, memory.get());
+  return memory;
+}
+
+std::vector<std::byte> Take(void* buffer, int64_t bytes) {
+  std::vector<std::byte> copy(bytes);
+  Check(cudaMemcpy(copy.data(), buffer, bytes, cudaMemcpyDefault), "can't read a result");
+  Fill(buffer, 0, bytes);
+  return copy;
+}
+
+void Measure(Operation operation, int m, int k, int n) {
+  const bool gathers = operation == Operation::kAllGather;
+  const Collective collective{
+      .dtype = Dtype::kBFloat16, .count = int64_t{m} * (gathers ? k : n), .operation = operation};
+  const int64_t piece = collective.count / kRanks;
+  Rig rig(kRanks, kVectorBytes, {.placement = Placement::kPinnedHost});
+  std::vector<Memory> a, b, d, pieces, counts;
+  for (int rank = 0; rank < kRanks; ++rank) {
+    a.push_back(Random(int64_t{m} * k, rank, 1));
+    b.push_back(Random(int64_t{k} * n, rank, 2));
+    d.push_back(Random(int64_t{m} * n, rank, 3));
+    pieces.push_back(Random(piece, rank, 4));
+    counts.push_back(Allocate(4 * kMaxProgressCounts, Placement::kDevice, "counts"));
+  }
+  auto product = [&](int r) {
+    return Product{Dtype::kBFloat16, m, n, k, false, a[r].get(), b[r].get(), d[r].get()};
+  };
+  // Apart, each kernel has all of the rank's SMs.
+  auto multiply = [&](int r) {
+    LaunchGemm(PlanMatmul(product(r), rig.group().sms()), rig.stream(r));
+  };
+  auto move = [&](int r) {
+    gathers ? rig.Run(r, collective, pieces[r].get(), a[r].get())
+            : rig.Run(r, collective, d[r].get(), pieces[r].get());
+  };
+  auto in_turn = [&](int r) { gathers ? (move(r), multiply(r)) : (multiply(r), move(r)); };
+  auto overlapped = [&](int r) {
+    const Endpoint endpoint = rig.group().EndpointOf(r, 1, rig.timeout);
+    auto* words = reinterpret_cast<uint32_t*>(counts[r].get());
+    gathers ? LaunchAllGatherMatmul(rig.group(), endpoint, product(r), pieces[r].get(), words,
+                                    rig.stream(r))
+            : LaunchMatmulReduceScatter(rig.group(), endpoint, product(r), Compression::kNone,
+                                        pieces[r].get(), words, rig.stream(r));
+  };
+  auto time = [&](auto enqueue) { return Microseconds(rig, 1, enqueue, 9) / 1e3; };
+  auto take_results = [&] {
+    std::vector<std::vector<std::byte>> results;
+    for (int r = 0; r < kRanks; ++r) {
+      results.push_back(gathers ? Take(d[r].get(), 2 * int64_t{m} * n)
+                                : Take(pieces[r].get(), 2 * piece));
+      Fill(gathers ? a[r].get() : d[r].get(), 0, collective.bytes());
+    }
+    return results;
+  };
+
+  const double link = time(move), alone = time(multiply), apart = time(in_turn);
+  const auto expected = take_results();
+  Microseconds(rig, 1, overlapped, 1);  // once, over zeros: a second run could live off the first
+  if (take_results() != expected) throw Error("the overlapped result differs");
+  const double together = time(overlapped);
+  rig.group().ThrowIfFailed();
+  std::printf("%-19s %5d %5d %5d %10.2f %7.2f %7.2f %10.2f %6.0f%%\n",
+              gathers ? "all_gather_matmul" : "matmul_psum_scatter", m, k, n, link, alone, apart,
+              together, 100 * (apart - together) / link);
+}
+
+}  // namespace
+}  // namespace jaxreduce::gpu
+
+int main() {
+  using namespace jaxreduce;
+  using namespace jaxreduce::gpu;
+  ConfigureDriver();
+  if (!PrepareMatmuls(0)) throw Error("this GPU is not sm_90");
+  PrintConditions("milliseconds");
+  std::printf(
+      "                        M     K     N collective product in turn overlapped hidden\n");
+  Measure(Operation::kAllGather, 8192, 4096, 28672);
+  Measure(Operation::kReduceScatter, 16384, 28672, 4096);
+}

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "comm/cuda_error.h"
+
+namespace jaxreduce::gpu {
+
+struct LaunchShape {
+  int grid;
+  dim3 block;
+  int shared_bytes = 0;
+  bool in_pairs = false;         // clusters of two blocks; sm_90 and later
+  bool beside_previous = false;  // starts when the kernel before it says so; sm_90 and later
+};
+
+// Launches a kernel that has one argument.
+inline void Enqueue(const void* kernel, void* argument, cudaStream_t stream, LaunchShape shape) {
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.in_pairs) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {2, 1, 1};
+  }
+  if (shape.beside_previous) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{
+      dim3(shape.grid), shape.block, static_cast<size_t>(shape.shared_bytes),
+      stream,           attributes,  count};
+  Check(cudaLaunchKernelExC(&config, kernel, &argument), "can't launch a kernel");
+}
+
+}  // namespace jaxreduce::gpu

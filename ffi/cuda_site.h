@@ -1,0 +1,76 @@
+// What the GPU handlers share: their site, and how a rank gets from XLA's call to its launch.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "comm/meeting.h"
+#include "decode.h"
+#include "gpu/launch.h"
+#include "gpu/matmul.h"
+
+namespace jaxreduce::gpu {
+
+// Allocates and loads all that its calls need, so that running them never has to.
+struct GpuSite : Site {
+  GpuSite(ffi::Span<const int32_t> devices, ffi::Span<const int32_t> group_sizes)
+      : Site(devices, group_sizes) {
+    for (const Devices& members : groups) {
+      opened.push_back(&Group::Of(members));
+      LoadKernels(*opened.back());
+    }
+    for (int device : devices) {
+      PrepareMatmuls(CardOf(device));
+      for (int other : devices) {
+        if (other != device && CardOf(other) == CardOf(device)) neighbours[device].push_back(other);
+      }
+    }
+  }
+
+  Devices NeighboursOf(int device) const {
+    const auto it = neighbours.find(device);
+    return it == neighbours.end() ? Devices{} : it->second;
+  }
+
+  static inline ffi::TypeId id = {};
+
+  std::vector<Group*> opened;
+  std::map<int, Devices> neighbours;
+};
+
+// Calls launch(group, endpoint). Ranks that share a card also share its lazily loaded libraries,
+// so outside a graph they launch together, while none of them can be loading one.
+template <class LaunchKernel>
+ffi::Error Run(const GpuSite& site, ffi::RunId run, int device, cudaStream_t stream,
+               LaunchKernel launch) {
+  return Guard([&] {
+    const auto [index, rank] = site.Find(device);
+    Group& group = *site.opened[index];
+    group.ThrowIfFailed();
+    cudaStreamCaptureStatus capture;
+    Check(cudaStreamIsCapturing(stream, &capture), "can't query XLA's stream");
+    const Devices neighbours = site.NeighboursOf(device);
+    const bool together = capture == cudaStreamCaptureStatusNone && !neighbours.empty();
+    if (together) Meet({run.run_id, site.serial, 0}, group, rank, neighbours, site.timeout);
+    try {
+      launch(group, group.EndpointOf(rank, site.serial, site.timeout));
+    } catch (const Error&) {
+      group.Fail(rank, {Cause::kNoLaunch, static_cast<uint16_t>(rank)});  // its peers would wait
+      throw;
+    }
+    if (together) Meet({run.run_id, site.serial, 1}, group, rank, neighbours, site.timeout);
+  });
+}
+
+inline auto BindStream() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::State<GpuSite>>()
+      .Ctx<ffi::RunId>()
+      .Ctx<ffi::DeviceOrdinal>()
+      .Attrs()
+      .Ctx<ffi::PlatformStream<cudaStream_t>>();
+}
+
+inline constexpr ffi::Traits kInGraphs = ffi::Traits::kCmdBufferCompatible;
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,130 @@
+"""`all_gather_matmul` and `matmul_psum_scatter`: their arguments, and the shapes around them."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxreduce._src import halves, products
+from jaxreduce._src.groups import AxisName, Groups
+from jaxreduce._src.matmul_rules import gather_matmul_p, matmul_scatter_p
+from jaxreduce._src.options import Compression, Implementation, Options
+from jaxreduce._src.products import Product
+from jaxreduce._src.psum import vary
+
+
+def all_gather_matmul(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    axis_name: AxisName,
+    *,
+    axis: int = 0,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Literal["two_shot"] | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`all_gather(lhs, axis_name, axis=axis, tiled=True) @ rhs`, multiplying while it gathers.
+
+    Args:
+      lhs: this rank's shard, `[..., k]`.
+      rhs: `[k, n]`, of the same dtype.
+      axis: the dimension of `lhs` that is sharded; any but the last.
+
+    `precision` and `preferred_element_type` are those of `jnp.matmul`. The options are those of
+    `all_gather`: `compression` and `deterministic` apply to the gradient of `lhs`.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    groups = Groups.over("all_gather_matmul", axis_name)
+    lhs, rhs, d = _prepare("all_gather_matmul", lhs, rhs, ("axis", axis), groups, options)
+    product = _describe(lhs, precision, preferred_element_type)
+    if not groups.axes:
+        return product(lhs, rhs)
+    results, _ = gather_matmul_p.bind(lhs, rhs, groups=groups, options=options, product=product)
+    return halves.join(results, d)
+
+
+def matmul_psum_scatter(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    axis_name: AxisName,
+    *,
+    scatter_dimension: int = 0,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Literal["two_shot"] | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`psum_scatter(lhs @ rhs, axis_name, tiled=True)`, sending rows while it computes later ones.
+
+    Args:
+      lhs: `[..., k]`.
+      rhs: `[k, n]`, of the same dtype.
+      scatter_dimension: the dimension of the product that is divided among the ranks; any but the
+        last.
+
+    `precision` and `preferred_element_type` are those of `jnp.matmul`, and the options are those
+    of `psum_scatter`. Each rank's product is rounded to the result's type before the sum.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    groups = Groups.over("matmul_psum_scatter", axis_name)
+    dimension = ("scatter_dimension", scatter_dimension)
+    lhs, rhs, d = _prepare("matmul_psum_scatter", lhs, rhs, dimension, groups, options)
+    product = _describe(lhs, precision, preferred_element_type)
+    options.check_operands("matmul_psum_scatter", [np.zeros((), product.dtype)])
+    if not groups.axes:
+        return product(lhs, rhs)
+    if lhs.shape[d] % groups.size:
+        raise ValueError(
+            f"jaxreduce.matmul_psum_scatter: dimension {d} must be divisible by the group's size, "
+            f"{groups.size}. Got the shapes {lhs.shape} and {rhs.shape}."
+        )
+    pieces = halves.split(lhs, d, groups.size)
+    return matmul_scatter_p.bind(pieces, rhs, groups=groups, options=options, product=product)
+
+
+def _prepare(
+    function: str, lhs: Any, rhs: Any, dimension: tuple[str, int], groups: Groups, options: Options
+) -> tuple[jax.Array, jax.Array, int]:
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    products.check_operands(function, lhs, rhs)
+    halves.validate(function, [lhs], groups, options)
+    d = halves.canonical(*dimension, lhs.ndim)
+    if d == lhs.ndim - 1:
+        raise ValueError(
+            f"jaxreduce.{function}: {dimension[0]} can be any dimension of lhs but the last. "
+            f"Got {dimension[1]} for the shapes {lhs.shape} and {rhs.shape}."
+        )
+    # Along the mesh's other axes, the gradient's sum is no part of this call.
+    others = (jax.typeof(lhs).mat.varying | jax.typeof(rhs).mat.varying) - set(groups.axes)
+    in_order = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in others)
+    operands = vary([lhs, rhs], Groups.over(function, in_order), Options())
+    lhs, rhs = vary(operands, groups, options)
+    return lhs, rhs, d
+
+
+def _describe(lhs: jax.Array, precision: Any, preferred_element_type: DTypeLike | None) -> Product:
+    # JAX checks the arguments, and decides on the result's type.
+    result = jax.eval_shape(
+        lambda x: jnp.matmul(
+            x, x, precision=precision, preferred_element_type=preferred_element_type
+        ),
+        jax.ShapeDtypeStruct((1, 1), lhs.dtype),
+    )
+    return Product(result.dtype, tuple(precision) if isinstance(precision, list) else precision)
