@@ -10,15 +10,16 @@ using Buffer = ffi::AnyBuffer;
 using Result = ffi::Result<ffi::AnyBuffer>;
 using Words = ffi::Buffer<ffi::U32>;
 
-// XLA lays B out as the attribute says, and gives its dimensions as (k, n) either way.
+// XLA lays B out as the attribute says.
 Product DecodeProduct(const ffi::Dictionary& attributes, const Buffer& a, const Buffer& b,
                       const Buffer& d) {
-  const auto shape = b.dimensions();
+  auto width = [](const Buffer& x) { return x.dimensions().size() ? x.dimensions().back() : 0; };
   const Dtype dtype = DecodeDtype(b.element_type());
-  const int64_t k = shape.size() == 2 ? shape[0] : 0, n = k ? shape[1] : 0;
+  const int64_t k = width(a), n = width(d);
   const int64_t m = k ? a.element_count() / k : 0;
   if (dtype == Dtype::kFloat32 || m * n == 0 || k % 8 || n % 8 || std::max({m, n, k}) > INT32_MAX ||
-      static_cast<int64_t>(d.element_count()) != m * n) {
+      static_cast<int64_t>(d.element_count()) != m * n ||
+      static_cast<int64_t>(b.element_count()) != k * n) {
     throw Error("the matmul kernel can't tile m = ", m, ", k = ", k, ", n = ", n);
   }
   for (const void* buffer : {a.untyped_data(), b.untyped_data(), d.untyped_data()})
