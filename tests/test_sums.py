@@ -135,20 +135,20 @@ def test_inputs_stream_through_a_small_workspace():
 @pytest.mark.large
 def test_more_than_two_to_the_31_elements():
     count, period = 2**31 + 8, 8 * 257
-    assert count % period == 16
+    rest = count % period
 
     def reduce(rank):
         pattern = (jnp.arange(period) % 101 * (rank + 1)).astype(jnp.float16)
         x = jnp.resize(pattern, (count // period + 1, period)).ravel()[:count]
         total = jr.psum(x, "i")
-        rows = total[: count - 16].reshape(-1, period)
-        return rows.min(0), rows.max(0), lax.slice(total, (count - 16,), (count,))
+        rows = total[: count - rest].reshape(-1, period)
+        return rows.min(0), rows.max(0), lax.slice(total, (count - rest,), (count,))
 
     mesh, ranks = make_mesh(i=2), np.arange(2)
     least, most, tail = compile_checked(on_ranks(reduce, mesh), ranks)(ranks)
     expected = (np.arange(period) % 101 * 3).astype(np.float16)
     assert_same_bits(np.stack([least, most]), expected)
-    assert_same_bits(np.asarray(tail), expected[:16])
+    assert_same_bits(np.asarray(tail), expected[:rest])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -38,6 +38,7 @@ struct Call {
   int64_t length;  // of a piece; one-shot's only piece is the whole input
   uint32_t tile;   // how much of each piece a team handles in a round
   bool has_nan;
+  bool discards;
   Divisor divisor;
   Endpoint endpoint;
   int64_t starts[kMaxRanks];  // of the ranks' pieces

@@ -67,6 +67,7 @@ void Launch(const Collective& collective, const Plan& plan, const Endpoint& endp
             .length = plan.pieces.length,
             .tile = plan.tile,
             .has_nan = collective.has_nan,
+            .discards = plan.discards,
             .divisor = Divisor(collective.mean, endpoint.ranks),
             .endpoint = endpoint,
             .starts = {},

@@ -49,7 +49,7 @@ __device__ bool StreamTiles(const Call& call, StreamLink& link) {
         },
         [&](uint32_t, int, Vector vector) { sum.Add(vector); },
         [&](uint32_t i) { StoreOperand(call.output, tile.begin() + i, sum.Take(call.divisor)); });
-    link.Consumed();
+    if (call.discards) link.Discard();
   }
   return true;
 }

@@ -8,6 +8,8 @@ namespace {
 constexpr int64_t kKiB = 1 << 10;
 constexpr int64_t kMiB = 1 << 20;
 
+constexpr int64_t kUsableL2Bytes = 24 * kMiB;  // half of an H100's, which keeps much of it twice
+
 constexpr int64_t kPieceAlignment = kLineBytes / kVectorBytes;
 
 Algorithm ChooseAlgorithm(const Collective& collective, const Group& group) {
@@ -53,14 +55,22 @@ void PlanStream(const Geometry& geometry, const Group& group, int blocks, Plan& 
   const int64_t wanted = CeilDiv(in_flight, channels * (ranks - 1) * geometry.packet_bytes);
   const int64_t slot_bytes = RoundDown(layout.stream_buffer_bytes / ranks, kLineBytes);
   const int64_t room = RoundDown(slot_bytes / geometry.packet_bytes, kWarp);
-  const int64_t even_share = CeilDiv(length, channels);
+  // Every team gets the same number of rounds, or the last round would leave most of them idle.
+  const int64_t share = CeilDiv(length, channels);
+  const int64_t rounds = std::max({int64_t{1}, share / wanted, CeilDiv(share, room)});
   plan.protocol = Protocol::kStream;
-  plan.tile = std::min(room, RoundUp(std::min(wanted, even_share), kWarp));
-  plan.blocks = std::min<int64_t>(blocks, CeilDiv(length, plan.tile));
-  // While one team waits for its peers, the other keeps the SM busy.
+  plan.tile = RoundUp(CeilDiv(share, rounds), kWarp);
   plan.teams = kMaxTeams;
+  // While one team waits for its peers, the other keeps the SM busy. In a single short round they
+  // would wait together, and only double the signals.
+  if (rounds == 1 && 2 * plan.tile <= std::min<int64_t>(room, geometry.threads / 2)) {
+    plan.teams = 1;
+    plan.tile *= 2;
+  }
+  plan.blocks = std::min<int64_t>(blocks, CeilDiv(length, plan.tile));
   const int64_t passes = CeilDiv(plan.tile, geometry.threads / kMaxTeams);
   plan.threads = RoundUp(CeilDiv(plan.tile, passes), kWarp);
+  plan.discards = group.local() && rounds > 1 && 2 * ranks * in_flight > kUsableL2Bytes;
 }
 
 Pieces Divide(const Collective& collective, Algorithm algorithm, int unit_bytes, int ranks) {

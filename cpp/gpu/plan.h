@@ -18,6 +18,7 @@ struct Plan {
   int teams;    // in a block
   int threads;  // in a team
   uint32_t tile;
+  bool discards;  // see StreamLink::Discard
 };
 
 // Throws unless the array, and each piece of a scatter or gather, is a whole number of units.

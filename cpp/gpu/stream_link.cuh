@@ -38,9 +38,9 @@ class StreamLink {
     return e_.workspaces[e_.rank] + SlotOffset(e_.rank, channel_.epoch() - 1);
   }
 
-  // Call when this thread has read all it wants of that round. Dead data would otherwise push live
-  // data out of the L2 cache, and be written back to memory for nobody.
-  __device__ void Consumed() const {
+  // Drops that round's data from the L2 cache once the team has read it, so that it neither pushes
+  // out live data nor is written back. That pays only where the buffers overflow the cache.
+  __device__ void Discard() const {
     channel_.Sync();
     std::byte* buffer = e_.own_workspace + SlotOffset(0, channel_.epoch() - 1);
     for (uint32_t at = threadIdx.x * kLineBytes; at < e_.ranks * slot_bytes_;

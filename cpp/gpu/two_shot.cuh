@@ -35,7 +35,7 @@ class Shots {
   }
 
   __device__ bool AllGather() {
-    Sweep<1, Codec::kUnitDepth / 2>(
+    Sweep<1, Codec::kUnitDepth>(
         tile_.size(), 1, [](int) { return true; },
         [&](uint32_t i, int) { return Codec::Load(call_.input, tile_.begin() + i); },
         [&](uint32_t i, int, const Unit& unit) { Share(i, Codec::Encode(unit)); });
@@ -68,7 +68,7 @@ class Shots {
         },
         [&](uint32_t, int, const Packet& packet) { sum.Add(packet); },
         [&](uint32_t i) { finish(i, sum); });
-    link_.Consumed();
+    if (call_.discards) link_.Discard();
   }
 
   // Puts a unit of our piece into every rank's output.
@@ -87,7 +87,7 @@ class Shots {
         [&](uint32_t i, int p, const Packet& packet) {
           Store(Start(p), i, Codec::Decode(packet));
         });
-    link_.Consumed();
+    if (call_.discards) link_.Discard();
     return true;
   }
 
