@@ -11,6 +11,9 @@ def widen(x: jax.Array) -> jax.Array:
 
 def settle(x: jax.Array) -> jax.Array:
     """Keeps XLA from skipping the rounding of `x` by fusing it with the next step."""
+    if x.dtype.itemsize >= 4:
+        # jax 0.10 drops the barrier before it fuses on CPU. No multiply-add forms across a select.
+        x = jnp.where(jnp.isnan(x), jnp.nan, x)
     return lax.optimization_barrier(x)
 
 
