@@ -9,8 +9,8 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 PLUGIN := $(if $(CUDA),"jax[cuda$(CUDA)]")
 GPUS := $(shell nvidia-smi -L 2>/dev/null | wc -l)
-# One GPU is shown to JAX as eight devices.
-ON_DEVICES := $(if $(filter 1,$(GPUS)),tests/split_gpu/run.sh 8)
+# One GPU is shown to JAX as eight devices, if there will be CUDA kernels to run on them.
+ON_DEVICES := $(and $(filter 1,$(GPUS)),$(shell command -v nvcc),tests/split_gpu/run.sh 8)
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cpp ffi -type f)
 NATIVE_SOURCES = $(shell find cpp ffi tests benchmarks -regex '.*\.\(h\|c\|cc\|cu\|cuh\)')
 INSTALL = $(BIN)/pip install --quiet -Cbuild-dir=$(VENV)/build $(PIP_FLAGS) "$(JAX)" $(PLUGIN)
@@ -38,6 +38,7 @@ bench-gpu: $(VENV)/gpu-benchmarks
 	for ranks in 2 4 8; do \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/through_jax.py || exit; \
 	done
+	@echo "With PyTorch on the GPU installed, also run: $(BIN)/python benchmarks/matmul.py"
 
 # Compiles all the CUDA code, which needs no GPU.
 gpu-programs: $(VENV)/gpu-benchmarks

@@ -30,14 +30,16 @@ def lower(
     if ordered and not all(isinstance(x.size, int) for x in xs):
         raise ValueError(f"jaxreduce: {options.given()} needs static shapes, not symbolic ones.")
     place = choice.choose(ctx, groups, options)
-    is_native = [choice.for_operand(place, x, options, adds=adds) is not None for x in xs]
-    ys: list[Any] = [jnp.zeros(y.shape, y.dtype) if y.size == 0 else None for y in ctx.avals_out]
-    todo = [y is None for y in ys]
-    ys = map_where([t and not n for t, n in zip(todo, is_native, strict=True)], xla, xs, ys)
+    places = [choice.for_operand(place, x, options, adds=adds) for x in xs]
+
+    def on(wanted: choice.Native | None) -> list[bool]:
+        return [p is wanted and x.size != 0 for p, x in zip(places, xs, strict=True)]
+
+    empties = [jnp.zeros(y.shape, y.dtype) if y.size == 0 else None for y in ctx.avals_out]
+    ys = map_where(on(None), xla, xs, empties)
     if isinstance(place, choice.Fallback):
         return ys
-    mask = [t and n for t, n in zip(todo, is_native, strict=True)]
-    return map_where(mask, lambda some: native(some, place), xs, ys)
+    return map_where(on(place), lambda some: native(some, place), xs, ys)
 
 
 def over_vmap_axis(

@@ -163,10 +163,9 @@ def _reduce(x: Any, groups: Groups, options: Options, *, mean: bool) -> Any:
 def _is_for_lax(x: Any, groups: Groups, options: Options) -> bool:
     if not isinstance(x, jax.core.Tracer):
         # The sum of a constant is a constant, as in the idiom `psum(1, axis)`.
-        is_float_array = not isinstance(x, float) and jnp.issubdtype(
-            jax.typeof(x).dtype, jnp.inexact
-        )
-        return len(groups.sizes) == 1 and not is_float_array
+        # An array of floats is summed like any other, for the same bits.
+        exact = isinstance(x, float) or not jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+        return exact and len(groups.sizes) == 1
     if not jax.typeof(x).mat.unreduced & set(groups.axes):
         return False
     if options not in (Options(), Options(implementation="xla")):
