@@ -14,8 +14,16 @@ struct LaunchShape {
   bool beside_previous = false;  // starts when the kernel before it says so; sm_90 and later
 };
 
-// Launches a kernel that has one argument.
-inline void Enqueue(const void* kernel, void* argument, cudaStream_t stream, LaunchShape shape) {
+template <class Argument>
+void Load(void (*kernel)(Argument)) {
+  cudaFuncAttributes attributes;
+  Check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
+        "can't load a kernel");
+}
+
+template <class Argument>
+void Enqueue(void (*kernel)(Argument), const Argument& argument, cudaStream_t stream,
+             LaunchShape shape) {
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (shape.in_pairs) {
@@ -29,7 +37,7 @@ inline void Enqueue(const void* kernel, void* argument, cudaStream_t stream, Lau
   const cudaLaunchConfig_t config{
       dim3(shape.grid), shape.block, static_cast<size_t>(shape.shared_bytes),
       stream,           attributes,  count};
-  Check(cudaLaunchKernelExC(&config, kernel, &argument), "can't launch a kernel");
+  Check(cudaLaunchKernelEx(&config, kernel, argument), "can't launch a kernel");
 }
 
 }  // namespace jaxreduce::gpu

@@ -9,16 +9,6 @@
 namespace jaxreduce::gpu {
 namespace {
 
-void Load(Kernel kernel) {
-  cudaFuncAttributes attributes;
-  Check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
-        "can't load a kernel");
-}
-
-void Start(Kernel kernel, Call call, cudaStream_t stream, LaunchShape shape) {
-  Enqueue(reinterpret_cast<const void*>(kernel), &call, stream, shape);
-}
-
 Kernel FindKernel(const Collective& c, const Plan& plan, int ranks) {
   if (c.operation == Operation::kAllGather) return AllGatherKernel(ranks);
   if (c.compression != Compression::kNone) {
@@ -76,11 +66,11 @@ void Launch(const Collective& collective, const Plan& plan, const Endpoint& endp
   // A mover's blocks come in pairs, as the matmul's do. Single ones could leave that a lone SM in
   // each of several clusters of the card, which it couldn't use.
   const bool mover = overlap.progress.counts != nullptr;
-  Start(FindKernel(collective, plan, endpoint.ranks), call, stream,
-        {.grid = plan.blocks,
-         .block = dim3(plan.threads, plan.teams),
-         .in_pairs = mover && plan.blocks % 2 == 0,
-         .beside_previous = mover && collective.operation == Operation::kReduceScatter});
+  Enqueue(FindKernel(collective, plan, endpoint.ranks), call, stream,
+          {.grid = plan.blocks,
+           .block = dim3(plan.threads, plan.teams),
+           .in_pairs = mover && plan.blocks % 2 == 0,
+           .beside_previous = mover && collective.operation == Operation::kReduceScatter});
 }
 
 void RequireAligned(const void* buffer) {
@@ -93,13 +83,13 @@ void LaunchBeginRun(const Endpoint& endpoint, int64_t run, cudaStream_t stream) 
   Call call{};
   call.length = run;
   call.endpoint = endpoint;
-  Start(BeginRunKernel(), call, stream, {.grid = 1, .block = 1});
+  Enqueue(BeginRunKernel(), call, stream, {.grid = 1, .block = 1});
 }
 
 void LaunchBarrier(const Endpoint& endpoint, cudaStream_t stream) {
   Call call{};
   call.endpoint = endpoint;
-  Start(BarrierKernel(), call, stream, {.grid = 1, .block = kWarp});
+  Enqueue(BarrierKernel(), call, stream, {.grid = 1, .block = kWarp});
 }
 
 }  // namespace jaxreduce::gpu

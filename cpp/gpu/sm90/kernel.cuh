@@ -171,8 +171,7 @@ void Use(const Gemm* gemm, cudaStream_t stream) {
         cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
         "can't load a matmul kernel");
   }
-  auto params = Kernel::Describe(*gemm);
-  Enqueue(function, &params, stream,
+  Enqueue(RunGemm<Kernel>, Kernel::Describe(*gemm), stream,
           {.grid = 2 * gemm->clusters,
            .block = Kernel::kThreads,
            .shared_bytes = kSharedBytes,
