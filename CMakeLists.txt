@@ -38,7 +38,7 @@ target_include_directories(common PUBLIC cpp)
 target_link_libraries(common PUBLIC Threads::Threads)
 
 add_library(cpu STATIC cpp/comm/rendezvous.cc cpp/cpu/collectives.cc cpp/cpu/compressed.cc
-  cpp/cpu/sum.cc)
+  cpp/cpu/norm.cc cpp/cpu/quantize.cc cpp/cpu/sum.cc)
 target_link_libraries(cpu PUBLIC common)
 add_extension(_cpu cpu ffi/cpu_module.cc)
 
@@ -70,7 +70,7 @@ function(add_gpu_library name)
   set(sources
     comm/cards.cu comm/group.cc comm/meeting.cc
     gpu/async_input.cu gpu/barrier.cu gpu/compressed.cu gpu/launch.cc gpu/matmul.cc
-    gpu/one_shot.cu gpu/plan.cc gpu/two_shot.cu)
+    gpu/norm.cu gpu/one_shot.cu gpu/plan.cc gpu/quantize.cu gpu/two_shot.cu)
   list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/cpp/")
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC sm90)

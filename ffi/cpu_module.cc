@@ -4,6 +4,7 @@
 #include "comm/rendezvous.h"
 #include "cpu/async_input.h"
 #include "cpu/collectives.h"
+#include "cpu/quantize.h"
 #include "decode.h"
 #include "export.h"
 #include "handoff.h"
@@ -19,8 +20,8 @@ struct CpuSite : Site {
 // Adds this rank to the call. The last one to arrive offers `make_job(buffers)` to all of them.
 template <class MakeJob>
 ffi::Future Join(const CpuSite& site, ffi::RunId run, int device, ffi::ThreadPool& pool,
-                 const void* input, void* output, MakeJob make_job) {
-  const auto own = std::make_shared<Handoff>(input, output);
+                 const Operands& operands, MakeJob make_job) {
+  const auto own = std::make_shared<Handoff>(operands);
   ffi::Future future = own->future();
   Arrivals all = {own};
   try {
@@ -29,8 +30,10 @@ ffi::Future Join(const CpuSite& site, ffi::RunId run, int device, ffi::ThreadPoo
     all = Arrive({run.run_id, site.serial, devices.front()}, devices, rank, own, site.timeout);
     Buffers buffers;
     for (const auto& arrival : all) {
-      buffers.inputs.push_back(static_cast<Handoff&>(*arrival).input);
-      buffers.outputs.push_back(static_cast<Handoff&>(*arrival).output);
+      const Operands& theirs = static_cast<Handoff&>(*arrival).operands;
+      buffers.inputs.push_back(theirs.input);
+      buffers.outputs.push_back(theirs.output);
+      buffers.norms.push_back(theirs.norm);
     }
     const std::shared_ptr<Job> job = all.empty() ? nullptr : make_job(std::move(buffers));
     for (const auto& arrival : all) static_cast<Handoff&>(*arrival).Offer(job, pool);
@@ -44,9 +47,8 @@ ffi::Future Join(const CpuSite& site, ffi::RunId run, int device, ffi::ThreadPoo
 
 template <Operation kOperation>
 ffi::Future Execute(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
-                    ffi::Dictionary attributes, ffi::AnyBuffer input,
-                    ffi::Result<ffi::AnyBuffer> output) {
-  return Join(*site, run, device, pool, input.untyped_data(), output->untyped_data(),
+                    ffi::Dictionary attributes, Buffer input, Result output) {
+  return Join(*site, run, device, pool, {input.untyped_data(), output->untyped_data()},
               [&](Buffers buffers) {
                 const int ranks = static_cast<int>(buffers.inputs.size());
                 return MakeJob(DecodeCollective(kOperation, ranks, attributes, input, *output),
@@ -54,16 +56,41 @@ ffi::Future Execute(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPo
               });
 }
 
+ffi::Future AllReduceNorm(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+                          ffi::Dictionary attributes, Buffer input, Buffer residual, Buffer weight,
+                          Result total, Result normed, Result scales) {
+  const Operands operands{input.untyped_data(), total->untyped_data(),
+                          DecodeNormBuffers(residual, weight, *normed, *scales)};
+  return Join(*site, run, device, pool, operands, [&](Buffers buffers) {
+    const int ranks = static_cast<int>(buffers.inputs.size());
+    return MakeNormJob(DecodeCollective(Operation::kAllReduce, ranks, attributes, input, *total),
+                       DecodeNorm(attributes, input, residual, weight, *normed, *scales),
+                       std::move(buffers));
+  });
+}
+
+ffi::Error QuantizeFp8(CpuSite*, ffi::RunId, int32_t, ffi::ThreadPool pool,
+                       ffi::Dictionary attributes, Buffer input, Buffer parameter, Result codes,
+                       Result scales, Result /*maxima*/) {
+  auto finish = [&](std::shared_ptr<Job> job) {
+    for (int64_t thread = 1; thread < std::min(job->chunks(), pool.num_threads()); ++thread) {
+      pool.Schedule([job] { job->Finish(); });
+    }
+    job->Finish();
+  };
+  return Guard(
+      [&] { Quantize(DecodeQuantization(attributes, input, parameter, *codes, *scales), finish); });
+}
+
 // The results are aliases of the operands, so there is nothing to copy.
 ffi::Future Barrier(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
                     ffi::Dictionary, ffi::RemainingArgs, ffi::RemainingRets) {
-  return Join(*site, run, device, pool, nullptr, nullptr,
+  return Join(*site, run, device, pool, {},
               [](Buffers) { return std::make_shared<Job>(0, nullptr); });
 }
 
 ffi::Error CopyWhenRaised(CpuSite* site, ffi::RunId, int32_t, ffi::ThreadPool, ffi::Dictionary,
-                          ffi::AnyBuffer input, ffi::Buffer<ffi::U32> signals,
-                          ffi::Result<ffi::AnyBuffer> output) {
+                          Buffer input, ffi::Buffer<ffi::U32> signals, Result output) {
   return Guard([&] {
     AwaitChunks({signals.typed_data(), signals.element_count()}, site->timeout);
     std::memcpy(output->untyped_data(), input.untyped_data(), input.size_bytes());
@@ -79,15 +106,15 @@ auto Bind() {
       .Attrs();
 }
 
-auto BindCollective() { return Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>(); }
-
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<CpuSite>, ffi::Ffi::BindInstantiate().Attrs());
-XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, BindCollective());
-XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>, BindCollective());
-XLA_FFI_DEFINE_HANDLER(kAllGather, Execute<Operation::kAllGather>, BindCollective());
-XLA_FFI_DEFINE_HANDLER(
-    kCopyWhenRaised, CopyWhenRaised,
-    Bind().Arg<ffi::AnyBuffer>().Arg<ffi::Buffer<ffi::U32>>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, (WithBuffers<1, 1>(Bind())));
+XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>,
+                       (WithBuffers<1, 1>(Bind())));
+XLA_FFI_DEFINE_HANDLER(kAllGather, Execute<Operation::kAllGather>, (WithBuffers<1, 1>(Bind())));
+XLA_FFI_DEFINE_HANDLER(kCopyWhenRaised, CopyWhenRaised,
+                       Bind().Arg<Buffer>().Arg<ffi::Buffer<ffi::U32>>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER(kAllReduceNorm, AllReduceNorm, (WithBuffers<3, 3>(Bind())));
+XLA_FFI_DEFINE_HANDLER(kQuantizeFp8, QuantizeFp8, (WithBuffers<2, 3>(Bind())));
 XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, Bind().RemainingArgs().RemainingRets());
 
 }  // namespace
@@ -97,6 +124,8 @@ NB_MODULE(_cpu, module) {
                   {{"jaxreduce_all_reduce", kAllReduce},
                    {"jaxreduce_reduce_scatter", kReduceScatter},
                    {"jaxreduce_all_gather", kAllGather},
+                   {"jaxreduce_all_reduce_norm", kAllReduceNorm},
+                   {"jaxreduce_quantize_fp8", kQuantizeFp8},
                    {"jaxreduce_copy_when_raised", kCopyWhenRaised},
                    {"jaxreduce_barrier", kBarrier}});
   module.def("check", CheckGroups);

@@ -2,12 +2,11 @@
 
 #include "cuda_site.h"
 #include "gpu/async_input.h"
+#include "gpu/enqueue.h"
 
 namespace jaxreduce::gpu {
 namespace {
 
-using Buffer = ffi::AnyBuffer;
-using Result = ffi::Result<ffi::AnyBuffer>;
 using Words = ffi::Buffer<ffi::U32>;
 
 // XLA lays B out as the attribute says.
@@ -22,8 +21,7 @@ Product DecodeProduct(const ffi::Dictionary& attributes, const Buffer& a, const 
       static_cast<int64_t>(b.element_count()) != k * n) {
     throw Error("the matmul kernel can't tile m = ", m, ", k = ", k, ", n = ", n);
   }
-  for (const void* buffer : {a.untyped_data(), b.untyped_data(), d.untyped_data()})
-    RequireAligned(buffer);
+  RequireAligned(a.untyped_data(), b.untyped_data(), d.untyped_data());
   return {dtype,
           static_cast<int>(m),
           static_cast<int>(n),
@@ -94,15 +92,7 @@ ffi::Error CopyWhenRaised(GpuSite* site, ffi::RunId, int32_t, ffi::Dictionary, c
   });
 }
 
-auto BindCollectiveMatmul() {
-  return BindStream()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Ret<Buffer>()
-      .Ret<Buffer>()
-      .Ret<Words>();
-}
+auto BindCollectiveMatmul() { return WithBuffers<3, 2>(BindStream()).Ret<Words>(); }
 
 XLA_FFI_DEFINE_HANDLER(kAllGatherMatmul, AllGatherMatmul, BindCollectiveMatmul(), {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kMatmulReduceScatter, MatmulReduceScatter, BindCollectiveMatmul(),

@@ -8,6 +8,8 @@
 #include "cuda_site.h"
 #include "export.h"
 #include "gpu/async_input.h"
+#include "gpu/norm.h"
+#include "gpu/quantize.h"
 
 namespace jaxreduce::gpu {
 namespace {
@@ -30,13 +32,34 @@ ffi::Error Gate(GpuSite* site, ffi::RunId run, int32_t device, ffi::Dictionary, 
 
 template <Operation kOperation>
 ffi::Error Execute(GpuSite* site, ffi::RunId run, int32_t device, ffi::Dictionary attributes,
-                   cudaStream_t stream, ffi::AnyBuffer input, ffi::AnyBuffer /*gate*/,
-                   ffi::Result<ffi::AnyBuffer> output) {
+                   cudaStream_t stream, Buffer input, Buffer /*gate*/, Result output) {
   return Run(*site, run, device, stream, [&](const Group& group, const Endpoint& endpoint) {
     const Collective collective =
         DecodeCollective(kOperation, group.ranks(), attributes, input, *output);
     Launch(collective, MakePlan(collective, group), endpoint, input.untyped_data(),
            output->untyped_data(), stream);
+  });
+}
+
+ffi::Error AllReduceNorm(GpuSite* site, ffi::RunId run, int32_t device, ffi::Dictionary attributes,
+                         cudaStream_t stream, Buffer input, Buffer residual, Buffer weight,
+                         Buffer /*gate*/, Result total, Result normed, Result scales) {
+  return Run(*site, run, device, stream, [&](const Group& group, const Endpoint& endpoint) {
+    LaunchAllReduceNorm(
+        DecodeCollective(Operation::kAllReduce, group.ranks(), attributes, input, *total),
+        DecodeNorm(attributes, input, residual, weight, *normed, *scales), group, endpoint,
+        input.untyped_data(), total->untyped_data(),
+        DecodeNormBuffers(residual, weight, *normed, *scales), stream);
+  });
+}
+
+ffi::Error QuantizeFp8(GpuSite*, ffi::RunId, int32_t, ffi::Dictionary attributes,
+                       cudaStream_t stream, Buffer input, Buffer parameter, Result codes,
+                       Result scales, Result maxima) {
+  return Guard([&] {
+    Require(*maxima, ffi::F32, kMaxPartialMaxima);
+    LaunchQuantize(DecodeQuantization(attributes, input, parameter, *codes, *scales),
+                   static_cast<float*>(maxima->untyped_data()), stream);
   });
 }
 
@@ -58,9 +81,7 @@ std::string DescribeConnection(int from, int to) {
   }
 }
 
-auto BindCollective() {
-  return BindStream().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>();
-}
+auto BindCollective() { return WithBuffers<2, 1>(BindStream()); }
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<GpuSite>, ffi::Ffi::BindInstantiate().Attrs());
 XLA_FFI_DEFINE_HANDLER(kGate, Gate, BindStream().RemainingArgs().RemainingRets());
@@ -68,6 +89,9 @@ XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, BindCollectiv
 XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>, BindCollective(),
                        {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kAllGather, Execute<Operation::kAllGather>, BindCollective(), {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kAllReduceNorm, AllReduceNorm, (WithBuffers<4, 3>(BindStream())),
+                       {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kQuantizeFp8, QuantizeFp8, (WithBuffers<2, 3>(BindStream())), {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, BindStream().RemainingArgs().RemainingRets(),
                        {kInGraphs});
 
@@ -79,6 +103,8 @@ NB_MODULE(_cuda, module) {
                                  {"jaxreduce_all_reduce", kAllReduce},
                                  {"jaxreduce_reduce_scatter", kReduceScatter},
                                  {"jaxreduce_all_gather", kAllGather},
+                                 {"jaxreduce_all_reduce_norm", kAllReduceNorm},
+                                 {"jaxreduce_quantize_fp8", kQuantizeFp8},
                                  {"jaxreduce_barrier", kBarrier}});
   Export<GpuSite>(module, kInstantiate, targets);
   module.def("check", [] {

@@ -8,10 +8,27 @@
 #include "core/codec.h"
 #include "core/collective.h"
 #include "core/error.h"
+#include "core/fp8.h"
+#include "core/norm.h"
 #include "site.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxreduce {
+
+using Buffer = ffi::AnyBuffer;
+using Result = ffi::Result<Buffer>;
+
+// Adds buffers to a binding. One can't be moved, so each step returns the next one's result.
+template <int kOperands, int kResults, class Binding>
+auto WithBuffers(Binding&& binding) {
+  if constexpr (kOperands > 0) {
+    return WithBuffers<kOperands - 1, kResults>(std::move(binding).template Arg<Buffer>());
+  } else if constexpr (kResults > 1) {
+    return WithBuffers<0, kResults - 1>(std::move(binding).template Ret<Buffer>());
+  } else {
+    return std::move(binding).template Ret<Buffer>();
+  }
+}
 
 inline ffi::Error ToXla(const std::exception& error) {
   return {ffi::ErrorCode::kFailedPrecondition, error.what()};
@@ -71,8 +88,8 @@ inline Compression DecodeCompression(std::string_view name) {
 }
 
 inline Collective DecodeCollective(Operation operation, int ranks,
-                                   const ffi::Dictionary& attributes, const ffi::AnyBuffer& input,
-                                   const ffi::AnyBuffer& output) {
+                                   const ffi::Dictionary& attributes, const Buffer& input,
+                                   const Buffer& output) {
   const size_t in = input.size_bytes() * (operation == Operation::kAllGather ? ranks : 1);
   const size_t out = output.size_bytes() * (operation == Operation::kReduceScatter ? ranks : 1);
   if (in == 0 || in != out) {
@@ -97,6 +114,77 @@ inline Collective DecodeCollective(Operation operation, int ranks,
                 " values, not whole blocks");
   }
   return collective;
+}
+
+inline void Require(const Buffer& buffer, ffi::DataType dtype, int64_t count) {
+  if (buffer.element_type() != dtype || static_cast<int64_t>(buffer.element_count()) != count) {
+    throw Error("a native call has a buffer of ", buffer.element_count(), " x ",
+                buffer.element_type(), " in the place of ", count, " x ", dtype);
+  }
+}
+
+// The input is a matrix, with a row for each scale.
+inline std::pair<int64_t, int64_t> DecodeRows(const Buffer& input) {
+  if (input.dimensions().size() != 2 || input.element_count() == 0 ||
+      input.dimensions()[0] > INT32_MAX) {
+    throw Error("a native call takes a matrix with 1 to 2^31 - 1 rows that are not empty");
+  }
+  return {input.dimensions()[0], input.dimensions()[1]};
+}
+
+inline Scaling DecodeScaling(std::string_view name) {
+  if (name == "static") return Scaling::kStatic;
+  if (name == "per_tensor") return Scaling::kPerTensor;
+  if (name == "per_token") return Scaling::kPerToken;
+  throw Error("a native call has the unknown scaling '", name, "'");
+}
+
+inline Quantization DecodeQuantization(const ffi::Dictionary& attributes, const Buffer& input,
+                                       const Buffer& parameter, const Buffer& codes,
+                                       const Buffer& scales) {
+  const Scaling scaling = DecodeScaling(Attribute<std::string_view>(attributes, "scaling"));
+  const auto [rows, width] = DecodeRows(input);
+  if (scaling != Scaling::kPerToken && rows != 1) throw Error("a tensor's scale is for one row");
+  const bool fnuz = codes.element_type() == ffi::F8E4M3FNUZ;
+  Require(parameter, ffi::F32, 1);
+  Require(codes, fnuz ? ffi::F8E4M3FNUZ : ffi::F8E4M3FN, rows * width);
+  Require(scales, ffi::F32, rows);
+  return {DecodeDtype(input.element_type()),
+          fnuz ? Fp8::kE4M3Fnuz : Fp8::kE4M3Fn,
+          scaling,
+          rows,
+          width,
+          input.untyped_data(),
+          static_cast<const float*>(parameter.untyped_data()),
+          static_cast<uint8_t*>(codes.untyped_data()),
+          static_cast<float*>(scales.untyped_data())};
+}
+
+inline Norm DecodeNorm(const ffi::Dictionary& attributes, const Buffer& input,
+                       const Buffer& residual, const Buffer& weight, const Buffer& normed,
+                       const Buffer& scales) {
+  const auto [rows, stride] = DecodeRows(input);
+  const ffi::DataType dtype = input.element_type();
+  if (stride * SizeOf(DecodeDtype(dtype)) > kMaxNormRowBytes) {
+    throw Error("a native norm takes rows of up to ", kMaxNormRowBytes, " bytes");
+  }
+  const Norm norm{rows,
+                  static_cast<int>(stride),
+                  Attribute<int32_t>(attributes, "width"),
+                  Attribute<double>(attributes, "eps"),
+                  weight.element_type() == ffi::F32,
+                  normed.element_type() == ffi::F8E4M3FN};
+  Require(residual, dtype, rows * stride);
+  Require(weight, norm.float32_weight ? ffi::F32 : dtype, stride);
+  Require(normed, norm.fp8 ? ffi::F8E4M3FN : dtype, rows * stride);
+  Require(scales, ffi::F32, rows);
+  return norm;
+}
+
+inline NormBuffers DecodeNormBuffers(const Buffer& residual, const Buffer& weight,
+                                     const Buffer& normed, const Buffer& scales) {
+  return {residual.untyped_data(), weight.untyped_data(), normed.untyped_data(),
+          static_cast<float*>(scales.untyped_data())};
 }
 
 }  // namespace jaxreduce

@@ -14,11 +14,17 @@
 
 namespace jaxreduce::cpu {
 
+struct Operands {
+  const void* input = nullptr;
+  void* output = nullptr;
+  NormBuffers norm = {};
+};
+
 // One rank's wait. Its thread lingers for a moment, because waking another costs more than a small
 // sum. After that it returns to XLA, and the rank goes on in a task of XLA's pool.
 class Handoff : public Arrival, public std::enable_shared_from_this<Handoff> {
  public:
-  Handoff(const void* input, void* output) : input(input), output(output) {}
+  explicit Handoff(const Operands& operands) : operands(operands) {}
 
   ffi::Future future() const { return ffi::Future(promise_); }
 
@@ -41,8 +47,7 @@ class Handoff : public Arrival, public std::enable_shared_from_this<Handoff> {
 
   void Fail(const std::exception& error) override { promise_.SetError(ToXla(error)); }
 
-  const void* const input;
-  void* const output;
+  const Operands operands;
 
  private:
   enum State { kLingering, kOffered, kGone };

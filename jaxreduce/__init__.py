@@ -5,7 +5,9 @@ from jaxreduce._src.backends import check
 from jaxreduce._src.barrier import barrier
 from jaxreduce._src.halves import all_gather, psum_scatter
 from jaxreduce._src.matmul import all_gather_matmul, matmul_psum_scatter
+from jaxreduce._src.norm import psum_rms_norm
 from jaxreduce._src.psum import pmean, psum, pvary
+from jaxreduce._src.quantize import dequantize_fp8, quantize_fp8
 
 __all__ = [
     "all_gather",
@@ -13,9 +15,12 @@ __all__ = [
     "async_input_matmul",
     "barrier",
     "check",
+    "dequantize_fp8",
     "matmul_psum_scatter",
     "pmean",
     "psum",
+    "psum_rms_norm",
     "psum_scatter",
     "pvary",
+    "quantize_fp8",
 ]

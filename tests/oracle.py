@@ -77,3 +77,34 @@ def compressed_psum(xs, bits, divisor=1, quantizations=2):
 def compressed_psum_scatter(xs, bits):
     """`xs[r, p]` is rank r's piece for rank p."""
     return np.stack([compressed_psum(xs[:, p], bits, quantizations=1) for p in range(len(xs))])
+
+
+E4M3FN, E4M3FNUZ = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz
+
+
+def quantize_fp8(x, scale=None, axis=None, max_amax=np.inf, dtype=E4M3FN):
+    top = np.float32(448 if dtype == E4M3FN else 224)
+    with np.errstate(all="ignore"):
+        x = x.astype(np.float32)
+        if scale is None:
+            amax = np.max(abs(x), axis, keepdims=axis is not None, initial=0, where=~np.isnan(x))
+            floor = np.finfo(np.float32).tiny if axis is None else 1 / (top * 512)
+            scale = np.maximum(np.minimum(amax, np.float32(max_amax)) / top, floor)
+        scale = np.asarray(scale, np.float32)
+        scaled = x * (1 / scale) if axis is None else x / scale
+        return np.where(np.isnan(scaled), np.nan, np.clip(scaled, -top, top)).astype(dtype), scale
+
+
+def rms_norm(sums, residual, weight, eps=1e-6, fp8=False):
+    """What psum_rms_norm returns, from the result of psum."""
+    width = sums.shape[-1]
+    with np.errstate(all="ignore"):
+        totals = (sums.astype(np.float32) + residual.astype(np.float32)).astype(sums.dtype)
+        wide = totals.astype(np.float32)
+        squares = np.zeros((*wide.shape[:-1], 2 ** width.bit_length()), np.float32)
+        squares[..., :width] = wide * wide
+        while squares.shape[-1] > 1:
+            squares = squares[..., ::2] + squares[..., 1::2]
+        inverse = (1 / np.sqrt(squares.astype(np.float64) / width + eps)).astype(np.float32)
+        normed = (wide * inverse * weight.astype(np.float32)).astype(sums.dtype)
+    return (quantize_fp8(normed, axis=-1) if fp8 else normed), totals

@@ -7,6 +7,7 @@
 
 #include "core/partition.h"
 #include "cpu/compressed.h"
+#include "cpu/norm.h"
 #include "cpu/sum.h"
 
 namespace jaxreduce::cpu {
@@ -16,7 +17,7 @@ constexpr int64_t kChunk = 16384;  // values; a chunk's sum is still in cache wh
 
 // A job of run(part, first, count) for every chunk of `parts` ranges of `length` values.
 template <class Run>
-std::shared_ptr<Job> InChunks(int parts, int64_t length, Run run) {
+std::shared_ptr<Job> InParts(int parts, int64_t length, Run run) {
   return std::make_shared<Job>(parts * CeilDiv(length, kChunk), [=](int64_t chunk) {
     const int64_t first = chunk / parts * kChunk;
     run(chunk % parts, first, std::min(kChunk, length - first));
@@ -35,7 +36,7 @@ std::shared_ptr<Job> MakeJob(const Collective& c, Buffers b) {
   };
 
   if (c.operation == Operation::kAllGather) {
-    return InChunks(ranks, piece, [=](int from, int64_t first, int64_t count) {
+    return InParts(ranks, piece, [=](int from, int64_t first, int64_t count) {
       const std::byte* source = static_cast<const std::byte*>(b.inputs[from]) + first * size;
       for (int to = 0; to < ranks; ++to) {
         std::memcpy(output(b, to, from * piece + first), source, count * size);
@@ -43,20 +44,35 @@ std::shared_ptr<Job> MakeJob(const Collective& c, Buffers b) {
     });
   }
   if (c.operation == Operation::kReduceScatter) {
-    return InChunks(ranks, piece, [=](int rank, int64_t first, int64_t count) {
+    return InParts(ranks, piece, [=](int rank, int64_t first, int64_t count) {
       sum(c, b.inputs, rank * piece + first, count, output(b, rank, first));
     });
   }
   if (c.algorithm == Algorithm::kOneShot) {
-    return InChunks(ranks, c.count, [=](int rank, int64_t first, int64_t count) {
+    return InParts(ranks, c.count, [=](int rank, int64_t first, int64_t count) {
       sum(c, b.inputs, first, count, output(b, rank, first));
     });
   }
   // In shared memory the second shot costs no round trip, so two-shot wins at every size.
-  return InChunks(1, c.count, [=](int, int64_t first, int64_t count) {
+  return InChunks(c.count, kChunk, [=](int64_t first, int64_t count) {
     sum(c, b.inputs, first, count, output(b, 0, first));
     for (int to = 1; to < ranks; ++to) {
       std::memcpy(output(b, to, first), output(b, 0, first), count * size);
+    }
+  });
+}
+
+std::shared_ptr<Job> MakeNormJob(const Collective& c, const Norm& norm, Buffers b) {
+  const auto sum = c.compression == Compression::kNone ? Sum : CompressedSum;
+  return InChunks(norm.rows, CeilDiv(kChunk, norm.stride), [=](int64_t first, int64_t count) {
+    // The last rank's total holds the sums until the others have used them.
+    auto* sums = static_cast<std::byte*>(b.outputs.back());
+    sum(c, b.inputs, first * norm.stride, count * norm.stride,
+        sums + first * norm.stride * SizeOf(c.dtype));
+    for (size_t rank = 0; rank < b.outputs.size(); ++rank) {
+      for (int64_t row = first; row < first + count; ++row) {
+        NormalizeRow(c.dtype, norm, b.norms[rank], row, sums, b.outputs[rank]);
+      }
     }
   });
 }

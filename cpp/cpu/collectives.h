@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/collective.h"
+#include "core/norm.h"
 #include "cpu/job.h"
 
 namespace jaxreduce::cpu {
@@ -13,8 +14,12 @@ namespace jaxreduce::cpu {
 struct Buffers {
   std::vector<const void*> inputs;
   std::vector<void*> outputs;
+  std::vector<NormBuffers> norms = {};
 };
 
 std::shared_ptr<Job> MakeJob(const Collective& collective, Buffers buffers);
+
+// An all-reduce with the epilogue of core/norm.h.
+std::shared_ptr<Job> MakeNormJob(const Collective& collective, const Norm& norm, Buffers buffers);
 
 }  // namespace jaxreduce::cpu

@@ -1,12 +1,16 @@
 // The work of one call, in chunks that the ranks' threads share.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <cstdint>
 #include <functional>
 #include <latch>
+#include <memory>
 #include <utility>
+
+#include "core/partition.h"
 
 namespace jaxreduce::cpu {
 
@@ -30,11 +34,21 @@ class Job {
     unfinished_.wait();
   }
 
+  int64_t chunks() const { return chunks_; }
+
  private:
   const int64_t chunks_;
   const std::function<void(int64_t)> run_;
   std::atomic<int64_t> next_ = 0;
   std::latch unfinished_;
 };
+
+// A job of run(first, count) for every `step` of `length`.
+template <class Run>
+std::shared_ptr<Job> InChunks(int64_t length, int64_t step, Run run) {
+  return std::make_shared<Job>(CeilDiv(length, step), [=](int64_t chunk) {
+    run(chunk * step, std::min(step, length - chunk * step));
+  });
+}
 
 }  // namespace jaxreduce::cpu

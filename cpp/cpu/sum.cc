@@ -2,12 +2,7 @@
 
 #include <algorithm>
 
-// Compiles a function a second time for AVX2, and picks one when the library is loaded.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
-#define JR_VECTORIZED __attribute__((target_clones("avx2", "default")))
-#else
-#define JR_VECTORIZED
-#endif
+#include "cpu/vectorized.h"
 
 namespace jaxreduce::cpu {
 namespace {
@@ -42,25 +37,13 @@ JR_INLINE void SumAs(std::span<const void* const> inputs, int64_t first, int64_t
   }
 }
 
-JR_VECTORIZED void SumVectorized(Dtype dtype, std::span<const void* const> inputs, int64_t first,
-                                 int64_t count, Divisor divisor, void* output) {
-  // A lambda for WithFormat would be a function of its own, compiled without AVX2.
-  switch (dtype) {
-    case Dtype::kFloat32:
-      return SumAs<Float32>(inputs, first, count, divisor, output);
-    case Dtype::kFloat16:
-      return SumAs<Float16>(inputs, first, count, divisor, output);
-    default:
-      return SumAs<BFloat16>(inputs, first, count, divisor, output);
-  }
-}
-
 }  // namespace
 
-void Sum(const Collective& collective, std::span<const void* const> inputs, int64_t first,
-         int64_t count, void* output) {
+JR_VECTORIZED void Sum(const Collective& collective, std::span<const void* const> inputs,
+                       int64_t first, int64_t count, void* output) {
   const Divisor divisor(collective.mean, static_cast<int>(inputs.size()));
-  SumVectorized(collective.dtype, inputs, first, count, divisor, output);
+  WithFormat(collective.dtype,
+             [&]<class Format>(Format) { SumAs<Format>(inputs, first, count, divisor, output); });
 }
 
 }  // namespace jaxreduce::cpu

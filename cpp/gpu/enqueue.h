@@ -2,7 +2,10 @@
 
 #include <cuda_runtime.h>
 
+#include <cstdint>
+
 #include "comm/cuda_error.h"
+#include "comm/workspace.h"
 
 namespace jaxreduce::gpu {
 
@@ -13,6 +16,15 @@ struct LaunchShape {
   bool in_pairs = false;         // clusters of two blocks; sm_90 and later
   bool beside_previous = false;  // starts when the kernel before it says so; sm_90 and later
 };
+
+template <class... Values>
+void RequireAligned(const Values*... buffers) {
+  for (const void* buffer : {static_cast<const void*>(buffers)...}) {
+    if (reinterpret_cast<uintptr_t>(buffer) % kVectorBytes != 0) {
+      throw Error("the buffer at ", buffer, " is not aligned to ", kVectorBytes, " bytes");
+    }
+  }
+}
 
 template <class Argument>
 void Load(void (*kernel)(Argument)) {

@@ -18,8 +18,8 @@ Kernel BeginRunKernel();  // takes the run in Call::length
 
 // Returns visit(format, UnrolledRanks(ranks)), with both known at compile time.
 template <class Visit>
-Kernel Specialize(Dtype dtype, int ranks, Visit visit) {
-  return WithFormat(dtype, [&](auto format) -> Kernel {
+auto Specialize(Dtype dtype, int ranks, Visit visit) {
+  return WithFormat(dtype, [&](auto format) {
     if (UnrolledRanks(ranks) == 2) return visit(format, std::integral_constant<int, 2>{});
     if (UnrolledRanks(ranks) == 4) return visit(format, std::integral_constant<int, 4>{});
     return visit(format, std::integral_constant<int, kMaxRanks>{});

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "gpu/enqueue.h"
+#include "gpu/norm.h"
+#include "gpu/quantize.h"
 
 namespace jaxreduce::gpu {
 namespace {
@@ -32,10 +34,14 @@ void LoadKernels(const Group& group) {
       Load(BarrierKernel());
       Load(BeginRunKernel());
       Load(AllGatherKernel(ranks));
-      for (Dtype dtype : {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16}) {
+      LoadNorms(ranks);
+      LoadQuantizers();
+      for (Dtype dtype : kFloatDtypes) {
+        for (Protocol protocol : {Protocol::kEager, Protocol::kStream}) {
+          Load(OneShotKernel(protocol, dtype, ranks));
+        }
         for (Operation operation : {Operation::kAllReduce, Operation::kReduceScatter}) {
           for (Protocol protocol : {Protocol::kEager, Protocol::kStream}) {
-            Load(OneShotKernel(protocol, dtype, ranks));
             Load(TwoShotKernel(operation, protocol, dtype, ranks));
           }
           for (Compression compression : {Compression::kQ8, Compression::kQ6, Compression::kQ4}) {
@@ -50,8 +56,7 @@ void LoadKernels(const Group& group) {
 
 void Launch(const Collective& collective, const Plan& plan, const Endpoint& endpoint,
             const void* input, void* output, cudaStream_t stream, const Overlap& overlap) {
-  RequireAligned(input);
-  RequireAligned(output);
+  RequireAligned(input, output);
   Call call{.input = input,
             .output = output,
             .length = plan.pieces.length,
@@ -71,12 +76,6 @@ void Launch(const Collective& collective, const Plan& plan, const Endpoint& endp
            .block = dim3(plan.threads, plan.teams),
            .in_pairs = mover && plan.blocks % 2 == 0,
            .beside_previous = mover && collective.operation == Operation::kReduceScatter});
-}
-
-void RequireAligned(const void* buffer) {
-  if (reinterpret_cast<uintptr_t>(buffer) % kVectorBytes != 0) {
-    throw Error("the buffer at ", buffer, " is not aligned to ", kVectorBytes, " bytes");
-  }
 }
 
 void LaunchBeginRun(const Endpoint& endpoint, int64_t run, cudaStream_t stream) {

@@ -17,8 +17,6 @@ void LoadKernels(const Group& group);
 void Launch(const Collective& collective, const Plan& plan, const Endpoint& endpoint,
             const void* input, void* output, cudaStream_t stream, const Overlap& overlap = {});
 
-void RequireAligned(const void* buffer);
-
 // Later calls on this stream pair only with those of the same run.
 void LaunchBeginRun(const Endpoint& endpoint, int64_t run, cudaStream_t stream);
 

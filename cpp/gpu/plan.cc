@@ -107,4 +107,19 @@ Plan MakeMoverPlan(const Collective& collective, const Group& group) {
   return plan;
 }
 
+std::optional<FusedPlan> MakeFusedPlan(const Collective& collective, int64_t rows, int row_vectors,
+                                       const Group& group) {
+  const int max_blocks = group.layout().eager_blocks, max_threads = EagerThreads(group.ranks());
+  if (collective.compression != Compression::kNone || max_blocks == 0) return {};
+  const int64_t block_rows = CeilDiv(rows, max_blocks);
+  const int64_t size = block_rows * row_vectors, slots = block_rows * RoundUp(row_vectors, kWarp);
+  Algorithm algorithm = ChooseAlgorithm(collective, group);
+  if (collective.algorithm == Algorithm::kAuto && size > max_threads)
+    algorithm = Algorithm::kTwoShot;
+  const int64_t piece = CeilDiv(size, algorithm == Algorithm::kTwoShot ? group.ranks() : 1);
+  if (slots > kMaxFusedVectors || piece > max_threads) return {};
+  return FusedPlan{algorithm, static_cast<int>(CeilDiv(rows, block_rows)),
+                   std::min<int>(slots + kWarp, max_threads), static_cast<int>(block_rows)};
+}
+
 }  // namespace jaxreduce::gpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "comm/group.h"
 #include "core/collective.h"
@@ -26,5 +27,20 @@ Plan MakePlan(const Collective& collective, const Group& group);
 
 // The same for a kernel that runs beside a matmul, on few SMs.
 Plan MakeMoverPlan(const Collective& collective, const Group& group);
+
+// For an eager all-reduce whose blocks each end up with whole rows.
+struct FusedPlan {
+  Algorithm algorithm;
+  int blocks;
+  int threads;
+  int rows;  // in a block
+};
+
+// What a block's shared memory holds, with each row rounded up to whole warps.
+inline constexpr int kMaxFusedVectors = 2048;
+
+// None if the rows don't fit.
+std::optional<FusedPlan> MakeFusedPlan(const Collective& collective, int64_t rows, int row_vectors,
+                                       const Group& group);
 
 }  // namespace jaxreduce::gpu

@@ -10,6 +10,7 @@ from jaxreduce._src import choice, native, primitives, xla
 from jaxreduce._src.groups import AxisName, Groups
 from jaxreduce._src.options import Options
 from jaxreduce._src.primitives import Arrays
+from jaxreduce._src.target import Target
 
 
 def barrier(x: Any, axis_name: AxisName) -> Any:
@@ -37,7 +38,7 @@ def _batch(
 def _lower(ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: Groups) -> Arrays:
     if groups.size == 1:
         return xs
-    place = choice.accept(choice.choose(ctx, groups, Options()), Options())
+    place = choice.accept(choice.for_fusion(Target.of(ctx), groups, Options()), Options())
     return primitives.on_key_data(
         lambda ys: native.barrier(ys, place) if place else xla.barrier(ys, groups), xs
     )

@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import config, core, dispatch
+from jax._src.lib import xla_client
 from jax.extend.core import Primitive
 
 
@@ -26,6 +28,17 @@ def accept_unreduced_operands(primitive: Any) -> None:
 
     primitive.is_high = lambda *avals, **_: any(aval.is_high for aval in avals)
     primitive.to_lojax = rewrite
+
+
+def whole_along_last(sharding: Any, ndim: int) -> Any:
+    """XLA's own `sharding`, without its division of the last dimension."""
+    hlo = sharding._to_xla_hlo_sharding(ndim)
+    if hlo.is_replicated() or (tiles := hlo.tile_assignment_dimensions())[ndim - 1] == 1:
+        return sharding
+    devices = np.array(hlo.tile_assignment_devices()).reshape(*tiles[: ndim - 1], 1, -1)
+    copies = [xla_client.OpSharding.Type.REPLICATED]
+    whole = xla_client.HloSharding.subgroup_with_device_ordering(devices, copies)
+    return type(sharding)(sharding._device_assignment, whole)
 
 
 def checks_vma() -> bool:

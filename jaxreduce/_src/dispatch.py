@@ -11,6 +11,7 @@ from jaxreduce._src import choice, codec, packing
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.options import Options
 from jaxreduce._src.primitives import Arrays, map_where
+from jaxreduce._src.target import Target
 
 Dims = Sequence[int | None]
 
@@ -29,8 +30,8 @@ def lower(
     ordered = adds and (options.compression or options.deterministic or options.algorithm)
     if ordered and not all(isinstance(x.size, int) for x in xs):
         raise ValueError(f"jaxreduce: {options.given()} needs static shapes, not symbolic ones.")
-    place = choice.choose(ctx, groups, options)
-    places = [choice.for_operand(place, x, options, adds=adds) for x in xs]
+    place = choice.choose(Target.of(ctx), groups, options)
+    places = [choice.accept(choice.for_operand(place, x, adds=adds), options) for x in xs]
 
     def on(wanted: choice.Native | None) -> list[bool]:
         return [p is wanted and x.size != 0 for p, x in zip(places, xs, strict=True)]

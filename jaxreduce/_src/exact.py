@@ -36,6 +36,28 @@ def divide(x: jax.Array, divisor: int | jax.Array) -> jax.Array:
     return _divide_in_float64(x, jnp.asarray(divisor, x.dtype))
 
 
+def sum_in_tree(x: jax.Array) -> jax.Array:
+    """Sums along the last axis, which stays: neighbours first, then neighbouring sums."""
+    while (length := x.shape[-1]) != 1:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, length % 2 if length else 2)])
+        x = lax.slice_in_dim(x, 0, None, 2, -1) + lax.slice_in_dim(x, 1, None, 2, -1)
+    return x
+
+
+def inverse_root_of_mean(total: jax.Array, count: int, eps: float) -> jax.Array:
+    """`1 / sqrt(total / count + eps)`, with each step rounded to float64."""
+    with jax.enable_x64():
+        mean = total.astype(jnp.float64) / lax.optimization_barrier(jnp.float64(count))
+        return (1 / lax.optimization_barrier(jnp.sqrt(mean + eps))).astype(total.dtype)
+
+
+def divide_rows(x: jax.Array, divisors: jax.Array) -> jax.Array:
+    """For float32. The product with a float64 reciprocal rounds as a normal quotient does."""
+    with jax.enable_x64():
+        inverses = lax.optimization_barrier(1 / divisors.astype(jnp.float64))
+        return (x.astype(jnp.float64) * inverses).astype(x.dtype)
+
+
 def reciprocal(x: jax.Array) -> jax.Array:
     """The correctly rounded `1 / x`."""
     return _divide_in_float64(jnp.ones_like(x), x)

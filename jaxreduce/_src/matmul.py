@@ -96,7 +96,7 @@ def matmul_psum_scatter(
             f"{groups.size}. Got the shapes {lhs.shape} and {rhs.shape}."
         )
     pieces = halves.split(lhs, d, groups.size)
-    return matmul_scatter_p.bind(pieces, rhs, groups=groups, options=options, product=product)
+    return matmul_scatter_p.bind(pieces, rhs, groups=groups, options=options, product=product)[0]
 
 
 def _prepare(

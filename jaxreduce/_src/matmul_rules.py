@@ -8,25 +8,23 @@ of the sum of their products. A derivative has two pairs, so that it too is one 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
+from jax.sharding import Mesh
 
-from jaxreduce._src import choice, compat, halves, native, primitives, products
+from jaxreduce._src import choice, halves, native, primitives, products
 from jaxreduce._src.dispatch import Dims
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.options import Options
 from jaxreduce._src.primitives import Arrays
 from jaxreduce._src.products import Product
-
-gather_matmul_p = Primitive("jaxreduce_all_gather_matmul")
-gather_matmul_p.multiple_results = True
-matmul_scatter_p = Primitive("jaxreduce_matmul_psum_scatter")
+from jaxreduce._src.target import Target
 
 
 def _gather_then_multiply(
@@ -38,8 +36,8 @@ def _gather_then_multiply(
 
 def _multiply_then_scatter(
     *pairs: jax.Array, groups: Groups, options: Options, product: Product
-) -> jax.Array:
-    return halves.scatter([product(*_as_one_pair(pairs))], groups, options, "varying")[0]
+) -> Arrays:
+    return halves.scatter([product(*_as_one_pair(pairs))], groups, options, "varying")
 
 
 def _as_one_pair(pairs: Arrays) -> tuple[jax.Array, jax.Array]:
@@ -80,16 +78,16 @@ def _gather_transpose(
             "options": options,
             "product": product.transposed(lhs.aval.dtype),
         }
-        total = matmul_scatter_p.bind(ct, rhs.T.astype(ct.dtype), **params)
+        (total,) = matmul_scatter_p.bind(ct, rhs.T.astype(ct.dtype), **params)
     if not isinstance(ct_gathered, ad.Zero):
         total = ad.add_tangents(total, *halves.scatter([ct_gathered], groups, options, "varying"))
     return [total, None]
 
 
 def _scatter_transpose(
-    ct: Any, *pairs: Any, groups: Groups, options: Options, product: Product
+    cotangents: Sequence[Any], *pairs: Any, groups: Groups, options: Options, product: Product
 ) -> list[Any]:
-    ct = ad.instantiate_zeros(ct)
+    ct = ad.instantiate_zeros(cotangents[0])
     cts: list[Any] = [None] * len(pairs)
     gathered = None
     for i in range(0, len(pairs), 2):
@@ -121,106 +119,70 @@ def _only_adds_rows(axis: Any, dims: Dims, groups: Groups) -> bool:
     return axis.name not in groups.axes and None not in dims[::2] and set(dims[1::2]) == {None}
 
 
-def _vmap(axis: Any, function: Callable[..., Any], xs: Arrays, dims: Dims, **params: Any) -> Any:
-    mapped = jax.vmap(
-        lambda *ys: function(*ys, **params), tuple(dims), axis_name=axis.name, axis_size=axis.size
-    )
-    return mapped(*xs)
-
-
 def _gather_batch(axis: Any, xs: Arrays, dims: Any, **params: Any) -> tuple[Arrays, Dims]:
     if set(dims) == {None} and axis.name not in params["groups"].axes:
         return gather_matmul_p.bind(*xs, **params), [None, None]
     if _only_adds_rows(axis, dims, params["groups"]):
         return gather_matmul_p.bind(jnp.moveaxis(xs[0], dims[0], 0), xs[1], **params), [1, 1]
-    return _vmap(axis, _gather_then_multiply, xs, dims, **params), [0, 0]
+    return primitives.vmap(axis, partial(_gather_then_multiply, **params), xs, dims), [0, 0]
 
 
-def _scatter_batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[jax.Array, Any]:
+def _scatter_batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Dims]:
     if set(dims) == {None} and axis.name not in params["groups"].axes:
-        return matmul_scatter_p.bind(*xs, **params), None
+        return matmul_scatter_p.bind(*xs, **params), [None]
     # With compression each example starts a new block, which rows of a multiple of 32 do anyway.
     blocks_align = not params["options"].compression or xs[1].shape[-1] % 32 == 0
     if _only_adds_rows(axis, dims, params["groups"]) and blocks_align:
         xs = [x if d is None else jnp.moveaxis(x, d, 1) for x, d in zip(xs, dims, strict=True)]
-        return matmul_scatter_p.bind(*xs, **params), 0
-    return _vmap(axis, _multiply_then_scatter, xs, dims, **params), 0
+        return matmul_scatter_p.bind(*xs, **params), [0]
+    return primitives.vmap(axis, partial(_multiply_then_scatter, **params), xs, dims), [0]
 
 
-def _overlapping_place(
-    ctx: Any,
-    lhs: jax.Array,
-    rhs: jax.Array,
+def choose(
+    target: Target,
+    lhs: Any,
+    rhs: Any,
     rows: int,
     groups: Groups,
     options: Options,
     product: Product,
-) -> choice.Native | None:
-    """Where the overlapping kernel runs, if it does. If not, the collective chooses for itself."""
-    place = choice.choose(ctx, groups, options)
+) -> choice.Choice:
+    """Whether the overlapping kernel runs. If not, the collective chooses for itself."""
+    place = choice.for_fusion(target, groups, options)
     if isinstance(place, choice.Fallback):
-        return None
-    devices = ctx.module_context.axis_context.mesh.devices.flat
-    return (
-        None if any(products.why_no_kernel(d, lhs, rhs, product, rows) for d in devices) else place
-    )
+        return place
+    assert isinstance(target.mesh, Mesh)
+    reasons = (products.why_no_kernel(d, lhs, rhs, product, rows) for d in target.mesh.devices.flat)
+    return next((choice.Fallback(reason) for reason in reasons if reason), place)
 
 
-def _gather_lowering(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    def body(lhs: jax.Array, rhs: jax.Array) -> Arrays:
-        if place := _overlapping_place(ctx, lhs, rhs, math.prod(lhs.shape[:-1]), **params):
-            return native.all_gather_matmul(lhs, rhs, place, params["product"])
-        return _gather_then_multiply(lhs, rhs, **params)
-
-    return primitives.lower_untyped(ctx, body, operands)
-
-
-def _scatter_lowering(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    def body(*pairs: jax.Array) -> Arrays:
-        lhs, rhs = _as_one_pair(pairs)
-        if place := _overlapping_place(ctx, lhs, rhs, math.prod(lhs.shape[1:-1]), **params):
-            return [
-                native.matmul_reduce_scatter(lhs, rhs, place, params["options"], params["product"])
-            ]
-        return [_multiply_then_scatter(lhs, rhs, **params)]
-
-    return primitives.lower_untyped(ctx, body, operands)
+def _lower_gather(
+    ctx: mlir.LoweringRuleContext, lhs: jax.Array, rhs: jax.Array, **params: Any
+) -> Arrays:
+    place = choose(Target.of(ctx), lhs, rhs, math.prod(lhs.shape[:-1]), **params)
+    if isinstance(place, choice.Native):
+        return native.all_gather_matmul(lhs, rhs, place, params["product"])
+    return _gather_then_multiply(lhs, rhs, **params)
 
 
-def _define(
-    primitive: Primitive,
-    in_two_steps: Callable[..., Any],
-    jvp: Any,
-    transpose: Any,
-    batch: Any,
-    lowering: Any,
-) -> None:
-    @primitive.def_effectful_abstract_eval
-    def abstract_eval(*avals: Any, **params: Any) -> tuple[Any, set[Any]]:
-        results = jax.make_jaxpr(lambda *xs: in_two_steps(*xs, **params))(*avals).out_avals
-        effects = compat.axis_effects(params["groups"].axes)
-        return results if primitive.multiple_results else results[0], effects
-
-    ad.primitive_jvps[primitive] = jvp
-    ad.primitive_transposes[primitive] = transpose
-    batching.fancy_primitive_batchers[primitive] = batch
-    mlir.register_lowering(primitive, lowering)
-    compat.require_devices_during_lowering(primitive)
+def _lower_scatter(ctx: mlir.LoweringRuleContext, *pairs: jax.Array, **params: Any) -> Arrays:
+    lhs, rhs = _as_one_pair(pairs)
+    place = choose(Target.of(ctx), lhs, rhs, math.prod(lhs.shape[1:-1]), **params)
+    if isinstance(place, choice.Native):
+        return [native.matmul_reduce_scatter(lhs, rhs, place, params["options"], params["product"])]
+    return _multiply_then_scatter(lhs, rhs, **params)
 
 
-_define(
-    gather_matmul_p,
-    _gather_then_multiply,
-    _gather_jvp,
-    _gather_transpose,
-    _gather_batch,
-    _gather_lowering,
+gather_matmul_p = primitives.define_fused(
+    "all_gather_matmul", in_steps=_gather_then_multiply, batch=_gather_batch, lower=_lower_gather
 )
-_define(
-    matmul_scatter_p,
-    _multiply_then_scatter,
-    _scatter_jvp,
-    _scatter_transpose,
-    _scatter_batch,
-    _scatter_lowering,
+matmul_scatter_p = primitives.define_fused(
+    "matmul_psum_scatter",
+    in_steps=_multiply_then_scatter,
+    batch=_scatter_batch,
+    lower=_lower_scatter,
 )
+ad.primitive_jvps[gather_matmul_p] = _gather_jvp
+ad.primitive_jvps[matmul_scatter_p] = _scatter_jvp
+ad.primitive_transposes[gather_matmul_p] = _gather_transpose
+ad.primitive_transposes[matmul_scatter_p] = _scatter_transpose

@@ -1,6 +1,5 @@
 """The calls to the native kernels, as they are traced during lowering."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,13 +8,14 @@ import numpy as np
 
 from jaxreduce._src import codec, packing
 from jaxreduce._src.choice import Native
+from jaxreduce._src.fp8 import Recipe
 from jaxreduce._src.options import Options
+from jaxreduce._src.primitives import Arrays
 from jaxreduce._src.products import Product
-
-Arrays = Sequence[jax.Array]
 
 _VECTOR_BYTES = 16  # the GPU kernels move whole vectors
 _COUNTS = jax.ShapeDtypeStruct((256,), np.uint32)  # scratch memory; see cpp/gpu/progress.h
+_MAXIMA = jax.ShapeDtypeStruct((1024,), np.float32)  # the same; see cpp/gpu/quantize.h
 
 
 def all_reduce(xs: Arrays, place: Native, options: Options, *, mean: bool) -> Arrays:
@@ -37,6 +37,45 @@ def all_gather(xs: Arrays, place: Native) -> Arrays:
 
     gathered = packing.map_packed(gather, [_whole_bytes(x) for x in xs])
     return [y.astype(x.dtype) for x, y in zip(xs, gathered, strict=True)]
+
+
+def all_reduce_norm(
+    x: jax.Array,
+    residual: jax.Array,
+    weight: jax.Array,
+    *,
+    place: Native,
+    options: Options,
+    eps: float,
+    fp8: bool,
+) -> Arrays:
+    """The total, then the norm or its q and scale."""
+    width = x.shape[-1]
+    multiple = codec.BLOCK if options.compression else _VECTOR_BYTES // x.dtype.itemsize
+    rows = [packing.pad(y.reshape(-1, width), multiple) for y in (x, residual)]
+    weight = packing.pad(weight if weight.dtype == x.dtype else weight.astype("float32"), multiple)
+    results = [
+        jax.ShapeDtypeStruct(rows[0].shape, x.dtype),
+        jax.ShapeDtypeStruct(rows[0].shape, jnp.float8_e4m3fn if fp8 else x.dtype),
+        jax.ShapeDtypeStruct((*x.shape[:-1], 1), np.float32),
+    ]
+    *padded, scale = _call("all_reduce_norm", results, place)(
+        *rows, weight, width=np.int32(width), eps=np.float64(eps), **_sum_attributes(options)
+    )
+    total, normed = (y[:, :width].reshape(x.shape) for y in padded)
+    return [total, normed, scale] if fp8 else [total, normed]
+
+
+def quantize_fp8(x: jax.Array, parameter: jax.Array, recipe: Recipe) -> Arrays:
+    per_token = recipe.scaling == "per_token"
+    rows = x.reshape(-1, x.shape[-1] if per_token else x.size)
+    results = [
+        jax.ShapeDtypeStruct(rows.shape, recipe.dtype),
+        jax.ShapeDtypeStruct((*x.shape[:-1], 1) if per_token else (), np.float32),
+        _MAXIMA,
+    ]
+    q, scale, _ = _call("quantize_fp8", results, None)(rows, parameter, scaling=recipe.scaling)
+    return [q.reshape(x.shape), scale]
 
 
 def all_gather_matmul(lhs: jax.Array, rhs: jax.Array, place: Native, product: Product) -> Arrays:
@@ -82,15 +121,16 @@ def _reduce(
 ) -> Arrays:
     def reduce(flat: jax.Array) -> jax.Array:
         flat = _whole_vectors(flat, place)
-        return _call(name, jax.ShapeDtypeStruct(flat.shape[-1:], flat.dtype), place)(
-            flat,
-            algorithm=options.algorithm or "auto",
-            compression=options.compression or "none",
-            mean=mean,
-        )
+        result = jax.ShapeDtypeStruct(flat.shape[-1:], flat.dtype)
+        return _call(name, result, place)(flat, **_sum_attributes(options, mean=mean))
 
     alignment = codec.BLOCK if options.compression else 1
     return packing.map_packed(reduce, xs, rank_dimensions=rank_dimensions, alignment=alignment)
+
+
+def _sum_attributes(options: Options, *, mean: bool = False) -> dict[str, Any]:
+    algorithm, compression = options.algorithm or "auto", options.compression or "none"
+    return {"algorithm": algorithm, "compression": compression, "mean": mean}
 
 
 def _whole_vectors(x: jax.Array, place: Native) -> jax.Array:

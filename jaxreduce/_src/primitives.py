@@ -1,15 +1,16 @@
 """What our primitives have in common.
 
-Each is linear and takes all the leaves of a pytree, so that lowering can pack them. The value of
-result i depends on operand i alone, and these rules keep it so under JAX's transformations.
+A collective is linear and takes all the leaves of a pytree, so that lowering can pack them. The
+value of result i depends on operand i alone, and `define` keeps it so under JAX's transformations.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
 from jaxreduce._src import compat
@@ -79,19 +80,54 @@ def define(
         smaller = eqn.replace(invars=kept(eqn.invars), outvars=kept(eqn.outvars))
         return used, smaller if any(used) else None
 
-    def lowering(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        return lower_untyped(ctx, lambda *xs: lower(ctx, xs, **params), operands)
-
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transpose_rule
-    batching.fancy_primitive_batchers[primitive] = batch
     pe.custom_partial_eval_rules[primitive] = partial_eval
     if separable:
         pe.dce_rules[primitive] = drop_unused
-    mlir.register_lowering(primitive, lowering)
     compat.accept_unreduced_operands(primitive)
-    compat.require_devices_during_lowering(primitive)
+    _register(primitive, batch, lambda ctx, *xs, **params: lower(ctx, xs, **params))
     return primitive
+
+
+def define_fused(
+    name: str,
+    *,
+    in_steps: Callable[..., Arrays],
+    batch: Callable[..., tuple[Arrays, Sequence[int | None]]],
+    lower: Callable[..., Arrays],
+) -> Any:
+    """A primitive for a kernel that does the work of several JAX operations at once.
+
+    `in_steps` is those operations, which decide the results' types. The rest is as in `define`.
+    """
+    primitive = Primitive(f"jaxreduce_{name}")
+    primitive.multiple_results = True
+
+    @primitive.def_effectful_abstract_eval
+    def abstract_eval(*avals: Any, **params: Any) -> tuple[list[Any], set[Any]]:
+        results = jax.make_jaxpr(lambda *xs: in_steps(*xs, **params))(*avals).out_avals
+        return results, compat.axis_effects(params["groups"].axes if "groups" in params else ())
+
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    _register(primitive, batch, lower)
+    return primitive
+
+
+def _register(
+    primitive: Primitive, batch: Callable[..., Any], lower: Callable[..., Arrays]
+) -> None:
+    def lowering(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        return lower_untyped(ctx, lambda *xs: lower(ctx, *xs, **params), operands)
+
+    batching.fancy_primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, lowering)
+    compat.require_devices_during_lowering(primitive)
+
+
+def vmap(axis: Any, function: Callable[..., Any], xs: Arrays, dims: Sequence[int | None]) -> Any:
+    """For a batching rule that leaves the work to `function`. The results are batched in front."""
+    return jax.vmap(function, tuple(dims), axis_name=axis.name, axis_size=axis.size)(*xs)
 
 
 def lower_untyped(
@@ -104,11 +140,13 @@ def lower_untyped(
 
     def traced(*xs: jax.Array) -> Arrays:
         # JAX reshapes freely along Explicit axes only while they are Auto.
-        explicit = jax.sharding.get_abstract_mesh().explicit_axes
-        if not explicit:
+        meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in xs)]
+        mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+        if not mesh.explicit_axes:
             return body(*xs)
         specs = [aval.sharding.spec for aval in ctx.avals_out]
-        return jax.sharding.auto_axes(body, axes=explicit, out_sharding=specs)(*xs)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(body, axes=mesh.explicit_axes, out_sharding=specs)(*xs)
 
     untyped = ctx.replace(
         avals_in=[aval.update(manual_axis_type=_UNTYPED) for aval in ctx.avals_in]

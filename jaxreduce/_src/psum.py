@@ -46,7 +46,7 @@ def psum(
         algorithm=algorithm,
         implementation=implementation,
     )
-    return _reduce(x, Groups.over("psum", axis_name, axis_index_groups), options, mean=False)
+    return reduce(x, Groups.over("psum", axis_name, axis_index_groups), options, mean=False)
 
 
 def pmean(
@@ -69,7 +69,7 @@ def pmean(
         algorithm=algorithm,
         implementation=implementation,
     )
-    return _reduce(x, Groups.over("pmean", axis_name, axis_index_groups), options, mean=True)
+    return reduce(x, Groups.over("pmean", axis_name, axis_index_groups), options, mean=True)
 
 
 def pvary(
@@ -134,7 +134,7 @@ def vary(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
     return xs
 
 
-def _reduce(x: Any, groups: Groups, options: Options, *, mean: bool) -> Any:
+def reduce(x: Any, groups: Groups, options: Options, *, mean: bool) -> Any:
     if not groups.axes:
         return x
 

@@ -1,7 +1,5 @@
 """The collectives in plain JAX, for whatever the native kernels don't cover."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +9,7 @@ from jax.typing import ArrayLike
 from jaxreduce._src import codec, exact, packing
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.options import Options
-
-Arrays = Sequence[jax.Array]
+from jaxreduce._src.primitives import Arrays
 
 _ONE_SHOT_BYTES = 1 << 20  # of all ranks' inputs together, which one-shot holds at once
 

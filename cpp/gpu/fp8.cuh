@@ -1,0 +1,60 @@
+// FP8 quantization of one vector at a time.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "core/fp8.h"
+#include "gpu/vector.cuh"
+
+namespace jaxreduce::gpu {
+
+template <class Format>
+struct alignas(kValuesPerVector<Format>) Codes {
+  uint32_t words[kValuesPerVector<Format> / 4];
+};
+
+// The largest of `amax` and the vector's magnitudes. Skips NaN.
+template <class Format>
+__device__ float Amax(Vector vector, float amax = 0) {
+  float values[kValuesPerVector<Format>];
+  Widen<Format>(vector, values);
+  JR_UNROLL for (float value : values) amax = fmaxf(amax, fabsf(value));
+  return amax;
+}
+
+// The codes of scale(value). From sm_89 on, one instruction clips and rounds a pair.
+template <class Format, class Scale>
+__device__ Codes<Format> ToCodes(Fp8 type, Vector vector, Scale scale) {
+  constexpr int kValues = kValuesPerVector<Format>;
+  float values[kValues];
+  Widen<Format>(vector, values);
+  JR_UNROLL for (float& value : values) value = scale(value) * (type == Fp8::kE4M3Fn ? 1.0f : 2.0f);
+  Codes<Format> codes = {};
+  JR_UNROLL for (int i = 0; i < kValues; i += 2) {
+    const uint32_t pair =
+        __nv_cvt_float2_to_fp8x2({values[i], values[i + 1]}, __NV_SATFINITE, __NV_E4M3);
+    codes.words[i / 4] |= pair << i % 4 * 8;
+  }
+  if (type == Fp8::kE4M3Fnuz) [[unlikely]] {
+    JR_UNROLL for (uint32_t& word : codes.words) {
+      word = ToFnuz(word & 0xff) | ToFnuz(word >> 8 & 0xff) << 8 | ToFnuz(word >> 16 & 0xff) << 16 |
+             ToFnuz(word >> 24) << 24;
+    }
+  }
+  return codes;
+}
+
+// Combines the lanes' values in a binary tree, neighbours first. Every lane gets the result.
+template <class Combine>
+__device__ float AcrossWarp(float value, Combine combine) {
+  JR_UNROLL for (int distance = 1; distance < kWarp; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(~0u, value, distance));
+  }
+  return value;
+}
+
+struct Larger {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,41 @@
+"""What a program is lowered for."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Mesh
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    platforms: tuple[str, ...]
+    device_count: int
+    has_devices: bool = True  # False if a program for several devices doesn't know which
+    mesh: Mesh | AbstractMesh | None = None  # of the enclosing shard_map
+    manual_axes: frozenset[Hashable] = frozenset()
+
+    @classmethod
+    def of(cls, ctx: mlir.LoweringRuleContext) -> "Target":
+        platforms = tuple(ctx.platforms or ctx.module_context.platforms)
+        context: Any = ctx.module_context.axis_context
+        if hasattr(context, "mesh"):
+            return cls(platforms, 1).within(context.mesh, context.manual_axes)
+        return cls(platforms, context.num_devices, context.device_assignment is not None)
+
+    def within(self, mesh: Mesh | AbstractMesh, manual_axes: frozenset[Hashable]) -> "Target":
+        """Inside a `shard_map`."""
+        manual_axes = self.manual_axes | frozenset(manual_axes)
+        return Target(self.platforms, mesh.size, isinstance(mesh, Mesh), mesh, manual_axes)
+
+    @property
+    def automatic_axes(self) -> list[Hashable]:
+        """Those along which the `shard_map` leaves the sharding to JAX or XLA."""
+        shape = self.mesh.shape if self.mesh else {}
+        return [axis for axis, size in shape.items() if size > 1 and axis not in self.manual_axes]
+
+    @property
+    def partitions(self) -> bool:
+        """Whether an operand may be spread over several devices."""
+        return bool(self.automatic_axes) if self.mesh else self.device_count > 1
