@@ -13,7 +13,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int64_t kMaxBytes = 8 << 20;
+// The emulator gets smaller and fewer calls, and more time for a rank to arrive.
+constexpr int64_t kMaxBytes = kEmulated ? 512 << 10 : 8 << 20;
+constexpr auto kShortTimeout = kEmulated ? 500ms : 100ms;
 
 // A call for each kernel, when there are four ranks.
 const Collective kEveryKernel[] = {
@@ -21,10 +23,10 @@ const Collective kEveryKernel[] = {
     {Dtype::kFloat32, 8192, Algorithm::kTwoShot},
     {Dtype::kFloat16, kMaxBytes / 2, Algorithm::kOneShot},
     {Dtype::kFloat32, kMaxBytes / 4, Algorithm::kTwoShot},
-    {Dtype::kBFloat16, 1 << 20, Algorithm::kAuto, Compression::kQ6},
+    {Dtype::kBFloat16, kMaxBytes / 8, Algorithm::kAuto, Compression::kQ6},
     {.dtype = Dtype::kFloat32, .count = 8192, .operation = Operation::kReduceScatter},
-    {.dtype = Dtype::kFloat32, .count = 1 << 20, .operation = Operation::kReduceScatter},
-    {.dtype = Dtype::kFloat16, .count = 1 << 20, .operation = Operation::kAllGather}};
+    {.dtype = Dtype::kFloat32, .count = kMaxBytes / 8, .operation = Operation::kReduceScatter},
+    {.dtype = Dtype::kFloat16, .count = kMaxBytes / 8, .operation = Operation::kAllGather}};
 
 // How many values a rank gets back.
 uint64_t Results(const Collective& c) {
@@ -87,20 +89,20 @@ void RandomCalls(Rig& rig, int calls) {
 void RandomDelays() {
   for (int ranks = 2; ranks <= kMaxRanks; ++ranks) {
     Rig rig(ranks, kMaxBytes);
-    RandomCalls(rig, 1500);
+    RandomCalls(rig, kEmulated ? 100 : 1500);
   }
 }
 
 void EpochsWrap() {
   for (uint32_t first_epoch : {(1u << 31) - 20, 0u - 20}) {
     Rig rig(4, kMaxBytes, {.first_epoch = first_epoch});
-    RandomCalls(rig, 200);
+    RandomCalls(rig, kEmulated ? 60 : 200);
   }
 }
 
 void SlowLink() {
   Rig rig(3, kMaxBytes, {.placement = Placement::kPinnedHost});
-  RandomCalls(rig, 200);
+  RandomCalls(rig, kEmulated ? 60 : 200);
 }
 
 void SmallWorkspaces() {
@@ -125,7 +127,7 @@ void FirstCallWithALateRank() {
 void PeerNeverCalls() {
   for (const Collective& collective : kEveryKernel) {
     Rig rig(4, kMaxBytes);
-    rig.timeout = 100ms;
+    rig.timeout = kShortTimeout;
     for (int rank : {0, 1, 3}) CheckedCall(rig, rank, collective, 1);
     Expect(rig.TakeTally().nans == 3 * Results(collective), "only NaN after the timeout");
     ExpectFailure(rig, "rank 2 (device 2) did not arrive");

@@ -12,6 +12,12 @@
 
 namespace jaxreduce::gpu {
 
+#ifdef JAXREDUCE_EMULATED
+inline constexpr bool kEmulated = true;
+#else
+inline constexpr bool kEmulated = false;
+#endif
+
 // Call first in main. Ranks that share a hardware queue, or wait behind the loading of a kernel,
 // would wait for each other for ever.
 inline void ConfigureDriver() {
@@ -152,7 +158,7 @@ class Rig {
     return tally;
   }
 
-  std::chrono::nanoseconds timeout = std::chrono::seconds(5);
+  std::chrono::nanoseconds timeout = std::chrono::seconds(kEmulated ? 60 : 5);
 
  private:
   static Devices Ordinals(int ranks) {

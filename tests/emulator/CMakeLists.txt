@@ -1,0 +1,61 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxreduce_emulator LANGUAGES CXX)
+
+set(SANITIZE "" CACHE STRING "For -fsanitize: address,undefined or thread")
+
+cmake_path(SET ROOT NORMALIZE "${PROJECT_SOURCE_DIR}/../..")
+set(TRANSLATED "${PROJECT_BINARY_DIR}/translated")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-O1 -g1 -Wall -Wno-unknown-pragmas -ffp-contract=off -fno-trapping-math
+  -fno-strict-aliasing -fno-sanitize-recover=all -fno-semantic-interposition)
+if(SANITIZE)
+  add_compile_options(-fsanitize=${SANITIZE})
+  add_link_options(-fsanitize=${SANITIZE})
+endif()
+# The thread sanitizer keeps one call stack for a thread, which fibers would scramble.
+set(ON_FIBERS "")
+if(SANITIZE STREQUAL "thread")
+  set(ON_FIBERS --param=tsan-instrument-func-entry-exit=0 -Wno-tsan)
+endif()
+find_package(Threads REQUIRED)
+
+# It has the driver's name, so that cpp/comm/cards.cu finds it already loaded.
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.cc)
+add_library(cuda SHARED ${sources})
+set_target_properties(cuda PROPERTIES SOVERSION 1)
+target_include_directories(cuda PUBLIC include "${TRANSLATED}/cpp" "${ROOT}cpp")
+target_compile_options(cuda PRIVATE -O2 -ftls-model=initial-exec ${ON_FIBERS})
+target_link_libraries(cuda PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(cuda INTERFACE -fsanitize=alignment)
+
+# Every CUDA source has a copy in plain C++ under TRANSLATED.
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${ROOT}" "${ROOT}cpp/*/*.cu" "${ROOT}cpp/*/*.cuh"
+  "${ROOT}tests/*/*.cu" "${ROOT}tests/*/*.cuh")
+foreach(source IN LISTS sources)
+  set(copy "${TRANSLATED}/${source}")
+  cmake_path(GET copy PARENT_PATH folder)
+  file(MAKE_DIRECTORY "${folder}")
+  add_custom_command(OUTPUT "${copy}" DEPENDS "${ROOT}${source}" translate.sed VERBATIM
+    COMMAND sed -Ez -f "${PROJECT_SOURCE_DIR}/translate.sed" "${ROOT}${source}" > "${copy}")
+  list(APPEND copies "${copy}")
+endforeach()
+add_custom_target(translate DEPENDS ${copies})
+add_dependencies(cuda translate)
+list(FILTER copies INCLUDE REGEX "\\.cu$")
+set(like_nvcc -include emulator/nvcc.h -fsanitize=alignment ${ON_FIBERS})
+set_source_files_properties(${copies} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${like_nvcc}")
+
+file(GLOB sources CONFIGURE_DEPENDS "${ROOT}cpp/*/*.cc")
+list(FILTER copies INCLUDE REGEX "/translated/cpp/")
+add_library(product STATIC ${copies} ${sources} no_sm90.cc)
+target_link_libraries(product PUBLIC cuda)
+
+function(add_program name)
+  add_executable(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE "${ROOT}tests/native")
+  target_link_libraries(${name} PRIVATE product)
+endfunction()
+add_program(protocols "${TRANSLATED}/tests/native/protocols.cu")

@@ -1,0 +1,12 @@
+// Stands in for CUDA's bfloat16, with the conversions of the CPU back end.
+#pragma once
+
+#include "core/format.h"
+
+struct alignas(4) __nv_bfloat162 {
+  uint16_t x, y;
+};
+
+inline __nv_bfloat162 __floats2bfloat162_rn(float x, float y) {
+  return {jaxreduce::BFloat16::Round(x), jaxreduce::BFloat16::Round(y)};
+}

@@ -1,0 +1,70 @@
+// What nvcc gives a .cu file without being asked. The build includes this first.
+#pragma once
+
+#include <math.h>
+
+#include <atomic>
+#include <bit>
+#include <concepts>
+#include <type_traits>
+
+#include "cuda_bf16.h"
+#include "cuda_fp16.h"
+#include "cuda_runtime.h"
+#include "emulator/block.h"
+
+inline int __syncthreads_count(int vote) {
+  return emulator::Barrier(0, emulator::Volume(blockDim), vote);
+}
+inline int __syncthreads_and(int vote) { return __syncthreads_count(!vote) == 0; }
+inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }
+inline void __syncthreads() { __syncthreads_count(true); }
+inline void __syncwarp(unsigned mask = ~0u) { emulator::SyncWarp(mask); }
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int lane_bits) {
+  return std::bit_cast<T>(emulator::ShuffleXor(mask, std::bit_cast<uint32_t>(value), lane_bits));
+}
+
+inline void __nanosleep(unsigned) { emulator::Yield(); }
+inline void __threadfence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+[[noreturn]] inline void __trap() { emulator::Trap(); }
+
+template <class T>
+T atomicAdd(T* address, std::type_identity_t<T> value) {
+  return std::atomic_ref(*address).fetch_add(value, std::memory_order_relaxed);
+}
+
+// Hints to the caches mean nothing here.
+auto __ldg(const auto* address) { return *address; }
+auto __ldcg(const auto* address) { return *address; }
+auto __ldcs(const auto* address) { return *address; }
+void __stcg(auto* address, auto value) { *address = value; }
+void __stcs(auto* address, auto value) { *address = value; }
+
+auto min(std::integral auto a, std::integral auto b) { return a < b ? a : b; }
+auto max(std::integral auto a, std::integral auto b) { return a < b ? b : a; }
+
+// The build forbids contraction, so each of these rounds once.
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fsqrt_rn(float a) { return sqrtf(a); }
+inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
+
+namespace emulator {
+
+// translate.sed turns a launch with chevrons into `kernel * Chevrons(grid, block)(arguments)`.
+inline auto Chevrons(dim3 grid, dim3 block, size_t shared_bytes = 0, cudaStream_t stream = {}) {
+  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream, nullptr, 0};
+  return [=](auto... arguments) {
+    return [=](auto kernel) { cudaLaunchKernelEx(&config, kernel, arguments...); };
+  };
+}
+
+template <class... Parameters>
+void operator*(void (*kernel)(Parameters...), auto launch) {
+  launch(kernel);
+}
+
+}  // namespace emulator

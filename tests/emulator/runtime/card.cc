@@ -1,0 +1,114 @@
+#include "card.h"
+
+#include <cstdio>
+#include <thread>
+
+#include "errors.h"
+#include "settings.h"
+
+namespace emulator {
+namespace {
+
+thread_local int current = 0;
+
+cudaError_t Validate(int card) {
+  return Report(0 <= card && card < kCards ? cudaSuccess : cudaErrorInvalidDevice);
+}
+
+}  // namespace
+
+Card& Card::Current() {
+  static Card* const cards = new Card[kCards];  // never destroyed: their SMs run until the exit
+  return cards[current];
+}
+
+void Card::Run(const Kernel& kernel) {
+  std::call_once(started_, [&] {
+    for (int sm = 0; sm < kSms; ++sm) std::thread(&Card::Serve, this, sm + 1).detach();
+  });
+  Backlog unfinished;
+  unfinished.Add(Volume(kernel.grid));
+  for (unsigned i = 0; i < Volume(kernel.grid); ++i) blocks_.Push({&kernel, i, &unfinished});
+  unfinished.Drain();
+}
+
+void Card::Serve(unsigned seed) {
+  for (Sm sm(seed);;) {
+    const Block block = blocks_.Pop();
+    if (!trapped) sm.RunBlock(*block.kernel, block.number);
+    block.unfinished->Add(-1);
+  }
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+// The driver's two functions that cpp/comm/cards.cu looks up.
+extern "C" int cuDeviceGetCount(int* count) {
+  *count = kCards * kDevicesPerCard;
+  return 0;
+}
+
+extern "C" int cuDeviceGet(int* card, int ordinal) {
+  *card = ordinal / kDevicesPerCard;
+  return Validate(*card);
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = kCards;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* card) {
+  *card = current;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int card) {
+  if (const cudaError_t error = Validate(card)) return error;
+  current = card;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int card) {
+  if (attribute == cudaDevAttrMultiProcessorCount) *value = kSms;
+  if (attribute == cudaDevAttrComputeCapabilityMajor) *value = 8;
+  if (attribute == cudaDevAttrComputeCapabilityMinor) *value = 0;
+  return Validate(card);
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int card) {
+  std::snprintf(id, length, "0000:%02X:00.0", kFirstCard + card);
+  return Validate(card);
+}
+
+cudaError_t cudaDeviceGetByPCIBusId(int* card, const char* id) {
+  unsigned bus;
+  if (std::sscanf(id, "%*x:%x:", &bus) != 1) return Report(cudaErrorInvalidValue);
+  if (const cudaError_t error = Validate(bus - kFirstCard)) return error;
+  *card = bus - kFirstCard;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceCanAccessPeer(int* possible, int from, int to) {
+  *possible = from != to;
+  return Validate(from) ? cudaErrorInvalidDevice : Validate(to);
+}
+
+cudaError_t cudaDeviceEnablePeerAccess(int to, unsigned) {
+  if (to == current || Validate(to)) return Report(cudaErrorInvalidDevice);
+  const uint64_t bit = uint64_t{1} << to;
+  const bool again = Card::Current().peers.fetch_or(bit) & bit;
+  return Report(again ? cudaErrorPeerAccessAlreadyEnabled : cudaSuccess);
+}
+
+// Every link is NVLink.
+cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr, int from, int to) {
+  return cudaDeviceCanAccessPeer(value, from, to);
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  Card::Current().backlog.Drain();
+  return Report(KernelStatus());
+}

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "queue.h"
+#include "sm.h"
+
+namespace emulator {
+
+class Card {
+ public:
+  // The one that cudaSetDevice chose for this thread.
+  static Card& Current();
+
+  // Returns when the kernel is done. Its blocks wait their turn for an SM, and then keep it.
+  void Run(const Kernel& kernel);
+
+  Backlog backlog;  // of all its streams
+  std::atomic<size_t> allocated_bytes = 0;
+  std::atomic<uint64_t> peers = 0;  // a bit for each card that it has access to
+
+ private:
+  struct Block {
+    const Kernel* kernel;
+    unsigned number;
+    Backlog* unfinished;
+  };
+
+  void Serve(unsigned seed);
+
+  std::once_flag started_;
+  Queue<Block> blocks_;
+};
+
+}  // namespace emulator

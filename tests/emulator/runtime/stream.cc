@@ -1,0 +1,94 @@
+// A stream is a thread that does one piece of work after the other.
+#include <cstring>
+#include <map>
+#include <thread>
+
+#include "card.h"
+#include "errors.h"
+
+using namespace emulator;
+
+struct CUstream_st {
+ public:
+  ~CUstream_st() {
+    queue_.Push(nullptr);
+    thread_.join();
+  }
+
+  Card& card() const { return card_; }
+
+  cudaError_t Enqueue(std::function<void()> work) {
+    backlog_.Add(1);
+    card_.backlog.Add(1);
+    queue_.Push(std::move(work));
+    return Report(KernelStatus());
+  }
+
+  cudaError_t Synchronize() {
+    backlog_.Drain();
+    return Report(KernelStatus());
+  }
+
+ private:
+  void Serve() {
+    while (const std::function<void()> work = queue_.Pop()) {
+      work();
+      card_.backlog.Add(-1);
+      backlog_.Add(-1);
+    }
+  }
+
+  Card& card_ = Card::Current();
+  Queue<std::function<void()>> queue_;
+  Backlog backlog_;
+  std::thread thread_{&CUstream_st::Serve, this};
+};
+
+static CUstream_st& Resolve(cudaStream_t stream) {
+  thread_local std::map<Card*, CUstream_st> own;
+  return stream == cudaStreamPerThread ? own[&Card::Current()] : *stream;
+}
+
+cudaError_t emulator::Launch(const cudaLaunchConfig_t& config, std::function<void()> thread) {
+  const unsigned threads = Volume(config.blockDim);
+  if (threads == 0 || threads > kMaxThreads) Abort("a block can't have ", threads, " threads");
+  if (Volume(config.gridDim) == 0) Abort("a grid can't be empty");
+  if (config.dynamicSmemBytes != 0) Abort("dynamic shared memory is not emulated");
+  if (config.numAttrs != 0) Abort("clusters and dependent launches need sm_90");
+  CUstream_st& stream = Resolve(config.stream);
+  Card* const card = &stream.card();
+  if (card != &Card::Current()) Abort("a kernel was launched on a stream of another card");
+  const Kernel kernel{config.gridDim, config.blockDim, std::move(thread)};
+  return stream.Enqueue([=] { card->Run(kernel); });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  *stream = new CUstream_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return Resolve(stream).Synchronize(); }
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
+  return Resolve(stream).Enqueue([=] { std::memset(memory, value, bytes); });
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
+                            cudaStream_t stream) {
+  return Resolve(stream).Enqueue([=] { std::memcpy(to, from, bytes); });
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
+  cudaMemcpyAsync(to, from, bytes, kind, cudaStreamPerThread);
+  return cudaStreamSynchronize(cudaStreamPerThread);
+}
