@@ -9,6 +9,11 @@ os.environ.setdefault("JAXREDUCE_TIMEOUT", "60")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start other processes
 jax.config.update("jax_num_cpu_devices", 12)
 
+if build := os.environ.get("JAXREDUCE_EMULATOR"):
+    import emulator
+
+    emulator.install(build)
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail unless the devices are GPUs")

@@ -27,7 +27,7 @@ file(GLOB sources CONFIGURE_DEPENDS runtime/*.cc)
 add_library(cuda SHARED ${sources})
 set_target_properties(cuda PROPERTIES SOVERSION 1)
 target_include_directories(cuda PUBLIC include "${TRANSLATED}/cpp" "${ROOT}cpp")
-target_compile_options(cuda PRIVATE -O2 -ftls-model=initial-exec ${ON_FIBERS})
+target_compile_options(cuda PRIVATE -O2 ${ON_FIBERS})
 target_link_libraries(cuda PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(cuda INTERFACE -fsanitize=alignment)
 
@@ -59,3 +59,25 @@ function(add_program name)
   target_link_libraries(${name} PRIVATE product)
 endfunction()
 add_program(protocols "${TRANSLATED}/tests/native/protocols.cu")
+
+if(SANITIZE)
+  return()  # Python would have to be built with the same sanitizer
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+function(find_python_package variable name)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
+find_python_package(JAXLIB_DIR jaxlib)
+find_python_package(NANOBIND_DIR nanobind)
+find_package(nanobind CONFIG REQUIRED HINTS "${NANOBIND_DIR}/cmake")
+
+file(GLOB sources CONFIGURE_DEPENDS "${ROOT}ffi/cuda_*.cc")
+nanobind_add_module(_cuda NOMINSIZE NOSTRIP NB_DOMAIN jaxreduce_emulator ${sources})
+target_include_directories(_cuda SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+target_compile_options(_cuda PRIVATE -O0)
+target_link_libraries(_cuda PRIVATE product)

@@ -1,0 +1,51 @@
+"""Gives a program's native calls the one order that a GPU's stream would.
+
+On CPUs, XLA runs independent calls at once, and in another order on each device. A gate takes any
+operands, so each one is made to depend on the results of the call before it.
+"""
+
+from jax.extend.mlir import ir, passmanager
+
+
+def one_call_at_a_time(module):
+    if "jaxreduce_gate" not in module.operation.get_asm(large_elements_limit=0):
+        return module
+    with module.context:
+        copy = ir.Module.parse(module.operation.get_asm(enable_debug_info=True))
+        passmanager.PassManager.parse("builtin.module(inline{default-pipeline=})").run(
+            copy.operation
+        )
+        _chain(copy.operation, [])
+    return copy
+
+
+def _chain(parent, earlier):
+    """Puts the calls in `parent` after the values `earlier`. Returns whether there are any."""
+    found = False
+    for block in (block for region in parent.regions for block in region):
+        # The body of a shard_map can't refer to what is outside.
+        latest = [] if parent.name == "sdy.manual_computation" else earlier
+        for op in [view.operation for view in block]:
+            if _target(op) == "jaxreduce_gate":
+                _add_operands(op, latest)
+            elif _target(op).startswith("jaxreduce_") or _chain(op, latest):
+                latest, found = list(op.results), True
+    return found
+
+
+def _target(op):
+    return op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
+
+
+def _add_operands(gate, values):
+    names = ["api_version", "backend_config", "call_target_name", "mhlo.backend_config"]
+    replacement = ir.Operation.create(
+        gate.name,
+        results=[gate.result.type],
+        operands=[*gate.operands, *values],
+        attributes={name: gate.attributes[name] for name in names if name in gate.attributes},
+        loc=gate.location,
+        ip=ir.InsertionPoint(gate),
+    )
+    gate.result.replace_all_uses_with(replacement.result)
+    gate.erase()
