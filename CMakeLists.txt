@@ -33,7 +33,7 @@ function(add_extension name library)
   install(TARGETS ${name} LIBRARY DESTINATION jaxreduce/_src)
 endfunction()
 
-add_library(common STATIC cpp/comm/failure.cc cpp/comm/settings.cc)
+add_library(common STATIC cpp/comm/devices.cc cpp/comm/failure.cc cpp/comm/settings.cc)
 target_include_directories(common PUBLIC cpp)
 target_link_libraries(common PUBLIC Threads::Threads)
 
@@ -68,7 +68,7 @@ target_link_libraries(sm90 PUBLIC common CUDA::cudart_static)
 
 function(add_gpu_library name)
   set(sources
-    comm/cards.cu comm/group.cc comm/meeting.cc
+    comm/cards.cu comm/group.cc comm/meeting.cc comm/registry.cc
     gpu/async_input.cu gpu/barrier.cu gpu/compressed.cu gpu/launch.cc gpu/matmul.cc
     gpu/norm.cu gpu/one_shot.cu gpu/plan.cc gpu/quantize.cu gpu/two_shot.cu)
   list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/cpp/")
@@ -76,7 +76,7 @@ function(add_gpu_library name)
   target_link_libraries(${name} PUBLIC sm90)
 endfunction()
 add_gpu_library(gpu)
-add_extension(_cuda gpu ffi/cuda_matmul.cc ffi/cuda_module.cc)
+add_extension(_cuda gpu ffi/cuda_groups.cc ffi/cuda_matmul.cc ffi/cuda_module.cc)
 # Our copy of the CUDA runtime stays out of the way of XLA's.
 target_link_options(_cuda PRIVATE -Wl,--exclude-libs,ALL)
 

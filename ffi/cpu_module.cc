@@ -129,6 +129,7 @@ NB_MODULE(_cpu, module) {
                    {"jaxreduce_copy_when_raised", kCopyWhenRaised},
                    {"jaxreduce_barrier", kBarrier}});
   module.def("check", CheckGroups);
+  module.def("forget_failures", ForgetFailures);
 }
 
 }  // namespace jaxreduce::cpu

@@ -69,7 +69,7 @@ ffi::Error AsyncInputMatmul(GpuSite* site, ffi::RunId, int32_t device, ffi::Dict
                             cudaStream_t stream, Buffer a, Buffer b, Words signals, Result d) {
   return Guard([&] {
     ThrowIfChunkWasLate();
-    const int card = CardOf(device);
+    const int card = CardOfOrdinal(device);
     RequireKernels(card);
     const Product product = DecodeProduct(attributes, a, b, *d);
     const int chunk_rows = product.m / signals.element_count();

@@ -1,9 +1,7 @@
 // jaxreduce._src._cuda: the XLA handlers for NVIDIA GPUs.
-#include <nanobind/stl/string.h>
-
-#include <string>
 #include <vector>
 
+#include "cuda_groups.h"
 #include "cuda_matmul.h"
 #include "cuda_site.h"
 #include "export.h"
@@ -23,9 +21,9 @@ ffi::Error Gate(GpuSite* site, ffi::RunId run, int32_t device, ffi::Dictionary, 
     const auto [index, rank] = site->Find(device);
     Group& group = *site->opened[index];
     group.ThrowIfFailed();
-    if (group.EnterRun(rank, run.run_id)) {
+    if (const auto number = group.EnterRun(rank, run.run_id)) {
       Meet({run.run_id, site->serial, 0}, group, rank, site->NeighboursOf(device), site->timeout);
-      LaunchBeginRun(group.EndpointOf(rank, site->serial, site->timeout), run.run_id, stream);
+      LaunchBeginRun(site->EndpointOf(group, rank), *number, stream);
     }
   });
 }
@@ -70,17 +68,6 @@ ffi::Error Barrier(GpuSite* site, ffi::RunId run, int32_t device, ffi::Dictionar
              [&](const Group&, const Endpoint& endpoint) { LaunchBarrier(endpoint, stream); });
 }
 
-std::string DescribeConnection(int from, int to) {
-  switch (Connect(CardOf(from), CardOf(to))) {
-    case Connection::kSameCard:
-      return "same card";
-    case Connection::kNvLink:
-      return "nvlink";
-    default:
-      return "pcie";
-  }
-}
-
 auto BindCollective() { return WithBuffers<2, 1>(BindStream()); }
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<GpuSite>, ffi::Ffi::BindInstantiate().Attrs());
@@ -108,10 +95,10 @@ NB_MODULE(_cuda, module) {
                                  {"jaxreduce_barrier", kBarrier}});
   Export<GpuSite>(module, kInstantiate, targets);
   module.def("check", [] {
-    Group::CheckAll();
+    CheckGroups();
     ThrowIfChunkWasLate();
   });
-  module.def("connect", DescribeConnection, nb::call_guard<nb::gil_scoped_release>());
+  ExportGroups(module);
 }
 
 }  // namespace jaxreduce::gpu

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <vector>
 
 #include "comm/meeting.h"
+#include "comm/registry.h"
 #include "decode.h"
 #include "gpu/launch.h"
 #include "gpu/matmul.h"
@@ -13,29 +15,38 @@ namespace jaxreduce::gpu {
 
 // Allocates and loads all that its calls need, so that running them never has to.
 struct GpuSite : Site {
-  GpuSite(ffi::Span<const int32_t> devices, ffi::Span<const int32_t> group_sizes)
-      : Site(devices, group_sizes) {
+  GpuSite(ffi::Span<const int32_t> devices, ffi::Span<const int32_t> group_sizes,
+          uint32_t fingerprint)
+      : Site(devices, group_sizes, fingerprint) {
     for (const Devices& members : groups) {
-      opened.push_back(&Group::Of(members));
+      opened.push_back(OpenGroup(members));
       LoadKernels(*opened.back());
     }
-    for (int device : devices) {
-      PrepareMatmuls(CardOf(device));
-      for (int other : devices) {
-        if (other != device && CardOf(other) == CardOf(device)) neighbours[device].push_back(other);
+    for (const auto& [ordinal, place] : places) {
+      PrepareMatmuls(CardOfOrdinal(ordinal));
+      for (const auto& [other, theirs] : places) {
+        if (other != ordinal && CardOfOrdinal(other) == CardOfOrdinal(ordinal)) {
+          neighbours[ordinal].push_back(groups[theirs.group][theirs.rank]);
+          crowded.insert(place.group);
+        }
       }
     }
   }
 
-  Devices NeighboursOf(int device) const {
-    const auto it = neighbours.find(device);
+  Endpoint EndpointOf(const Group& group, int rank) const {
+    return group.EndpointOf(rank, group.shared() ? fingerprint : serial, timeout);
+  }
+
+  Devices NeighboursOf(int ordinal) const {
+    const auto it = neighbours.find(ordinal);
     return it == neighbours.end() ? Devices{} : it->second;
   }
 
   static inline ffi::TypeId id = {};
 
-  std::vector<Group*> opened;
+  std::vector<std::shared_ptr<Group>> opened;
   std::map<int, Devices> neighbours;
+  std::set<int> crowded;  // the groups in which any rank has a neighbour
 };
 
 // Calls launch(group, endpoint). Ranks that share a card also share its lazily loaded libraries,
@@ -50,10 +61,10 @@ ffi::Error Run(const GpuSite& site, ffi::RunId run, int device, cudaStream_t str
     cudaStreamCaptureStatus capture;
     Check(cudaStreamIsCapturing(stream, &capture), "can't query XLA's stream");
     const Devices neighbours = site.NeighboursOf(device);
-    const bool together = capture == cudaStreamCaptureStatusNone && !neighbours.empty();
+    const bool together = capture == cudaStreamCaptureStatusNone && site.crowded.contains(index);
     if (together) Meet({run.run_id, site.serial, 0}, group, rank, neighbours, site.timeout);
     try {
-      launch(group, group.EndpointOf(rank, site.serial, site.timeout));
+      launch(group, site.EndpointOf(group, rank));
     } catch (const Error&) {
       group.Fail(rank, {Cause::kNoLaunch, static_cast<uint16_t>(rank)});  // its peers would wait
       throw;

@@ -45,24 +45,24 @@ ffi::Error Guard(Body body) {
   }
 }
 
-// The instantiate stage of every target: it runs once, when a program is compiled or loaded.
-template <class State>
-ffi::ErrorOr<std::unique_ptr<State>> Instantiate(ffi::Dictionary attributes) {
-  const auto devices = attributes.get<ffi::Span<const int32_t>>("devices");
-  const auto group_sizes = attributes.get<ffi::Span<const int32_t>>("group_sizes");
-  if (devices.has_error()) return ffi::Unexpected(devices.error());
-  if (group_sizes.has_error()) return ffi::Unexpected(group_sizes.error());
-  std::unique_ptr<State> state;
-  ffi::Error error = Guard([&] { state = std::make_unique<State>(*devices, *group_sizes); });
-  if (error.failure()) return ffi::Unexpected(std::move(error));
-  return state;
-}
-
 template <class T>
 T Attribute(const ffi::Dictionary& attributes, std::string_view name) {
   const auto value = attributes.get<T>(name);
   if (value.has_error()) throw Error("a native call lacks the attribute '", name, "'");
   return *value;
+}
+
+// The instantiate stage of every target: it runs once, when a program is compiled or loaded.
+template <class State>
+ffi::ErrorOr<std::unique_ptr<State>> Instantiate(ffi::Dictionary attributes) {
+  std::unique_ptr<State> state;
+  ffi::Error error = Guard([&] {
+    state = std::make_unique<State>(Attribute<ffi::Span<const int32_t>>(attributes, "devices"),
+                                    Attribute<ffi::Span<const int32_t>>(attributes, "group_sizes"),
+                                    Attribute<uint32_t>(attributes, "fingerprint"));
+  });
+  if (error.failure()) return ffi::Unexpected(std::move(error));
+  return state;
 }
 
 inline Dtype DecodeDtype(ffi::DataType dtype) {

@@ -1,11 +1,14 @@
-// What both extension modules hand to jax.ffi.
+// What both extension modules hand to jax.ffi, and the functions that they share.
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 
 #include <utility>
 #include <vector>
 
+#include "comm/devices.h"
+#include "comm/settings.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxreduce {
@@ -32,6 +35,10 @@ void Export(nb::module_& module, XLA_FFI_Handler* instantiate,
     targets[name] = stages;
   }
   module.attr("targets") = targets;
+
+  module.def("set_local_devices", SetLocalDevices);
+  module.def("timeout", [] { return std::chrono::duration<double>(Timeout()).count(); });
+  module.def("sites", [] { return State::alive.load(); });
 }
 
 }  // namespace jaxreduce

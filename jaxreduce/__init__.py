@@ -1,15 +1,17 @@
 """Fast, reproducible collectives for JAX on GPU meshes."""
 
 from jaxreduce._src.async_matmul import async_input_matmul
-from jaxreduce._src.backends import check
 from jaxreduce._src.barrier import barrier
 from jaxreduce._src.halves import all_gather, psum_scatter
 from jaxreduce._src.matmul import all_gather_matmul, matmul_psum_scatter
 from jaxreduce._src.norm import psum_rms_norm
 from jaxreduce._src.psum import pmean, psum, pvary
 from jaxreduce._src.quantize import dequantize_fp8, quantize_fp8
+from jaxreduce._src.upkeep import check, release
+from jaxreduce._src.version import __version__
 
 __all__ = [
+    "__version__",
     "all_gather",
     "all_gather_matmul",
     "async_input_matmul",
@@ -23,4 +25,5 @@ __all__ = [
     "psum_scatter",
     "pvary",
     "quantize_fp8",
+    "release",
 ]

@@ -18,8 +18,10 @@ from jax.sharding import PartitionSpec as P
 DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16]
 ALGORITHMS = ["one_shot", "two_shot"]
 ON_GPU = jax.default_backend() == "gpu"
+ON_CUDA = ON_GPU or "JAXREDUCE_EMULATOR" in os.environ
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+needs_cuda = pytest.mark.skipif(not ON_CUDA, reason="needs a GPU or the emulator")
 ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an sm_90 GPU")
 needs_xla_collectives = pytest.mark.skipif(
@@ -72,7 +74,13 @@ def on_ranks(function, mesh, check_vma=True):
 
 
 def place(stacked, mesh):
-    return jax.device_put(stacked, NamedSharding(mesh, P(mesh.axis_names)))
+    sharding = NamedSharding(mesh, P(mesh.axis_names))
+    if not mesh.is_multi_process:
+        return jax.device_put(stacked, sharding)
+    # device_put would compare the processes' values, with one of XLA's collectives.
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), stacked
+    )
 
 
 def native_calls(compiled):
@@ -122,20 +130,29 @@ def assert_same_bits(actual, expected):
     )
 
 
-def run_python(code, **environment):
-    """Runs `code` in a process of its own, which must succeed, with the harness imported."""
-    prelude = "import conftest, jax, numpy as np, jaxreduce as jr, oracle\nfrom harness import *\n"
+def start_python(code, first="", **environment):
+    """Starts `code` in a process of its own, with the harness imported after `first` has run."""
+    prelude = f"import conftest, jax, numpy as np, jaxreduce as jr, oracle, pytest\n{first}\n"
     search = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-    result = subprocess.run(
-        [sys.executable, "-P", "-c", prelude + textwrap.dedent(code)],
-        env={
-            **os.environ,
-            "PYTHONPATH": search.rstrip(os.pathsep),
-            **environment,
-        },
-        capture_output=True,
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"{prelude}from harness import *\n{textwrap.dedent(code)}"],
+        env={**os.environ, "PYTHONPATH": search.rstrip(os.pathsep), **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=240,
     )
+
+
+def finish(process):
+    try:
+        output = process.communicate(timeout=240)
+        return subprocess.CompletedProcess([], process.returncode, *output)
+    finally:
+        process.kill()
+
+
+def run_python(code, **environment):
+    """The same, which must succeed."""
+    result = finish(start_python(code, **environment))
     assert result.returncode == 0, result.stdout + result.stderr
     return result

@@ -137,11 +137,9 @@ def test_a_bad_workspace_size(value, monkeypatch):
 
 
 def choose_on_fake_gpus(monkeypatch, groups, connect, **options):
-    client = types.SimpleNamespace(process_index=lambda: 0)
-    gpu = {"platform": "gpu", "process_index": 0, "client": client}
-    devices = [[types.SimpleNamespace(local_hardware_id=i, **gpu) for i in g] for g in groups]
+    devices = [[types.SimpleNamespace(id=i, process_index=0) for i in g] for g in groups]
     monkeypatch.setattr(backends, "load", lambda _: types.SimpleNamespace(connect=connect))
-    return choice.choose_for_devices("cuda", devices, Options(**options))
+    return choice._on_hosts("cuda", devices, Options(**options))
 
 
 def test_one_pair_without_peer_access_makes_every_rank_fall_back(monkeypatch):
@@ -201,6 +199,10 @@ def test_a_peer_that_never_calls_is_named(warm):
             jr.check()
         with pytest.raises((RuntimeError, ValueError), match=blamed):
             jax.block_until_ready(compiled(xs, everyone))
+
+        jr.release()
+        assert (np.asarray(compiled(xs, everyone)) == 1).all()
+        jr.check()
     """
     run_python(code, JAXREDUCE_TIMEOUT="2")
 

@@ -1,7 +1,5 @@
 """Which ranks are summed, and in what order."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -128,31 +126,6 @@ def test_groups_may_take_different_branches():
     result = run(reduce_in_first_row, xs, mesh=make_mesh(i=2, j=2))
     assert_same_bits(result[:2], oracle.psum(xs[:2]))
     assert_same_bits(result[2:], -xs[2:])
-
-
-@needs_xla_collectives
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_a_partly_manual_mesh_falls_back(axis_type):
-    mesh = Mesh(make_mesh(i=4, j=2).devices, ("i", "j"), axis_types=(axis_type,) * 2)
-    xs = normal((4, 100))
-    partly = functools.partial(jax.shard_map, in_specs=P("i"), out_specs=P("i"), axis_names={"i"})
-    with jax.set_mesh(mesh):
-        sharded = jax.device_put(xs, P("i", "j"))
-        reduce = partly(lambda x: jr.psum(x, "i", deterministic=True))
-        result = compile_checked(reduce, sharded, native=False)(sharded)
-        assert_same_bits(np.asarray(result), oracle.psum(xs))
-
-        def others(x):
-            whole = jr.all_gather(x, "i", axis=1, tiled=True)
-            piece = jr.psum_scatter(whole, "i", scatter_dimension=1, tiled=True)
-            return piece, jr.psum(x, "i", compression="q8"), jr.psum(x, "i", algorithm="two_shot")
-
-        piece, compressed, ordered = jax.device_get(jax.jit(partly(others))(sharded))
-        np.testing.assert_allclose(piece, 4 * xs, rtol=1e-6)
-        assert_same_bits(compressed, oracle.compressed_psum(xs, 8))
-        assert_same_bits(ordered, oracle.psum(xs))
-        with pytest.raises(ValueError, match=r"not manual over the axes \['j'\]"):
-            jax.jit(partly(lambda x: jr.psum(x, "i", implementation="native"))).lower(sharded)
 
 
 @needs_xla_collectives

@@ -8,9 +8,11 @@ import numpy as np
 import oracle
 from harness import (
     ALGORITHMS,
+    ON_GPU,
     assert_same_bits,
     compile_checked,
     make_mesh,
+    needs_cuda,
     needs_gpu,
     needs_xla_collectives,
     normal,
@@ -116,3 +118,13 @@ def test_concurrent_command_buffers_are_right_or_refused():
             assert "two calls at once" in str(error) or "different call" in str(error), error
     """
     run_python(code, XLA_FLAGS="--xla_gpu_command_buffer_scheduling_mode=CONCURRENT")
+
+
+@needs_cuda
+@pytest.mark.skipif(ON_GPU, reason="needs cards that the test can divide")
+def test_a_group_in_which_only_some_ranks_share_a_card():
+    code = """
+        xs = normal((3, 100))
+        assert_same_bits(run(lambda x: jr.psum(x, "i"), xs), oracle.psum(xs))
+    """
+    run_python(code, EMULATOR_DEVICES_PER_CARD="2", JAXREDUCE_TIMEOUT="10")

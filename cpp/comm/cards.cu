@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/cards.h"
+#include "comm/devices.h"
 #include "comm/memory.h"
 
 namespace jaxreduce::gpu {
@@ -31,34 +32,31 @@ const std::vector<int>& Cards() {
   return cards;
 }
 
-constexpr int kPatternWords = 1024;
+constexpr int kPatternWords = kPatternBytes / sizeof(uint32_t);
 
 __host__ __device__ uint32_t Pattern(uint32_t i) { return (i + 1) * 0x9e3779b9u; }
 
-__global__ void WritePattern(uint32_t* words) { words[threadIdx.x] = Pattern(threadIdx.x); }
+__global__ void StorePattern(uint32_t* words) { words[threadIdx.x] = Pattern(threadIdx.x); }
 
-// Some systems claim peer access and then drop the writes (an IOMMU or PCIe ACS in the way).
 void Verify(int from, int to) {
-  constexpr int kBytes = kPatternWords * sizeof(uint32_t);
-  OnCard(to, [&] {
-    // Never freed: freeing waits for running kernels, and holds up the launches they wait for.
-    std::byte* target = Allocate(kBytes, Placement::kDevice, "a test of peer access").release();
-    OnCard(from, [&] {
-      WritePattern<<<1, kPatternWords, 0, cudaStreamPerThread>>>(
-          reinterpret_cast<uint32_t*>(target));
-      Check(cudaGetLastError(), "can't run a kernel on GPU ", from);
-      Check(cudaStreamSynchronize(cudaStreamPerThread), "GPU ", from, " can't write to GPU ", to);
-    });
-    std::vector<uint32_t> words(kPatternWords);
-    Check(cudaMemcpy(words.data(), target, kBytes, cudaMemcpyDeviceToHost), "can't read GPU ", to);
-    for (int i = 0; i < kPatternWords; ++i) {
-      if (words[i] != Pattern(i)) throw Error("writes from GPU ", from, " don't reach GPU ", to);
-    }
+  // Never freed: freeing waits for running kernels, and holds up the launches they wait for.
+  std::byte* target = OnCard(to, [] {
+    return Allocate(kPatternBytes, Placement::kDevice, "a test of peer access").release();
   });
+  WritePattern(from, target);
+  if (!HoldsPattern(to, target)) throw Error("writes from GPU ", from, " don't reach GPU ", to);
 }
 
-Connection EnableAccess(int from, int to) {
+// NVLink carries atomics and PCIe doesn't, which tells them apart without NVML.
+Connection KindOfLink(int from, int to) {
   if (from == to) return Connection::kSameCard;
+  int atomics = 0;
+  Check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, from, to),
+        "can't query the link between two GPUs");
+  return atomics ? Connection::kNvLink : Connection::kPcie;
+}
+
+void EnableAccess(int from, int to) {
   int possible = 0;
   Check(cudaDeviceCanAccessPeer(&possible, from, to), "can't query peer access");
   if (!possible) throw Error("GPU ", from, " has no peer access to GPU ", to);
@@ -66,18 +64,25 @@ Connection EnableAccess(int from, int to) {
   if (status != cudaErrorPeerAccessAlreadyEnabled) {
     Check(status, "can't enable peer access from GPU ", from, " to GPU ", to);
   }
-  // NVLink carries atomics and PCIe doesn't, which tells them apart without NVML.
-  int atomics = 0;
-  Check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, from, to),
-        "can't query the link between two GPUs");
-  return atomics ? Connection::kNvLink : Connection::kPcie;
 }
 
 }  // namespace
 
-int CardOf(int ordinal) {
+int CardOfOrdinal(int ordinal) {
   if (ordinal < 0 || ordinal >= std::ssize(Cards())) throw Error("there is no GPU ", ordinal);
   return Cards()[ordinal];
+}
+
+int CardOf(int device) {
+  const auto ordinal = OrdinalOf(device);
+  if (!ordinal) throw Error("device ", device, " is not in this process");
+  return CardOfOrdinal(*ordinal);
+}
+
+std::string BusOf(int card) {
+  char bus[32];
+  Check(cudaDeviceGetPCIBusId(bus, sizeof(bus), card), "can't query GPU ", card);
+  return bus;
 }
 
 int DevicesOn(int card) { return std::count(Cards().begin(), Cards().end(), card); }
@@ -87,9 +92,36 @@ Connection Connect(int from, int to) {
   static std::map<std::pair<int, int>, Connection> verified;
   std::lock_guard lock(mutex);
   if (auto it = verified.find({from, to}); it != verified.end()) return it->second;
-  const Connection connection = EnableAccess(from, to);
+  if (from != to) EnableAccess(from, to);
   Verify(from, to);
-  return verified[{from, to}] = connection;
+  return verified[{from, to}] = KindOfLink(from, to);
+}
+
+Connection LinkTo(int from, const std::string& bus) {
+  int to = 0;
+  if (cudaDeviceGetByPCIBusId(&to, bus.c_str()) == cudaSuccess) return KindOfLink(from, to);
+  cudaGetLastError();
+  return Connection::kPcie;
+}
+
+void WritePattern(int card, std::byte* target) {
+  OnCard(card, [&] {
+    StorePattern<<<1, kPatternWords, 0, cudaStreamPerThread>>>(reinterpret_cast<uint32_t*>(target));
+    Check(cudaGetLastError(), "can't run a kernel on GPU ", card);
+    Check(cudaStreamSynchronize(cudaStreamPerThread), "GPU ", card, " can't write to its peer");
+  });
+}
+
+bool HoldsPattern(int card, const std::byte* memory) {
+  std::vector<uint32_t> words(kPatternWords);
+  OnCard(card, [&] {
+    Check(cudaMemcpy(words.data(), memory, kPatternBytes, cudaMemcpyDeviceToHost),
+          "can't read GPU ", card);
+  });
+  for (int i = 0; i < kPatternWords; ++i) {
+    if (words[i] != Pattern(i)) return false;
+  }
+  return true;
 }
 
 }  // namespace jaxreduce::gpu

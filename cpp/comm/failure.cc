@@ -33,7 +33,7 @@ Error Describe(Failure failure, const Devices& devices) {
   for (int device : devices) list += Concat(list.empty() ? "" : ", ", device);
   return Error("the group of devices (", list, ") has failed: rank ", failure.rank, " (device ",
                devices[failure.rank], ") ", Explain(failure.cause),
-               " Restart the process to use this group again.");
+               " The group stays failed until jaxreduce.release() frees it.");
 }
 
 }  // namespace jaxreduce

@@ -2,14 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
+#include "comm/devices.h"
 #include "core/error.h"
 
 namespace jaxreduce {
-
-// A group's devices in rank order, by XLA's ordinals.
-using Devices = std::vector<int>;
 
 enum class Cause : uint16_t { kNone, kTimeout, kDifferentCall, kOverlap, kNoLaunch };
 

@@ -2,26 +2,18 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdio>
-#include <cstdlib>
-#include <map>
-#include <mutex>
-#include <set>
-#include <thread>
 #include <utility>
 
 namespace jaxreduce::gpu {
 namespace {
 
 constexpr int kMaxBlocks = 36;
-constexpr std::chrono::milliseconds kWatchdogPeriod{50};
 
 // A waiting block holds its SM, so the blocks of all ranks on a card must fit on it together.
 // Returns the SMs that each rank has, if no card is divided among fewer than `least_sharers`.
 int ShareOfSms(const std::vector<Member>& members, int least_sharers) {
   int share = INT32_MAX;
-  for (auto [card, sharers] : members) {
-    const int sms = CardAttribute(card, cudaDevAttrMultiProcessorCount);
+  for (auto [card, sharers, sms] : members) {
     share = std::min(share, std::max(1, sms / std::max(sharers, least_sharers)));
   }
   return share;
@@ -30,40 +22,6 @@ int ShareOfSms(const std::vector<Member>& members, int least_sharers) {
 // A rank with a card of its own leaves most of it to other kernels, NCCL's among them.
 int MaxBlocks(const std::vector<Member>& members) {
   return std::min(kMaxBlocks, ShareOfSms(members, 3));
-}
-
-struct Registry {
-  std::mutex mutex;
-  std::map<Devices, Group> groups;
-};
-
-// Never destroyed: at exit, kernels may still be running and CUDA may be gone.
-Registry& Groups() {
-  static auto* const registry = new Registry;
-  return *registry;
-}
-
-// A kernel can't raise, and the program may never make the next call that would. So say it at once.
-void StartWatchdog() {
-  static std::atomic<bool> done = false;
-  static std::thread* const watchdog = new std::thread([] {
-    for (std::set<const Group*> reported; !done; std::this_thread::sleep_for(kWatchdogPeriod)) {
-      std::lock_guard lock(Groups().mutex);
-      for (const auto& [devices, group] : Groups().groups) {
-        try {
-          if (!reported.contains(&group)) group.ThrowIfFailed();
-        } catch (const Error& error) {
-          std::fprintf(stderr, "%s\n", error.what());
-          reported.insert(&group);
-        }
-      }
-    }
-  });
-  // The records are CUDA's memory, which may be unmapped later in the exit.
-  std::atexit([] {
-    done = true;
-    watchdog->join();
-  });
 }
 
 template <class T>
@@ -79,65 +37,116 @@ void Upload(std::byte* target, const std::vector<T>& values) {
 Group::Group(Devices devices, std::vector<Member> members, const GroupOptions& options)
     : devices_(std::move(devices)),
       members_(std::move(members)),
-      layout_(Layout::Fit(options.workspace_bytes, ranks(), MaxBlocks(members_))),
-      sms_(ShareOfSms(members_, 1)),
-      local_(options.placement == Placement::kDevice),
-      failures_(OnCard(card(0), [] {
-        return Allocate(kMaxRanks * sizeof(Failure), Placement::kPinnedHost, "failure records");
-      })) {
-  for (const Member& from : members_) {
-    for (const Member& to : members_)
-      local_ &= Connect(from.card, to.card) == Connection::kSameCard;
+      workspace_bytes_(options.workspace_bytes),
+      layout_(Layout::Fit(workspace_bytes_, ranks(), MaxBlocks(members_))),
+      sms_(ShareOfSms(members_, 1)) {
+  for (int rank = 0; rank < ranks(); ++rank) {
+    if (card(rank) != Member::kElsewhere) own_ranks_.push_back(rank);
   }
-  for (const Member& member : members_) OnCard(member.card, [&] { AddRank(options); });
+  local_ = options.placement == Placement::kDevice && !shared();
+  for (int from : own_ranks_) {
+    for (int to : own_ranks_) local_ &= Connect(card(from), card(to)) == Connection::kSameCard;
+  }
+  failures_ = OnCard(card(own_ranks_.at(0)), [] {
+    return Allocate(kMaxRanks * sizeof(Failure), Placement::kPinnedHost, "failure records");
+  });
+  for (int rank : own_ranks_) OnCard(card(rank), [&] { AddRank(ranks_[rank], options); });
 }
 
-void Group::AddRank(const GroupOptions& options) {
-  Memory workspace = Allocate(options.workspace_bytes, options.placement,
-                              "a workspace (lower JAXREDUCE_WORKSPACE_BYTES, or leave more room "
-                              "with XLA_PYTHON_CLIENT_MEM_FRACTION)");
+void Group::AddRank(Rank& rank, const GroupOptions& options) {
+  rank.workspace = Allocate(workspace_bytes_, options.placement,
+                            "a workspace (lower JAXREDUCE_WORKSPACE_BYTES, or leave more room "
+                            "with XLA_PYTHON_CLIENT_MEM_FRACTION)");
+  std::byte* workspace = rank.workspace.get();
   const int channels = layout_.channels();
   const uint64_t epoch = options.first_epoch;
-  Upload(workspace.get(), std::vector(channels * sizeof(Inbox) / sizeof(epoch), epoch));
-  Fill(workspace.get() + layout_.eager_offset, 0xff, layout_.stream_offset - layout_.eager_offset);
-  Memory turns = Allocate((channels + 1) * sizeof(Turn), Placement::kDevice, "epochs");
-  Upload(turns.get(), std::vector(channels, Turn{epoch << 32}));
-  workspaces_.push_back(std::move(workspace));
+  Upload(workspace, std::vector(channels * sizeof(Inbox) / sizeof(epoch), epoch));
+  Fill(workspace + layout_.eager_offset, 0xff, layout_.stream_offset - layout_.eager_offset);
+  rank.turns = Allocate((channels + 1) * sizeof(Turn), Placement::kDevice, "epochs");
+  Upload(rank.turns.get(), std::vector(channels, Turn{epoch << 32}));
   if (options.placement != Placement::kDevice) {
-    loopbacks_.push_back(Allocate(options.workspace_bytes, Placement::kDevice, "a workspace"));
+    rank.loopback = Allocate(workspace_bytes_, Placement::kDevice, "a workspace");
   }
-  turns_.push_back(std::move(turns));
-}
-
-Group& Group::Of(const Devices& devices) {
-  std::lock_guard lock(Groups().mutex);
-  std::vector<Member> members;
-  for (int device : devices) members.push_back({CardOf(device), DevicesOn(CardOf(device))});
-  const auto [it, added] = Groups().groups.try_emplace(devices, devices, std::move(members));
-  if (added && Groups().groups.size() == 1) StartWatchdog();
-  return it->second;
-}
-
-void Group::CheckAll() {
-  std::lock_guard lock(Groups().mutex);
-  for (const auto& [devices, group] : Groups().groups) group.ThrowIfFailed();
 }
 
 Endpoint Group::EndpointOf(int rank, uint32_t site, std::chrono::nanoseconds timeout) const {
-  auto* turns = reinterpret_cast<Turn*>(turns_[rank].get());
+  if (closed_) throw Error("a program runs after its group was closed");
+  const Rank& own = ranks_[rank];
+  auto* turns = reinterpret_cast<Turn*>(own.turns.get());
   Endpoint endpoint{.turns = turns,
                     .run = reinterpret_cast<uint32_t*>(turns + layout_.channels()),
                     .rank = rank,
                     .ranks = ranks(),
-                    .own_workspace = workspaces_[rank].get(),
+                    .own_workspace = own.workspace.get(),
                     .workspaces = {},
                     .layout = layout_,
                     .site = site,
                     .failures = failures(),
                     .timeout_ns = static_cast<uint64_t>(timeout.count())};
-  for (int peer = 0; peer < ranks(); ++peer) endpoint.workspaces[peer] = workspaces_[peer].get();
-  if (!loopbacks_.empty()) endpoint.workspaces[rank] = loopbacks_[rank].get();
+  for (int peer = 0; peer < ranks(); ++peer) {
+    endpoint.workspaces[peer] = card(peer) == Member::kElsewhere ? imports_.at({card(rank), peer})
+                                                                 : ranks_[peer].workspace.get();
+  }
+  if (own.loopback) endpoint.workspaces[rank] = own.loopback.get();
   return endpoint;
+}
+
+// XLA's number for a run differs from process to process, so there we count.
+std::optional<uint32_t> Group::EnterRun(int rank, int64_t run) {
+  if (ranks_[rank].run.exchange(run) == run) return {};
+  return shared() ? ++ranks_[rank].runs : static_cast<uint32_t>(run);
+}
+
+// The stream buffers hold nothing yet.
+std::byte* Group::PatternSlot(std::byte* workspace, int from) const {
+  return workspace + layout_.stream_offset + from * kPatternBytes;
+}
+
+cudaIpcMemHandle_t Group::Export(int own_rank) const {
+  return OnCard(card(own_rank), [&] {
+    cudaIpcMemHandle_t handle;
+    Check(cudaIpcGetMemHandle(&handle, ranks_[own_rank].workspace.get()),
+          "can't share a workspace by CUDA IPC");
+    return handle;
+  });
+}
+
+void Group::Import(int rank, const cudaIpcMemHandle_t& handle) {
+  for (int own : own_ranks_) {
+    const std::pair key(card(own), rank);
+    if (!imports_.contains(key)) {
+      imports_.emplace(key, OnCard(card(own), [&] {
+                         void* memory = nullptr;
+                         Check(
+                             cudaIpcOpenMemHandle(&memory, handle, cudaIpcMemLazyEnablePeerAccess),
+                             "can't open the workspace of device ", devices_[rank], " by CUDA IPC");
+                         return static_cast<std::byte*>(memory);
+                       }));
+    }
+    WritePattern(card(own), PatternSlot(imports_[key], own));
+  }
+}
+
+void Group::VerifyImports() const {
+  for (int own : own_ranks_) {
+    for (int from = 0; from < ranks(); ++from) {
+      if (card(from) != Member::kElsewhere) continue;
+      if (!HoldsPattern(card(own), PatternSlot(ranks_[own].workspace.get(), from))) {
+        throw Error("writes from device ", devices_[from], " don't reach device ", devices_[own]);
+      }
+    }
+  }
+}
+
+void Group::Close() {
+  if (closed_.exchange(true)) return;
+  for (int own : own_ranks_) {
+    OnCard(card(own), [&] { Check(cudaDeviceSynchronize(), "can't wait for GPU ", card(own)); });
+  }
+  for (const auto& [key, memory] : imports_) {
+    OnCard(key.first,
+           [at = memory] { Check(cudaIpcCloseMemHandle(at), "can't unmap a workspace"); });
+  }
 }
 
 Failure Group::FirstFailure() const {

@@ -1,9 +1,12 @@
-// A group of GPU ranks in one process, with their workspaces.
+// A group of GPU ranks as one process sees it: its own ranks' workspaces, and the way to the
+// others'.
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <vector>
 
 #include "comm/cards.h"
@@ -22,8 +25,11 @@ struct GroupOptions {
 };
 
 struct Member {
-  int card;
+  static constexpr int kElsewhere = -1;
+
+  int card;     // or kElsewhere, for a rank of another process
   int sharers;  // how many ranks, of any group, may be waiting on that card at once
+  int sms = CardAttribute(card, cudaDevAttrMultiProcessorCount);
 };
 
 class Group {
@@ -31,16 +37,13 @@ class Group {
   // Returns with every workspace ready, so no signal can arrive before its inbox is cleared.
   Group(Devices devices, std::vector<Member> members, const GroupOptions& options = {});
 
-  // The process's one group of these devices in this order, made on first use.
-  static Group& Of(const Devices& devices);
-
-  // Throws if any group that came from Of has failed.
-  static void CheckAll();
-
   const Devices& devices() const { return devices_; }
   int ranks() const { return static_cast<int>(devices_.size()); }
+  const std::vector<int>& own_ranks() const { return own_ranks_; }
+  bool shared() const { return own_ranks_.size() < devices_.size(); }
   int card(int rank) const { return members_[rank].card; }
   const Layout& layout() const { return layout_; }
+  int64_t bytes() const { return workspace_bytes_ * own_ranks_.size(); }
 
   // How many SMs of its card a rank may occupy.
   int sms() const { return sms_; }
@@ -50,28 +53,46 @@ class Group {
 
   Endpoint EndpointOf(int rank, uint32_t site, std::chrono::nanoseconds timeout) const;
 
-  // True the first time that `rank` brings this run.
-  bool EnterRun(int rank, int64_t run) { return runs_[rank].exchange(run) != run; }
+  // The first time that `rank` brings XLA's `run`: the number by which all ranks know that run.
+  std::optional<uint32_t> EnterRun(int rank, int64_t run);
 
   // Records what `rank` saw, unless the group has failed already. Waiting kernels then give up.
   void Fail(int rank, Failure failure);
   void ThrowIfFailed() const;
 
+  // The steps that open a shared group. Every process finishes one before any begins the next.
+  cudaIpcMemHandle_t Export(int own_rank) const;
+  void Import(int rank, const cudaIpcMemHandle_t& handle);  // also writes a pattern there
+  void VerifyImports() const;  // throws unless the other processes' patterns have arrived
+
+  // Waits for running kernels, and unmaps what was imported. Nothing can be launched afterwards.
+  void Close();
+
  private:
+  struct Rank {
+    Memory workspace;
+    Memory loopback;  // for what it sends itself, if its workspace is far away
+    Memory turns;     // followed by its run
+    std::atomic<int64_t> run = 0;
+    std::atomic<uint32_t> runs = 0;
+  };
+
   Failure* failures() const { return reinterpret_cast<Failure*>(failures_.get()); }
   Failure FirstFailure() const;
-  void AddRank(const GroupOptions& options);
+  std::byte* PatternSlot(std::byte* workspace, int from) const;
+  void AddRank(Rank& rank, const GroupOptions& options);
 
   Devices devices_;
   std::vector<Member> members_;
+  std::vector<int> own_ranks_;
+  int64_t workspace_bytes_;
   Layout layout_;
   int sms_;
   bool local_;
-  Memory failures_;
-  std::vector<Memory> workspaces_;
-  std::vector<Memory> loopbacks_;  // for what a rank sends itself, if its workspace is far away
-  std::vector<Memory> turns_;      // each followed by the rank's run
-  std::atomic<int64_t> runs_[kMaxRanks] = {};
+  std::atomic<bool> closed_ = false;
+  Memory failures_;  // this process's own; a rank elsewhere notices a failure by its deadline
+  Rank ranks_[kMaxRanks];
+  std::map<std::pair<int, int>, std::byte*> imports_;  // by the card that sees it, and its rank
 };
 
 }  // namespace jaxreduce::gpu

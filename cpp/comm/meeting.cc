@@ -61,7 +61,8 @@ void Meet(MeetingPoint point, Group& group, int rank, const Devices& neighbours,
         static_cast<uint16_t>(std::ranges::find(devices, device) - devices.begin());
     group.Fail(rank, {cause, culprit});
   };
-  Waiter me{point, devices[rank], devices, neighbours};
+  Waiter me{point, devices[rank], {}, neighbours};
+  for (int own : group.own_ranks()) me.peers.push_back(devices[own]);
   me.Greet(me.device);
 
   Room& room = TheRoom();

@@ -2,7 +2,8 @@
 //
 // Loading a module or freeing memory waits for the card's running kernels, and meanwhile holds up
 // every launch on that card. If a running kernel waits for one of those launches, nothing moves.
-// So ranks launch only once their peers are past such work.
+// So ranks launch only once their peers are past such work. It holds up no other process, so peers
+// there are not waited for.
 #pragma once
 
 #include <chrono>

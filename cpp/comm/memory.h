@@ -11,7 +11,15 @@ namespace jaxreduce::gpu {
 
 enum class Placement { kDevice, kPinnedHost };
 
-using Memory = std::unique_ptr<std::byte, cudaError_t (*)(void*)>;
+struct Free {
+  Placement placement;
+
+  void operator()(std::byte* memory) const {
+    placement == Placement::kDevice ? cudaFree(memory) : cudaFreeHost(memory);
+  }
+};
+
+using Memory = std::unique_ptr<std::byte, Free>;
 
 // Sets every byte, and waits until that is done.
 inline void Fill(void* memory, int value, int64_t bytes) {
@@ -26,7 +34,7 @@ inline Memory Allocate(int64_t bytes, Placement placement, const char* purpose) 
   Check(device ? cudaMalloc(&address, bytes)
                : cudaHostAlloc(&address, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
         "can't allocate ", bytes, " bytes for ", purpose);
-  Memory memory(static_cast<std::byte*>(address), device ? cudaFree : cudaFreeHost);
+  Memory memory(static_cast<std::byte*>(address), Free{placement});
   Fill(address, 0, bytes);
   return memory;
 }

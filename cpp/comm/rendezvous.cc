@@ -52,6 +52,14 @@ class Rendezvous {
     if (!failures_.empty()) throw Describe(failures_.begin()->second, failures_.begin()->first);
   }
 
+  void ForgetFailures() {
+    std::lock_guard lock(mutex_);
+    std::erase_if(failures_, [&](const auto& failure) {
+      return std::ranges::none_of(
+          pending_, [&](const auto& call) { return call.second.devices == failure.first; });
+    });
+  }
+
  private:
   void Watch() {
     while (true) {
@@ -103,5 +111,7 @@ Arrivals Arrive(CallKey key, const Devices& devices, int rank, std::shared_ptr<A
 }
 
 void CheckGroups() { Rendezvous::Get().Check(); }
+
+void ForgetFailures() { Rendezvous::Get().ForgetFailures(); }
 
 }  // namespace jaxreduce::cpu

@@ -40,4 +40,7 @@ Arrivals Arrive(CallKey key, const Devices& devices, int rank, std::shared_ptr<A
 // Throws if any group has failed.
 void CheckGroups();
 
+// Lets failed groups be used again. A call is known by its run, so none can be out of step.
+void ForgetFailures();
+
 }  // namespace jaxreduce::cpu

@@ -26,7 +26,7 @@ void LoadKernels(const Group& group) {
   static std::mutex mutex;
   static std::set<std::pair<int, int>> loaded;
   std::lock_guard lock(mutex);
-  for (int rank = 0; rank < group.ranks(); ++rank) {
+  for (int rank : group.own_ranks()) {
     const std::pair key(group.card(rank), UnrolledRanks(group.ranks()));
     if (loaded.contains(key)) continue;
     OnCard(group.card(rank), [&] {

@@ -18,13 +18,7 @@ Algorithm ChooseAlgorithm(const Collective& collective, const Group& group) {
     return Algorithm::kTwoShot;
   }
   if (collective.algorithm != Algorithm::kAuto) return collective.algorithm;
-  const int ranks = group.ranks();
-  // Over a link, a second trip costs more than extra bytes until the input is this large. Ranks on
-  // one card share one L2 cache, where the extra bytes cost more.
-  const int64_t over_link = ranks == 2 ? INT64_MAX : ranks <= 4 ? 512 * kKiB : 256 * kKiB;
-  const int64_t on_one_card = ranks == 2 ? 512 * kKiB : ranks <= 4 ? 256 * kKiB : 96 * kKiB;
-  const int64_t limit = group.local() ? on_one_card : over_link;
-  return collective.bytes() < limit ? Algorithm::kOneShot : Algorithm::kTwoShot;
+  return DefaultAlgorithm(collective.bytes(), group.ranks(), group.local());
 }
 
 // As many blocks as have four warps' worth each: the work is all latency.
@@ -84,6 +78,14 @@ Pieces Divide(const Collective& collective, Algorithm algorithm, int unit_bytes,
 }
 
 }  // namespace
+
+Algorithm DefaultAlgorithm(int64_t bytes, int ranks, bool one_card) {
+  // Over a link, a second trip costs more than extra bytes until the input is this large. Ranks on
+  // one card share one L2 cache, where the extra bytes cost more.
+  const int64_t over_link = ranks == 2 ? INT64_MAX : ranks <= 4 ? 512 * kKiB : 256 * kKiB;
+  const int64_t on_one_card = ranks == 2 ? 512 * kKiB : ranks <= 4 ? 256 * kKiB : 96 * kKiB;
+  return bytes < (one_card ? on_one_card : over_link) ? Algorithm::kOneShot : Algorithm::kTwoShot;
+}
 
 Plan MakePlan(const Collective& collective, const Group& group) {
   const Geometry geometry = GeometryOf(collective.compression, SizeOf(collective.dtype));

@@ -22,6 +22,9 @@ struct Plan {
   bool discards;  // see StreamLink::Discard
 };
 
+// Of an uncompressed all-reduce.
+Algorithm DefaultAlgorithm(int64_t bytes, int ranks, bool one_card);
+
 // Throws unless the array, and each piece of a scatter or gather, is a whole number of units.
 Plan MakePlan(const Collective& collective, const Group& group);
 

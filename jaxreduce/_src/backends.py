@@ -4,8 +4,11 @@ import importlib
 import importlib.util
 import threading
 from types import ModuleType
+from typing import Any
 
 import jax
+
+from jaxreduce._src import compat, processes
 
 # By JAX's name for a platform: our module, and XLA's name for the platform.
 _BACKENDS = {"cpu": ("_cpu", "cpu"), "cuda": ("_cuda", "CUDA")}
@@ -20,6 +23,15 @@ class UnavailableError(Exception):
 
 def has_kernels(platform: str) -> bool:
     return platform in _BACKENDS
+
+
+def platform_of(client: Any) -> str:
+    is_cuda = client.platform == "gpu" and "cuda" in client.platform_version.lower()
+    return "cuda" if is_cuda else client.platform
+
+
+def loaded() -> dict[str, ModuleType]:
+    return dict(_loaded)
 
 
 def load(platform: str) -> ModuleType:
@@ -39,7 +51,8 @@ def _import(name: str) -> ModuleType:
     path = f"jaxreduce._src.{name}"
     if importlib.util.find_spec(path) is None:
         advice = (
-            "Install jaxreduce again with nvcc on the PATH"
+            "With nvcc on the PATH, run `pip install --force-reinstall --no-deps .` in jaxreduce's "
+            "checkout; docs/installing.md shows how to get nvcc from pip"
             if name == "_cuda"
             else "Install jaxreduce with pip, and don't import it from an unbuilt checkout"
         )
@@ -50,11 +63,20 @@ def _import(name: str) -> ModuleType:
         raise UnavailableError(f"the extension {path} failed to load: {error}") from error
 
 
-def check() -> None:
-    """Raises a `RuntimeError` that names the rank at fault if any group has failed.
+def _start(client: Any) -> None:
+    """A program may be loaded without being lowered here, so the handlers can't wait for that."""
+    if not has_kernels(platform := platform_of(client)):
+        return
+    # XLA's CPU runtime takes a device's id for its ordinal.
+    ordinals = {
+        d.id: d.id if platform == "cpu" else d.local_hardware_id for d in client.local_devices()
+    }
+    trouble = None
+    try:
+        load(platform).set_local_devices(ordinals)
+    except (UnavailableError, RuntimeError) as error:  # raised again if a call needs the kernels
+        trouble = str(error)
+    processes.publish(platform, client.process_index(), trouble)
 
-    A GPU kernel that gives up on a peer can only return NaN; the group's next run raises. Call
-    this once the last results are ready, to hear of a failure without running again.
-    """
-    for module in list(_loaded.values()):
-        module.check()
+
+compat.on_every_backend(_start)

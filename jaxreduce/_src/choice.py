@@ -1,17 +1,19 @@
 """Decides between the native kernels and XLA.
 
-The decision depends only on the program and the mesh, so all ranks come to the same one.
+The decision depends only on the program, the mesh, and what all its processes know of each other.
+So all ranks come to the same one.
 """
 
 import dataclasses
-import itertools
+import functools
 import warnings
 from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxreduce._src import backends
+from jaxreduce._src import backends, processes, sharing
 from jaxreduce._src.groups import Groups
+from jaxreduce._src.hosts import Levels
 from jaxreduce._src.options import NATIVE_DTYPES, Options
 from jaxreduce._src.target import Target
 
@@ -23,7 +25,8 @@ class Native:
     """Where a native call runs."""
 
     platform: str
-    groups: list[list[int]]  # XLA's device ordinals, in rank order
+    groups: list[list[int]]  # device ids, in rank order
+    levels: Levels | None = None  # if the call spans hosts; `groups` are then the parts on each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,26 +57,70 @@ def on_one_device(target: Target, options: Options) -> Choice:
     return Native(platform, [])
 
 
-def choose(target: Target, groups: Groups, options: Options) -> Choice:
+def choose(target: Target, groups: Groups, options: Options, *, adds: bool = True) -> Choice:
     """The choice for a collective, as far as it doesn't depend on the operands."""
     alone = on_one_device(target, options)
     if isinstance(alone, Fallback):
         return alone
-    if not isinstance(target.mesh, Mesh):
+    if not isinstance(mesh := target.mesh, Mesh):
         return Fallback(
             "the mesh is abstract or the shard_map is nested, and no jax.set_mesh gives its devices"
         )
-    if target.automatic_axes:
-        return Fallback(f"the shard_map is not manual over the axes {target.automatic_axes}")
-    for size in groups.sizes:
-        if not 2 <= size <= MAX_RANKS:
-            return Fallback(f"the kernels take groups of 2 to {MAX_RANKS} ranks, not {size}")
-    return choose_for_devices(alone.platform, groups.devices(target.mesh), options)
+    if backends.platform_of(mesh.devices.flat[0].client) != alone.platform:
+        return Fallback(f"the mesh's devices are not {alone.platform} devices")
+    if mesh.is_multi_process:
+        return _between_processes(alone, mesh, groups, options, adds)
+    return _on_hosts(alone.platform, groups.devices(mesh), options)
 
 
 def for_fusion(target: Target, groups: Groups, options: Options) -> Choice:
-    """The same for a kernel that also computes, and so needs whole operands and whole groups."""
-    return choose(target, groups, options)
+    """The same for a kernel that needs whole operands and whole groups."""
+    if target.automatic_axes:
+        return Fallback(f"the shard_map is not manual over the axes {target.automatic_axes}")
+    place = choose(target, groups, options)
+    if isinstance(place, Native) and place.levels:
+        return Fallback("the group spans hosts")
+    return place
+
+
+def _between_processes(
+    alone: Native, mesh: Mesh, groups: Groups, options: Options, adds: bool
+) -> Choice:
+    if isinstance(unproven := if_proven(alone, options, "a mesh of several processes"), Fallback):
+        return unproven
+    platform, timeout = alone.platform, backends.load(alone.platform).timeout()
+    indices = {device.process_index for device in mesh.devices.flat}
+    identities = {p: processes.identity(platform, p, timeout) for p in sorted(indices)}
+    if reason := processes.disagreement(identities):
+        return Fallback(reason, surprising=True)
+    if platform == "cuda" and identities[min(indices)].settings[processes.CONCURRENT] == "on":
+        return Fallback(f"processes can't tell calls apart under {processes.CONCURRENT}", True)
+
+    hosts = [[identities[d.process_index].host for d in group] for group in groups.devices(mesh)]
+    if all(len(set(group)) == 1 for group in hosts):
+        return _on_hosts(platform, groups.devices(mesh), options)
+    if adds and (options.deterministic or options.algorithm):
+        return Fallback("the group spans hosts, and only XLA keeps the rank order between them")
+    if not (levels := Levels.split(groups, hosts)):
+        return Fallback("the groups span hosts, and don't all have 2 or more ranks on each alike")
+    place = _on_hosts(platform, levels.inside.devices(mesh), options)
+    return dataclasses.replace(place, levels=levels) if isinstance(place, Native) else place
+
+
+def _on_hosts(platform: str, groups: list[list[Any]], options: Options) -> Choice:
+    """For groups that each lie on one host."""
+    for group in groups:
+        if not 2 <= len(group) <= MAX_RANKS:
+            return Fallback(f"the kernels take groups of 2 to {MAX_RANKS} ranks, not {len(group)}")
+        if platform == "cpu" and len({device.process_index for device in group}) > 1:
+            return Fallback("a group spans several processes, and the CPU kernels serve one")
+    try:
+        links = sharing.links(backends.load(platform), groups) if platform == "cuda" else ()
+    except processes.RefusalError as error:
+        return Fallback(str(error), surprising=True)
+    if "pcie" in links and options.implementation != "native":
+        return Fallback("more than two GPUs are joined only by PCIe")
+    return Native(platform, [[device.id for device in group] for group in groups])
 
 
 def if_proven(choice: Choice, options: Options, feature: str) -> Choice:
@@ -83,26 +130,6 @@ def if_proven(choice: Choice, options: Options, feature: str) -> Choice:
             f"{feature} has not been tested on a GPU; implementation='native' selects it"
         )
     return choice
-
-
-def choose_for_devices(
-    platform: str, groups: list[list[Any]], options: Options
-) -> Native | Fallback:
-    devices = [device for group in groups for device in group]
-    if any(device.process_index != device.client.process_index() for device in devices):
-        return Fallback("the mesh spans several processes")
-    if (devices[0].platform == "cpu") != (platform == "cpu"):
-        return Fallback(f"the mesh's devices are not {platform} devices")
-    backend = backends.load(platform)
-    ordinals = [[device.local_hardware_id for device in group] for group in groups]
-    for group in ordinals if platform == "cuda" else ():
-        try:
-            links = {backend.connect(*pair) for pair in itertools.permutations(group, 2)}
-        except RuntimeError as error:
-            return Fallback(str(error).removeprefix("jaxreduce: "), surprising=True)
-        if "pcie" in links and len(group) > 2 and options.implementation != "native":
-            return Fallback("more than two GPUs are joined only by PCIe")
-    return Native(platform, ordinals)
 
 
 def for_operand(choice: Choice, x: Any, *, adds: bool) -> Choice:
@@ -123,5 +150,10 @@ def accept(choice: Choice, options: Options) -> Native | None:
             "Change that, or pass implementation=None to fall back to XLA."
         )
     if choice.surprising:
-        warnings.warn(f"jaxreduce falls back to XLA: {choice.reason}.", RuntimeWarning, 1)
+        warn_once(f"jaxreduce falls back to XLA: {choice.reason}.")
     return None
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

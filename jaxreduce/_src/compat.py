@@ -1,12 +1,13 @@
 """All that we take from JAX's private modules."""
 
-from collections.abc import Hashable, Iterable
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, dispatch
+from jax._src import config, core, dispatch, distributed, xla_bridge
 from jax._src.lib import xla_client
 from jax.extend.core import Primitive
 
@@ -30,15 +31,45 @@ def accept_unreduced_operands(primitive: Any) -> None:
     primitive.to_lojax = rewrite
 
 
-def whole_along_last(sharding: Any, ndim: int) -> Any:
-    """XLA's own `sharding`, without its division of the last dimension."""
+def on_every_backend(hook: Callable[[Any], None]) -> None:
+    """Calls `hook` with each client that JAX has started or will start, under JAX's lock."""
+    start = xla_bridge._init_backend  # jax 0.11 dropped its hook for this
+
+    @functools.wraps(start)
+    def start_and_call(platform: str) -> Any:
+        client = start(platform)
+        hook(client)
+        return client
+
+    with xla_bridge._backend_lock:
+        xla_bridge._init_backend = start_and_call
+        for client in xla_bridge._backends.values():
+            hook(client)
+
+
+def distributed_store() -> Any:
+    """The key-value store of `jax.distributed`, or None."""
+    return distributed.global_state.client
+
+
+def tiles(sharding: Any, ndim: int) -> list[int]:
+    """Into how many parts a sharding that XLA chose divides each dimension."""
     hlo = sharding._to_xla_hlo_sharding(ndim)
-    if hlo.is_replicated() or (tiles := hlo.tile_assignment_dimensions())[ndim - 1] == 1:
+    return list(hlo.tile_assignment_dimensions()[:ndim]) if hlo.is_tiled() else [1] * ndim
+
+
+def select_dimensions(sharding: Any, ndim: int, sources: Sequence[int | None]) -> Any:
+    """A sharding that divides dimension i as `sharding` does `sources[i]`; None isn't divided."""
+    hlo, counts = sharding._to_xla_hlo_sharding(ndim), tiles(sharding, ndim)
+    if not hlo.is_tiled():
         return sharding
-    devices = np.array(hlo.tile_assignment_devices()).reshape(*tiles[: ndim - 1], 1, -1)
+    kept = [d for d in sources if d is not None]
+    devices = np.array(hlo.tile_assignment_devices()).reshape(*counts, -1)
+    devices = np.moveaxis(devices, kept, range(len(kept)))
+    devices = devices.reshape(*(1 if d is None else counts[d] for d in sources), -1)
     copies = [xla_client.OpSharding.Type.REPLICATED]
-    whole = xla_client.HloSharding.subgroup_with_device_ordering(devices, copies)
-    return type(sharding)(sharding._device_assignment, whole)
+    selected = xla_client.HloSharding.subgroup_with_device_ordering(devices.copy(), copies)
+    return type(sharding)(sharding._device_assignment, selected)
 
 
 def checks_vma() -> bool:

@@ -1,84 +1,118 @@
-"""Sends each operand of a call to the implementation that it gets."""
+"""Sends each operand of a collective to the implementation that it gets."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
+from jax.sharding import Mesh
 
-from jaxreduce._src import choice, codec, packing
+from jaxreduce._src import choice, native, packing, shards, tuning, two_level, xla
+from jaxreduce._src.choice import Choice, Fallback, Native
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.options import Options
-from jaxreduce._src.primitives import Arrays, map_where
+from jaxreduce._src.primitives import Arrays
 from jaxreduce._src.target import Target
 
-Dims = Sequence[int | None]
+# Each is a function of the modules `native`, `two_level` and `xla`.
+Operation = Literal["all_reduce", "reduce_scatter", "all_gather"]
+
+# Whether its operands and its results have a first dimension for the ranks.
+_RANK_DIMENSIONS = {"all_reduce": (0, 0), "reduce_scatter": (1, 0), "all_gather": (0, 1)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """Operands that travel together."""
+
+    operands: list[int]
+    choice: Choice
+    options: Options
+
+
+def plan(
+    target: Target, operation: Operation, xs: Sequence[Any], groups: Groups, options: Options
+) -> list[Launch]:
+    adds = operation != "all_gather"
+    in_range: list[int] = []
+    others: dict[Choice, list[int]] = {}
+    for i, x in enumerate(xs):
+        if isinstance(verdict := choice.for_operand(Native("", []), x, adds=adds), Fallback):
+            others.setdefault(verdict, []).append(i)
+        elif x.size:
+            in_range.append(i)
+    launches = [Launch(operands, fallback, options) for fallback, operands in others.items()]
+    for bucket in packing.buckets([xs[i] for i in in_range]):
+        operands = [in_range[i] for i in bucket]
+        size = sum(xs[i].size * xs[i].dtype.itemsize for i in operands)
+        launches.append(Launch(operands, *_choose(target, operation, size, groups, options)))
+    return launches
+
+
+def _choose(
+    target: Target, operation: Operation, size: int, groups: Groups, options: Options
+) -> tuple[Choice, Options]:
+    adds = operation != "all_gather"
+    tuned = tuning.fastest(target, operation, size, groups, options)
+    if tuned is None:
+        return choice.choose(target, groups, options, adds=adds), options
+    # The measurement outranks our guesses. Processes must still agree, on the file too.
+    place = choice.choose(
+        target, groups, Options(**vars(options) | {"implementation": "native"}), adds=adds
+    )
+    if isinstance(place, Native) and tuned == "xla":
+        return Fallback("JAXREDUCE_TUNING found XLA faster"), options
+    if isinstance(place, Fallback) or place.levels or operation != "all_reduce":
+        return place, options
+    return place, dataclasses.replace(options, algorithm=tuned)
 
 
 def lower(
     ctx: mlir.LoweringRuleContext,
+    operation: Operation,
     xs: Arrays,
     groups: Groups,
     options: Options,
-    *,
-    native: Callable[[Arrays, choice.Native], Arrays],
-    xla: Callable[[Arrays], Arrays],
-    adds: bool = True,
+    **arguments: Any,
 ) -> Arrays:
-    """A lowering rule's results. `adds` is False if the call only moves its operands."""
-    ordered = adds and (options.compression or options.deterministic or options.algorithm)
-    if ordered and not all(isinstance(x.size, int) for x in xs):
+    """A lowering rule's results. `arguments` go to the operation."""
+    target = Target.of(ctx)
+    spelled_out = operation != "all_gather" and bool(
+        options.compression or options.deterministic or options.algorithm
+    )
+    static = all(isinstance(x.size, int) for x in xs)
+    if spelled_out and not static:
         raise ValueError(f"jaxreduce: {options.given()} needs static shapes, not symbolic ones.")
-    place = choice.choose(Target.of(ctx), groups, options)
-    places = [choice.accept(choice.for_operand(place, x, adds=adds), options) for x in xs]
 
-    def on(wanted: choice.Native | None) -> list[bool]:
-        return [p is wanted and x.size != 0 for p, x in zip(places, xs, strict=True)]
+    def run(xs: Arrays) -> Arrays:
+        results: list[Any] = [None if x.size else _empty(operation, x, groups) for x in xs]
+        for launch in plan(target, operation, xs, groups, options):
+            place = choice.accept(launch.choice, options)
+            module = xla if not place else two_level if place.levels else native
+            indices = [i for i in launch.operands if results[i] is None]
+            operands = [xs[i] for i in indices]
+            ys = getattr(module, operation)(operands, place or groups, launch.options, **arguments)
+            for i, y in zip(indices, ys, strict=True):
+                results[i] = y
+        return results
 
-    empties = [jnp.zeros(y.shape, y.dtype) if y.size == 0 else None for y in ctx.avals_out]
-    ys = map_where(on(None), xla, xs, empties)
-    if isinstance(place, choice.Fallback):
-        return ys
-    return map_where(on(place), lambda some: native(some, place), xs, ys)
+    if not (target.automatic_axes and isinstance(target.mesh, Mesh) and static):
+        return run(xs)
+    if operation == "all_reduce" and not spelled_out:  # XLA partitions its own without gathering
+        launches = plan(target, operation, xs, groups, options)
+        if all(isinstance(launch.choice, Fallback) for launch in launches):
+            return run(xs)
+    return shards.map_shards(
+        run,
+        xs,
+        target.mesh,
+        rank_dimensions=_RANK_DIMENSIONS[operation],
+        mixes_neighbours=spelled_out and bool(options.compression),
+    )
 
 
-def over_vmap_axis(
-    axis: Any, xs: Arrays, dims: Dims, options: Options, xla: Callable[[Arrays], Arrays]
-) -> Arrays:
-    """Runs a collective along the axis of a vmap. The results are batched in front."""
-    choice.accept(choice.Fallback(f"{axis.name!r} is an axis of vmap, not of a mesh"), options)
-    if options.compression:
-        raise ValueError(
-            f"jaxreduce: compression={options.compression!r} needs mesh axes, and {axis.name!r} "
-            "is an axis of vmap, along which nothing is sent. Sum over it in a call of its own."
-        )
-    stacked = [batching.bdim_at_front(x, d, axis.size) for x, d in zip(xs, dims, strict=True)]
-    return jax.vmap(xla, axis_name=axis.name)(stacked)
-
-
-def batch_sum(
-    reduce: Callable[[Arrays], Arrays],
-    xs: Arrays,
-    dims: Dims,
-    options: Options,
-    rank_dimensions: int = 0,
-) -> tuple[Arrays, Dims]:
-    """Runs a sum on batches. Each example starts a new block, as it would in a loop."""
-    xs = [
-        x if d is None else jnp.moveaxis(x, d, rank_dimensions)
-        for x, d in zip(xs, dims, strict=True)
-    ]
-    result_dims = [None if d is None else 0 for d in dims]
-    if not options.compression:
-        return reduce(xs), result_dims
-    lead = rank_dimensions + 1
-    batched = [d is not None and x.size > 0 for x, d in zip(xs, dims, strict=True)]
-    rows = [
-        packing.pad(x.reshape(*x.shape[:lead], -1), codec.BLOCK) if b else x
-        for x, b in zip(xs, batched, strict=True)
-    ]
-    return [
-        y[:, : x[(0,) * lead].size].reshape(x.shape[rank_dimensions:]) if b else y
-        for x, y, b in zip(xs, reduce(rows), batched, strict=True)
-    ], result_dims
+def _empty(operation: Operation, x: jax.Array, groups: Groups) -> jax.Array:
+    lead_in, lead_out = _RANK_DIMENSIONS[operation]
+    return jnp.zeros((max(groups.sizes),) * lead_out + x.shape[lead_in:], x.dtype)

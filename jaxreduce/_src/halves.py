@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
-from jaxreduce._src import compat, dispatch, native, primitives, xla
-from jaxreduce._src.dispatch import Dims
+from jaxreduce._src import batches, compat, dispatch, primitives, xla
 from jaxreduce._src.groups import AxisName, Groups, IndexGroups
 from jaxreduce._src.options import Compression, Implementation, Options
-from jaxreduce._src.primitives import Arrays, map_where
+from jaxreduce._src.primitives import Arrays, Dims, map_where
 from jaxreduce._src.psum import vary
 
 To = Literal["varying", "invarying", "reduced"]
@@ -217,9 +216,9 @@ def _batch_scatter(
     axis: Any, xs: Arrays, dims: Dims, *, groups: Groups, options: Options, to: To
 ) -> tuple[Arrays, Dims]:
     if axis.name not in groups.axes:
-        return dispatch.batch_sum(lambda ys: scatter(ys, groups, options, to), xs, dims, options, 1)
+        return batches.batch_sum(lambda ys: scatter(ys, groups, options, to), xs, dims, options, 1)
     fallback = functools.partial(xla.reduce_scatter, groups=groups, options=options)
-    return dispatch.over_vmap_axis(axis, xs, dims, options, fallback), [0] * len(xs)
+    return batches.over_vmap_axis(axis, xs, dims, options, fallback), [0] * len(xs)
 
 
 def _batch_gather(
@@ -227,8 +226,8 @@ def _batch_gather(
 ) -> tuple[Arrays, Dims]:
     if axis.name not in groups.axes:
         return gather(xs, groups, options, to), [None if d is None else d + 1 for d in dims]
-    fallback = functools.partial(xla.all_gather, groups=groups)
-    ys = dispatch.over_vmap_axis(axis, xs, dims, options, fallback)
+    fallback = functools.partial(xla.all_gather, groups=groups, options=options)
+    ys = batches.over_vmap_axis(axis, xs, dims, options, fallback)
     return [y[0] for y in ys], [None] * len(xs)
 
 
@@ -237,14 +236,7 @@ def _lower_scatter(
 ) -> Arrays:
     if groups.sizes == {1}:
         return [x[0] for x in xs]
-    return dispatch.lower(
-        ctx,
-        xs,
-        groups,
-        options,
-        native=lambda ys, place: native.reduce_scatter(ys, place, options),
-        xla=lambda ys: xla.reduce_scatter(ys, groups, options),
-    )
+    return dispatch.lower(ctx, "reduce_scatter", xs, groups, options)
 
 
 def _lower_gather(
@@ -252,16 +244,8 @@ def _lower_gather(
 ) -> Arrays:
     if groups.sizes == {1}:
         return [x[None] for x in xs]
-    return dispatch.lower(
-        ctx,
-        xs,
-        groups,
-        options,
-        native=lambda ys, place: primitives.on_key_data(
-            lambda zs: native.all_gather(zs, place), ys
-        ),
-        xla=lambda ys: xla.all_gather(ys, groups),
-        adds=False,
+    return primitives.on_key_data(
+        lambda ys: dispatch.lower(ctx, "all_gather", ys, groups, options), xs
     )
 
 

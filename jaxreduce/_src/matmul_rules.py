@@ -19,10 +19,9 @@ from jax.interpreters import ad, mlir
 from jax.sharding import Mesh
 
 from jaxreduce._src import choice, halves, native, primitives, products
-from jaxreduce._src.dispatch import Dims
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.options import Options
-from jaxreduce._src.primitives import Arrays
+from jaxreduce._src.primitives import Arrays, Dims
 from jaxreduce._src.products import Product
 from jaxreduce._src.target import Target
 

@@ -1,5 +1,6 @@
 """The calls to the native kernels, as they are traced during lowering."""
 
+import zlib
 from typing import Any
 
 import jax
@@ -22,12 +23,12 @@ def all_reduce(xs: Arrays, place: Native, options: Options, *, mean: bool) -> Ar
     return _reduce("all_reduce", xs, place, options, mean=mean, rank_dimensions=0)
 
 
-def reduce_scatter(xs: Arrays, place: Native, options: Options) -> Arrays:
+def reduce_scatter(xs: Arrays, place: Native, options: Options, *, mean: bool = False) -> Arrays:
     """From `[ranks, ...]` to `[...]`."""
-    return _reduce("reduce_scatter", xs, place, options, mean=False, rank_dimensions=1)
+    return _reduce("reduce_scatter", xs, place, options, mean=mean, rank_dimensions=1)
 
 
-def all_gather(xs: Arrays, place: Native) -> Arrays:
+def all_gather(xs: Arrays, place: Native, options: Options) -> Arrays:
     """From `[...]` to `[ranks, ...]`."""
 
     def gather(flat: jax.Array) -> jax.Array:
@@ -164,10 +165,12 @@ def _call(name: str, results: Any, place: Native | None, **ffi_options: Any) -> 
     }
 
     def call(*operands: jax.Array, **attributes: Any) -> Any:
+        kind = name, [(x.shape, x.dtype.name) for x in operands], [*map(str, attributes.values())]
+        attributes["fingerprint"] = np.uint32(zlib.crc32(repr(kind).encode()))
         if place and place.platform == "cuda":
             # See Gate in ffi/cuda_module.cc. XLA merges equal calls only if they have an operand.
             gate = jax.ffi.ffi_call("jaxreduce_gate", jax.ShapeDtypeStruct((), np.int32))
-            operands = (*operands, gate(np.int32(0), **groups))
+            operands = (*operands, gate(np.int32(0), **groups, fingerprint=np.uint32(0)))
         target = jax.ffi.ffi_call(f"jaxreduce_{name}", results, **ffi_options)
         return target(*operands, **groups, **attributes)
 

@@ -9,11 +9,10 @@ import numpy as np
 from jax.interpreters import batching, mlir
 
 from jaxreduce._src import choice, codec, exact, native, packing, primitives
-from jaxreduce._src.dispatch import Dims
 from jaxreduce._src.fp8 import Recipe
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.options import Options
-from jaxreduce._src.primitives import Arrays
+from jaxreduce._src.primitives import Arrays, Dims
 from jaxreduce._src.psum import reduce
 from jaxreduce._src.target import Target
 

@@ -24,7 +24,7 @@ def map_packed(
     positions along that dimension. It may add to its end, and change the dimensions before it.
     """
     results = list(xs)
-    for bucket in _buckets(xs):
+    for bucket in buckets(xs):
         flats = [xs[i].reshape(*xs[i].shape[:rank_dimensions], -1) for i in bucket]
         packed = function(jnp.concatenate([pad(flat, alignment) for flat in flats], -1))
         start = 0
@@ -42,17 +42,18 @@ def pad(x: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
 
 
-def _buckets(xs: Sequence[jax.Array]) -> list[list[int]]:
+def buckets(xs: Sequence[jax.Array]) -> list[list[int]]:
     buckets: list[list[int]] = []
     filling: dict[np.dtype, tuple[list[int], int]] = {}
     for i, x in enumerate(xs):
-        if x.nbytes > SMALL_BYTES:
+        size = x.size * x.dtype.itemsize
+        if size > SMALL_BYTES:
             buckets.append([i])
             continue
         bucket, filled = filling.get(x.dtype, ([], BUCKET_BYTES))
-        if filled + x.nbytes > BUCKET_BYTES:
+        if filled + size > BUCKET_BYTES:
             bucket, filled = [], 0
             buckets.append(bucket)
         bucket.append(i)
-        filling[x.dtype] = bucket, filled + x.nbytes
+        filling[x.dtype] = bucket, filled + size
     return buckets

@@ -16,6 +16,7 @@ from jax.interpreters import partial_eval as pe
 from jaxreduce._src import compat
 
 Arrays = Sequence[jax.Array]
+Dims = Sequence[int | None]  # which dimension of each array a vmap maps over
 
 _UNTYPED = jax.sharding.ManualAxisType()
 
@@ -25,7 +26,7 @@ def define(
     *,
     result_type: Callable[..., Any],
     transpose: Callable[..., Arrays],
-    batch: Callable[..., tuple[Arrays, Sequence[int | None]]],
+    batch: Callable[..., tuple[Arrays, Dims]],
     lower: Callable[..., Arrays],
     separable: bool = True,
 ) -> Primitive:
@@ -94,7 +95,7 @@ def define_fused(
     name: str,
     *,
     in_steps: Callable[..., Arrays],
-    batch: Callable[..., tuple[Arrays, Sequence[int | None]]],
+    batch: Callable[..., tuple[Arrays, Dims]],
     lower: Callable[..., Arrays],
 ) -> Any:
     """A primitive for a kernel that does the work of several JAX operations at once.
@@ -125,7 +126,7 @@ def _register(
     compat.require_devices_during_lowering(primitive)
 
 
-def vmap(axis: Any, function: Callable[..., Any], xs: Arrays, dims: Sequence[int | None]) -> Any:
+def vmap(axis: Any, function: Callable[..., Any], xs: Arrays, dims: Dims) -> Any:
     """For a batching rule that leaves the work to `function`. The results are batched in front."""
     return jax.vmap(function, tuple(dims), axis_name=axis.name, axis_size=axis.size)(*xs)
 

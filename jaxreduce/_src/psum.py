@@ -10,11 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
-from jaxreduce._src import compat, dispatch, native, primitives, xla
-from jaxreduce._src.dispatch import Dims
+from jaxreduce._src import batches, compat, dispatch, primitives, xla
 from jaxreduce._src.groups import AxisName, Groups, IndexGroups
 from jaxreduce._src.options import Algorithm, Compression, Implementation, Options
-from jaxreduce._src.primitives import Arrays, map_where, with_varying
+from jaxreduce._src.primitives import Arrays, Dims, map_where, with_varying
 
 
 def psum(
@@ -193,9 +192,9 @@ def _transpose_psum(
 def _batch_psum(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Dims]:
     groups, options, mean = params["groups"], params["options"], params["mean"]
     if axis.name not in groups.axes:
-        return dispatch.batch_sum(lambda ys: psum_p.bind(*ys, **params), xs, dims, options)
+        return batches.batch_sum(lambda ys: psum_p.bind(*ys, **params), xs, dims, options)
     fallback = functools.partial(xla.all_reduce, groups=groups, options=options, mean=mean)
-    ys = dispatch.over_vmap_axis(axis, xs, dims, options, fallback)
+    ys = batches.over_vmap_axis(axis, xs, dims, options, fallback)
     return [y[0] for y in ys], [None] * len(xs)
 
 
@@ -210,14 +209,7 @@ def _lower_psum(
 ) -> Arrays:
     if groups.sizes == {1}:
         return xs
-    return dispatch.lower(
-        ctx,
-        xs,
-        groups,
-        options,
-        native=lambda ys, place: native.all_reduce(ys, place, options, mean=mean),
-        xla=lambda ys: xla.all_reduce(ys, groups, options, mean=mean),
-    )
+    return dispatch.lower(ctx, "all_reduce", xs, groups, options, mean=mean)
 
 
 psum_p: Any = primitives.define(

@@ -10,10 +10,9 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import batching, mlir
 
 from jaxreduce._src import choice, compat, native, primitives
-from jaxreduce._src.dispatch import Dims
 from jaxreduce._src.fp8 import Recipe
 from jaxreduce._src.options import Options
-from jaxreduce._src.primitives import Arrays
+from jaxreduce._src.primitives import Arrays, Dims
 from jaxreduce._src.target import Target
 
 
@@ -72,7 +71,7 @@ def _partition_tokens(recipe: Recipe, mesh: Any, operands: Any, _: Any) -> Any:
             return native.quantize_fp8(shard, cap, recipe)
         return [recipe.codes(shard, scale), scale]
 
-    rows = compat.whole_along_last(x.sharding, x.ndim)
+    rows = compat.select_dimensions(x.sharding, x.ndim, [*range(x.ndim - 1), None])
     return mesh, quantize, [x.sharding, rows], (x.sharding, cap.sharding, rows)
 
 

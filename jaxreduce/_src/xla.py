@@ -50,7 +50,7 @@ def reduce_scatter(xs: Arrays, groups: Groups, options: Options) -> Arrays:
     return [reduce(x) for x in xs]
 
 
-def all_gather(xs: Arrays, groups: Groups) -> Arrays:
+def all_gather(xs: Arrays, groups: Groups, options: Options) -> Arrays:
     """From `[...]` to `[ranks, ...]`."""
     return [_gather(x, groups) for x in xs]
 

@@ -6,13 +6,12 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
-from unittest import mock
 
 import jax
 from jax._src import compiler
 
-from jaxreduce._src import backends, choice
-from jaxreduce._src.groups import Groups
+from jaxreduce._src import backends
+from jaxreduce._src.target import Target
 
 from . import ordering
 
@@ -24,33 +23,17 @@ def install(build):
     os.environ.setdefault("JAXREDUCE_WORKSPACE_BYTES", str(2**21))
     _import_as("jaxreduce._src._cuda", next(Path(build).glob("_cuda.*.so")))
 
-    @_around(backends, "load")
-    def load_cuda_for_the_cpu(load, platform):
-        with _on_cpu("register_ffi_type"), _on_cpu("register_ffi_target"):
-            return load("cuda")
+    jax.ffi.register_ffi_type = _for_cpus(jax.ffi.register_ffi_type)
+    jax.ffi.register_ffi_target = _for_cpus(jax.ffi.register_ffi_target)
+    backends.platform_of = lambda _: "cuda"
 
-    @_around(choice, "choose")
-    def choose_for_cuda(choose, ctx, *args, **kwargs):
-        if tuple(ctx.platforms or ctx.module_context.platforms) == ("cpu",):
-            ctx = dataclasses.replace(ctx, platforms=("cuda",))
-        return choose(ctx, *args, **kwargs)
-
-    @_around(Groups, "devices")
-    def devices_as_gpus(devices, *args):
-        return [[_Gpu(device) for device in group] for group in devices(*args)]
+    @_around(Target, "of")
+    def lower_for_cuda(of, ctx):
+        return dataclasses.replace(of(ctx), platforms=("cuda",))
 
     @_around(compiler, "compile_or_get_cached")
     def compile_in_order(compile, backend, module, *args, **kwargs):
         return compile(backend, ordering.one_call_at_a_time(module), *args, **kwargs)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Gpu:
-    cpu: jax.Device
-    platform = "gpu"
-
-    def __getattr__(self, name):
-        return getattr(self.cpu, name)
 
 
 def _import_as(name, path):
@@ -70,8 +53,8 @@ def _around(owner, name):
     return replace
 
 
-def _on_cpu(name):
-    register = getattr(jax.ffi, name)
-    return mock.patch.object(
-        jax.ffi, name, lambda key, value, *_, **__: register(key, value, "cpu")
-    )
+def _for_cpus(register):
+    def register_for_cpus(name, value, platform="cpu", *args, **kwargs):
+        return register(name, value, "cpu" if "jaxreduce" in name else platform, *args, **kwargs)
+
+    return register_for_cpus

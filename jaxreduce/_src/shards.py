@@ -1,0 +1,61 @@
+"""Runs a collective on each shard, where a `shard_map` leaves some axes to JAX or XLA.
+
+XLA would gather the operands of a custom call, or of anything that flattens them. Sums and gathers
+treat all positions alike, so any sharding will do; it is known only once XLA has partitioned.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import AxisType, Mesh
+
+from jaxreduce._src import compat
+from jaxreduce._src.primitives import Arrays
+
+
+def map_shards(
+    collective: Callable[[Arrays], Arrays],
+    xs: Arrays,
+    mesh: Mesh,
+    *,
+    rank_dimensions: tuple[int, int],
+    mixes_neighbours: bool,
+) -> Arrays:
+    """Calls `collective` on the shards, with all axes manual.
+
+    Args:
+      rank_dimensions: whether the operands and the results have a first dimension for the ranks.
+      mixes_neighbours: keeps it from the undefined padding of a dimension that is sharded unevenly.
+    """
+    lead_in, lead_out = rank_dimensions
+    manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
+
+    def on_shards(*shards: jax.Array) -> Arrays:
+        with jax.sharding.use_abstract_mesh(manual), compat.unchecked_vma():
+            return list(collective(shards))
+
+    def partition(_: Any, operands: Any, __: Any) -> Any:
+        inputs, outputs = [], []
+        for x in operands:
+            tiles = compat.tiles(x.sharding, x.ndim)
+            uneven = [mixes_neighbours and n % t != 0 for n, t in zip(x.shape, tiles, strict=True)]
+            kept = [None if d < lead_in or uneven[d] else d for d in range(x.ndim)]
+            inputs.append(compat.select_dimensions(x.sharding, x.ndim, kept))
+            outputs.append(
+                compat.select_dimensions(x.sharding, x.ndim, [None] * lead_out + kept[lead_in:])
+            )
+        return mesh, on_shards, outputs, tuple(inputs)
+
+    def factors(lead: int, kind: str) -> str:
+        return ", ".join(
+            " ".join([f"{kind}{i}"] * lead + [f"x{i}_{d}" for d in range(x.ndim - lead_in)])
+            for i, x in enumerate(xs)
+        )
+
+    # This is traced only for its types. The jit holds its constants, which are not allowed here.
+    whole = custom_partitioning(lambda *ys: jax.jit(lambda: list(collective(ys)))())
+    rule = f"{factors(lead_in, 'from')} -> {factors(lead_out, 'to')}"
+    whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    return whole(*xs)

@@ -1,0 +1,55 @@
+"""Runs a test in several processes of one `jax.distributed` job, all on this machine."""
+
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from harness import ON_GPU, assert_same_bits, finish, start_python
+
+
+def run_processes(code, devices, environments=None, succeed=True, **environment):
+    """Process p has `devices[p]` devices, and the variables `environments[p]` too."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    processes = []
+    for p, count in enumerate(devices):
+        first = sum(devices[:p])
+        own = {"EMULATOR_FIRST_CARD": str(first), "NCCL_SOCKET_IFNAME": "lo", **environment}
+        own |= environments[p] if environments else {}
+        ids = None
+        if ON_GPU and "SPLIT_GPU_COUNT" in os.environ:
+            ids = list(range(count))
+            if max(devices) == 1:  # NCCL works without the shim, if it takes them for hosts
+                own["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"].partition(":")[2]
+        elif ON_GPU:
+            if sum(devices) > jax.device_count():
+                pytest.skip(f"needs {sum(devices)} devices")
+            ids = list(range(first, first + count))
+        join = (
+            f"jax.config.update('jax_num_cpu_devices', {count})\n"
+            f"jax.distributed.initialize('{address}', {len(devices)}, {p}, {ids}, "
+            "initialization_timeout=100, heartbeat_timeout_seconds=20)\n"
+            "from cluster import assert_own_shards"
+        )
+        processes.append(start_python(code, join, **own))
+    with ThreadPoolExecutor(len(processes)) as pool:
+        results = list(pool.map(finish, processes))
+    if succeed:
+        report = "\n".join(result.stdout + result.stderr for result in results)
+        assert [result.returncode for result in results] == [0] * len(devices), report
+    return results
+
+
+def on_hosts(*names):
+    return [{"NCCL_HOSTID": name} for name in names]
+
+
+def assert_own_shards(actual, expected):
+    """`expected` is broadcast over the ranks."""
+    expected = np.broadcast_to(expected, actual.shape)
+    for shard in actual.addressable_shards:
+        assert_same_bits(np.asarray(shard.data), expected[shard.index])

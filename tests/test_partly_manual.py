@@ -1,0 +1,111 @@
+"""A shard_map that leaves some of the mesh's axes to JAX or XLA."""
+
+import re
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from harness import (
+    NATIVE,
+    assert_same_bits,
+    every_implementation,
+    integers,
+    make_mesh,
+    native_calls,
+    needs_xla_collectives,
+    normal,
+    xla_collectives,
+)
+from jax.sharding import AxisType, Mesh
+from jax.sharding import PartitionSpec as P
+
+import jaxreduce as jr
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], autouse=True)
+def mesh(request):
+    devices = make_mesh(j=2, i=4).devices[::-1, [2, 0, 3, 1]]
+    with jax.set_mesh(Mesh(devices, ("j", "i"), axis_types=(request.param,) * 2)):
+        yield request.param
+
+
+def run(function, xs, spec=P("i", None, "j")):  # noqa: B008
+    """Each rank along "i" gets `xs[rank]`, whose last dimension is sharded along "j"."""
+
+    def body(x):
+        return jax.tree.map(lambda y: y[None], function(x[0]))
+
+    mapped = jax.shard_map(body, in_specs=P("i"), out_specs=P("i"), axis_names={"i"})
+    sharded = jax.device_put(xs, spec)
+    compiled = jax.jit(mapped).lower(sharded).compile()
+    return jax.device_get(compiled(sharded)), compiled
+
+
+@every_implementation
+@pytest.mark.parametrize(
+    ("collective", "arguments", "expected"),
+    [
+        (jr.psum, {}, oracle.psum),
+        (jr.pmean, {"algorithm": "two_shot"}, oracle.pmean),
+        (jr.psum, {"compression": "q8"}, lambda xs: oracle.compressed_psum(xs, 8)),
+        (jr.psum_scatter, {}, oracle.psum),
+        (jr.all_gather, {}, lambda xs: xs),
+    ],
+    ids=["psum", "pmean", "q8", "psum_scatter", "all_gather"],
+)
+def test_each_shard_goes_on_its_own(collective, arguments, expected, options):
+    xs = normal((4, 4, 128))
+    result, compiled = run(lambda x: collective(x, "i", **arguments, **options), xs)
+    assert_same_bits(result, expected(xs))
+    assert not re.search(r"f32\[(\d+,)*128\]", compiled.as_text().split("\n", 1)[1])
+    assert (len(native_calls(compiled)), bool(xla_collectives(compiled))) == (
+        (1, False) if options == NATIVE else (0, True)
+    )
+
+
+@needs_xla_collectives
+def test_a_pytree_and_its_gradient():
+    def gradient(x):
+        def loss(x):
+            sums = jr.psum({"whole": x, "row": x[0], "none": x[:0], "ints": x.astype(int)}, "i")
+            return (jr.pvary(sums["whole"], "i") * x).sum() + (jr.pvary(sums["row"], "i")).sum()
+
+        return jax.grad(loss)(x)
+
+    xs = integers((4, 3, 64), np.float32)
+    result, compiled = run(gradient, xs)
+    assert_same_bits(result, 2 * xs.sum(0) + np.float32([4, 0, 0])[:, None])
+    assert "all-gather" not in xla_collectives(compiled)
+    assert native_calls(compiled)
+
+
+@needs_xla_collectives
+def test_fused_calls_go_in_steps():
+    def function(x):
+        normed, _ = jr.psum_rms_norm(x, x, np.ones(64), "i", **NATIVE)
+        return jr.barrier(normed, "i"), jr.quantize_fp8(x, axis=-1)[0]
+
+    xs = normal((4, 4, 64))
+    (normed, q), compiled = run(function, xs, P("i", "j"))
+    assert native_calls(compiled) == ["all_reduce"]
+    assert_same_bits(
+        normed, np.stack([oracle.rms_norm(oracle.psum(xs), x, np.ones(64))[0] for x in xs])
+    )
+    assert_same_bits(q, oracle.quantize_fp8(xs, axis=-1)[0])
+
+
+@needs_xla_collectives
+def test_the_padding_of_an_uneven_shard_spoils_no_block(mesh):
+    if mesh == AxisType.Explicit:
+        pytest.skip("explicit shards are even")
+
+    def function(x):
+        uneven = jax.lax.with_sharding_constraint(x[:, :63], P(None, "j"))
+        return jr.psum(uneven, "i", **NATIVE), jr.psum(uneven, "i", compression="q8", **NATIVE)
+
+    xs = normal((4, 3, 64))
+    xs[..., 63] = np.nan
+    (plain, compressed), _ = run(function, xs)
+    assert_same_bits(plain, oracle.psum(xs[..., :63]))
+    assert_same_bits(compressed, oracle.compressed_psum(xs[..., :63], 8))

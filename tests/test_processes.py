@@ -1,0 +1,121 @@
+"""Processes of one host that share their workspaces by CUDA IPC."""
+
+import pytest
+from cluster import run_processes
+from harness import needs_cuda
+
+pytestmark = needs_cuda
+
+
+@pytest.mark.parametrize("devices", [[1, 1], [1, 1, 1, 1], [2, 1]], ids=str)
+def test_the_bits_are_those_of_one_process(devices):
+    code = """
+        mesh = Mesh(np.roll(jax.devices(), 1), ("i",))
+        xs = normal((mesh.size, mesh.size, 4096), jnp.bfloat16)
+
+        def program(x):
+            sums = [jr.psum(x, "i", algorithm=algorithm, **NATIVE) for algorithm in ALGORITHMS]
+            return (
+                *sums,
+                jr.psum_scatter(x, "i", **NATIVE),
+                jr.psum(x, "i", compression="q6", **NATIVE),
+                jr.all_gather(x, "i", **NATIVE),
+                jr.psum_rms_norm(x, jnp.zeros_like(x), jnp.ones(4096), "i", **NATIVE)[0],
+            )
+
+        if jax.process_index() == 0:  # sites and runs are now counted differently here
+            jr.quantize_fp8(np.ones(3, np.float32), **NATIVE)
+        compiled = compile_checked(on_ranks(program, mesh), place(xs, mesh))
+        for _ in range(3):
+            xs = np.roll(xs, 1)
+            total = oracle.psum(xs)
+            normed, _ = oracle.rms_norm(total, 0 * total, np.ones(4096))
+            expected = total, total, total, oracle.compressed_psum(xs, 6), xs, normed
+            for actual, right in zip(compiled(place(xs, mesh)), expected, strict=True):
+                assert_own_shards(actual, right)
+        jr.check()
+    """
+    run_processes(code, devices)
+
+
+def test_release_frees_what_no_process_uses():
+    code = """
+        mesh, xs = make_mesh(i=2), normal((2, 100))
+        reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
+        held = reduce.lower(place(xs, mesh)).compile()
+        if jax.process_index() == 1:
+            del held
+        assert jr.release() == 0
+        held = None
+        descriptors = []
+        for _ in range(3):
+            assert_own_shards(reduce(place(xs, mesh)), oracle.psum(xs))
+            assert jr.release() == 1 << 20
+            descriptors.append(len(os.listdir("/proc/self/fd")))
+        assert len(set(descriptors)) == 1
+    """
+    run_processes(code, [1, 1], JAXREDUCE_WORKSPACE_BYTES=str(1 << 20))
+
+
+@pytest.mark.parametrize("step", ["add_shared_group", "import_workspace", "verify_imports"])
+def test_if_one_process_cannot_share_none_does(step):
+    code = f"""
+        from jaxreduce._src import backends
+
+        def refuse(*_):
+            raise RuntimeError("jaxreduce: IPC is not allowed")
+
+        mesh = make_mesh(i=2)
+        if jax.process_index() == 1:
+            backends.load("cuda").{step} = refuse
+        reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
+        with pytest.raises(ValueError, match="in process 1, IPC is not allowed"):
+            reduce.lower(place(normal((2, 8)), mesh))
+        assert backends.load("cuda").groups() == []
+    """
+    run_processes(code, [1, 1])
+
+
+def test_a_process_that_lowers_alone_names_the_other():
+    code = """
+        mesh = make_mesh(i=2)
+        reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
+        if jax.process_index() == 0:
+            with pytest.raises(RuntimeError, match="process 1 did not answer"):
+                reduce.lower(place(normal((2, 8)), mesh))
+    """
+    run_processes(code, [1, 1], JAXREDUCE_TIMEOUT="3")
+
+
+def test_a_process_in_a_different_call_is_named():
+    code = """
+        mesh = make_mesh(i=2)
+        function = [jr.psum, jr.pmean][jax.process_index()]
+        reduce = jax.jit(on_ranks(lambda x: function(x, "i", **NATIVE), mesh))
+        result = reduce(place(normal((2, 8)), mesh))
+        assert np.isnan(result.addressable_data(0)).all()
+        with pytest.raises(RuntimeError, match=f"rank {1 - jax.process_index()} .* different call"):
+            jr.check()
+    """
+    run_processes(code, [1, 1])
+
+
+def test_a_killed_process_is_named():
+    code = """
+        import signal
+
+        mesh = make_mesh(i=2)
+        xs = place(np.ones((2, 64), np.float32), mesh)
+        step = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
+        for count in range(100):
+            if count == 3 and jax.process_index() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            print("result", step(xs).addressable_data(0)[0, 0], flush=True)
+    """
+    survivor, _ = run_processes(code, [1, 1], succeed=False, JAXREDUCE_TIMEOUT="8")
+    assert survivor.returncode != 0
+    assert [line.split()[1] for line in survivor.stdout.splitlines() if "result" in line] == [
+        *["2.0"] * 3,
+        "nan",
+    ]
+    assert "rank 1 (device" in survivor.stderr
