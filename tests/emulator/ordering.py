@@ -4,7 +4,7 @@ On CPUs, XLA runs independent calls at once, and in another order on each device
 operands, so each one is made to depend on the results of the call before it.
 """
 
-from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir import ir
 
 
 def one_call_at_a_time(module):
@@ -12,17 +12,40 @@ def one_call_at_a_time(module):
         return module
     with module.context:
         copy = ir.Module.parse(module.operation.get_asm(enable_debug_info=True))
-        passmanager.PassManager.parse("builtin.module(inline{default-pipeline=})").run(
-            copy.operation
-        )
-        _chain(copy.operation, [])
+        functions = ir.SymbolTable(copy.operation)
+        _inline(functions["main"], functions)
+        _chain(functions["main"].operation, [])
     return copy
+
+
+def _blocks(op):
+    return [block for region in op.regions for block in region]
+
+
+def _inline(parent, functions):
+    """MLIR's own inliner leaves the body of a shard_map alone."""
+    for op in [view.operation for block in _blocks(parent) for view in block]:
+        if op.name != "func.call":
+            _inline(op, functions)
+            continue
+        callee = functions[op.attributes["callee"].value].operation.clone(ir.InsertionPoint(op))
+        _inline(callee, functions)
+        (body,) = _blocks(callee)
+        *steps, end = body
+        for parameter, argument in zip(body.arguments, op.operands, strict=True):
+            parameter.replace_all_uses_with(argument)
+        for step in steps:
+            step.move_before(op)
+        for result, value in zip(op.results, end.operands, strict=True):
+            result.replace_all_uses_with(value)
+        callee.erase()
+        op.erase()
 
 
 def _chain(parent, earlier):
     """Puts the calls in `parent` after the values `earlier`. Returns whether there are any."""
     found = False
-    for block in (block for region in parent.regions for block in region):
+    for block in _blocks(parent):
         # The body of a shard_map can't refer to what is outside.
         latest = [] if parent.name == "sdy.manual_computation" else earlier
         for op in [view.operation for view in block]:

@@ -1,4 +1,4 @@
-// XLA's header, with a stream for the handlers that it calls for CPU devices, which have none.
+// XLA's header, changed so that a handler for a CPU device gets a GPU's stream and ordinal.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -43,11 +43,30 @@ class LentStream {
 
 }  // namespace emulator
 
+namespace xla::ffi {
+
+struct LocalOrdinal {};
+
+// A GPU's ordinal counts within its process. A CPU device's is its global id, which starts at a
+// multiple of 2048 in each process.
 template <>
-struct xla::ffi::CtxDecoding<xla::ffi::PlatformStream<cudaStream_t>> {
+struct CtxDecoding<LocalOrdinal> {
+  using Type = int32_t;
+
+  static std::optional<Type> Decode(const XLA_FFI_Api* api, auto* context, DiagnosticEngine& log) {
+    return *CtxDecoding<DeviceOrdinal>::Decode(api, context, log) % 2048;
+  }
+};
+
+template <>
+struct CtxDecoding<PlatformStream<cudaStream_t>> {
   using Type = emulator::LentStream;
 
   static std::optional<Type> Decode(const XLA_FFI_Api* api, auto* context, DiagnosticEngine& log) {
-    return Type(*CtxDecoding<DeviceOrdinal>::Decode(api, context, log));
+    return Type(*CtxDecoding<LocalOrdinal>::Decode(api, context, log));
   }
 };
+
+}  // namespace xla::ffi
+
+#define DeviceOrdinal LocalOrdinal
