@@ -15,11 +15,9 @@ if(SANITIZE)
   add_compile_options(-fsanitize=${SANITIZE})
   add_link_options(-fsanitize=${SANITIZE})
 endif()
-# The thread sanitizer keeps one call stack for a thread, which fibers would scramble.
-set(ON_FIBERS "")
-if(SANITIZE STREQUAL "thread")
-  set(ON_FIBERS --param=tsan-instrument-func-entry-exit=0 -Wno-tsan)
-endif()
+# The sanitizers keep a second stack for each thread, which fibers would scramble.
+add_compile_options(--param=asan-use-after-return=0)
+set(ON_FIBERS --param=tsan-instrument-func-entry-exit=0 -Wno-tsan)
 find_package(Threads REQUIRED)
 
 # It has the driver's name, so that cpp/comm/cards.cu finds it already loaded.
@@ -58,11 +56,31 @@ function(add_program name)
   target_include_directories(${name} PRIVATE "${ROOT}tests/native")
   target_link_libraries(${name} PRIVATE product)
 endfunction()
-add_program(protocols "${TRANSLATED}/tests/native/protocols.cu")
+add_library(protocol_tests OBJECT "${TRANSLATED}/tests/native/protocols.cu")
+target_include_directories(protocol_tests PRIVATE "${ROOT}tests/native")
+target_link_libraries(protocol_tests PRIVATE cuda)
+add_program(protocols $<TARGET_OBJECTS:protocol_tests>)
+add_program(host "${ROOT}tests/native/host.cc")
+add_program(groups groups.cc)
+add_program(self_test "${TRANSLATED}/tests/emulator/self_test.cu")
 
 if(SANITIZE)
-  return()  # Python would have to be built with the same sanitizer
+  return()
 endif()
+
+# A program whose own sources see `header` after an edit by sed. They replace the product's objects.
+function(add_mutant name header edit)
+  set(mutated "${PROJECT_BINARY_DIR}/mutated/${name}/${header}")
+  cmake_path(GET mutated PARENT_PATH folder)
+  file(MAKE_DIRECTORY "${folder}")
+  add_custom_command(OUTPUT "${mutated}" DEPENDS "${ROOT}cpp/${header}" VERBATIM
+    COMMAND sed "${edit}" "${ROOT}cpp/${header}" > "${mutated}")
+  add_program(${name} "${mutated}" ${ARGN})
+  target_include_directories(${name} BEFORE PRIVATE "${PROJECT_BINARY_DIR}/mutated/${name}")
+endfunction()
+add_mutant(protocols_without_sync gpu/stream_link.cuh "/bool Exchange/,/}/s/channel_.Sync()//"
+  $<TARGET_OBJECTS:protocol_tests> "${TRANSLATED}/cpp/gpu/one_shot.cu")
+add_mutant(host_without_wait cpu/job.h "s/unfinished_.wait()//" "${ROOT}tests/native/host.cc")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 function(find_python_package variable name)
@@ -79,5 +97,5 @@ find_package(nanobind CONFIG REQUIRED HINTS "${NANOBIND_DIR}/cmake")
 file(GLOB sources CONFIGURE_DEPENDS "${ROOT}ffi/cuda_*.cc")
 nanobind_add_module(_cuda NOMINSIZE NOSTRIP NB_DOMAIN jaxreduce_emulator ${sources})
 target_include_directories(_cuda SYSTEM PRIVATE "${JAXLIB_DIR}/include")
-target_compile_options(_cuda PRIVATE -O0)
+target_compile_options(_cuda PRIVATE -O0)  # it only decodes, and XLA's templates are slow to optimize
 target_link_libraries(_cuda PRIVATE product)

@@ -1,12 +1,10 @@
 // Tests of the signalling that need more control than JAX gives. tests/test_protocols.py runs this.
-#include <cstdio>
-#include <functional>
 #include <random>
 #include <string>
 #include <thread>
-#include <utility>
 
 #include "rig.cuh"
+#include "runner.h"
 
 namespace jaxreduce::gpu {
 namespace {
@@ -33,10 +31,6 @@ uint64_t Results(const Collective& c) {
   return c.operation == Operation::kReduceScatter ? c.count / 4 : c.count;
 }
 
-void Expect(bool condition, const std::string& what) {
-  if (!condition) throw std::runtime_error("expected " + what);
-}
-
 void ExpectAllRight(Rig& rig) {
   const Tally tally = rig.TakeTally();
   rig.group().ThrowIfFailed();
@@ -44,13 +38,7 @@ void ExpectAllRight(Rig& rig) {
 }
 
 void ExpectFailure(Rig& rig, const std::string& words) {
-  std::string message = "no failure";
-  try {
-    rig.group().ThrowIfFailed();
-  } catch (const Error& error) {
-    message = error.what();
-  }
-  Expect(message.find(words) != std::string::npos, Concat("'", words, "' in: ", message));
+  ExpectError([&] { rig.group().ThrowIfFailed(); }, words);
 }
 
 void CheckedCall(Rig& rig, int rank, const Collective& collective, uint32_t seed) {
@@ -186,33 +174,18 @@ void BarrierTraps() {
 }  // namespace
 }  // namespace jaxreduce::gpu
 
-// Runs the tests named on the command line, or all, and prints a line for each.
 int main(int argc, char** argv) {
   using namespace jaxreduce::gpu;
   ConfigureDriver();
-  const std::pair<std::string, std::function<void()>> tests[] = {
-      {"random_delays", RandomDelays},
-      {"epochs_wrap", EpochsWrap},
-      {"slow_link", SlowLink},
-      {"small_workspaces", SmallWorkspaces},
-      {"first_call_with_a_late_rank", FirstCallWithALateRank},
-      {"peer_never_calls", PeerNeverCalls},
-      {"peer_in_a_different_call", PeerInADifferentCall},
-      {"peer_in_a_later_run", PeerInALaterRun},
-      {"two_calls_at_once", TwoCallsAtOnce},
-      {"barrier_traps", BarrierTraps}};
-  int failed = 0;
-  for (const auto& [name, test] : tests) {
-    if (argc > 1 && std::find(argv + 1, argv + argc, name) == argv + argc) continue;
-    std::string outcome = "ok";
-    try {
-      test();
-    } catch (const std::exception& error) {
-      outcome = error.what();
-      ++failed;
-    }
-    std::printf("%s: %s\n", name.c_str(), outcome.c_str());
-    std::fflush(stdout);
-  }
-  return failed;
+  return jaxreduce::RunTests(argc, argv,
+                             {{"random_delays", RandomDelays},
+                              {"epochs_wrap", EpochsWrap},
+                              {"slow_link", SlowLink},
+                              {"small_workspaces", SmallWorkspaces},
+                              {"first_call_with_a_late_rank", FirstCallWithALateRank},
+                              {"peer_never_calls", PeerNeverCalls},
+                              {"peer_in_a_different_call", PeerInADifferentCall},
+                              {"peer_in_a_later_run", PeerInALaterRun},
+                              {"two_calls_at_once", TwoCallsAtOnce},
+                              {"barrier_traps", BarrierTraps}});
 }

@@ -1,0 +1,58 @@
+# make -C tests/emulator PYTHON=... BUILD=... [TARGET]. README.md says what each target checks.
+PYTHON ?= python3
+BUILD ?= ../../build/emulator
+JOBS ?= $(shell nproc)
+PYTEST_ARGS ?= tests/test_halves.py
+
+ROOT := $(abspath ../..)
+OUT := $(abspath $(BUILD))
+INTERPRETER := $(abspath $(shell command -v $(PYTHON)))
+# CMake may be installed beside Python.
+export PATH := $(dir $(INTERPRETER)):$(PATH)
+export JAXREDUCE_WORKSPACE_BYTES ?= 2097152
+RUN := timeout 300
+SANITIZED_PROTOCOLS := epochs_wrap slow_link first_call_with_a_late_rank peer_in_a_later_run \
+  two_calls_at_once barrier_traps
+
+# $(call build,FOLDER,SANITIZERS,TARGETS)
+build = cmake -S . -B $(OUT)/$1 $(if $2,-DSANITIZE=$2,-DPython_EXECUTABLE=$(INTERPRETER)) \
+  && cmake --build $(OUT)/$1 -j $(JOBS) --target $3
+BOTH := address,undefined
+
+.PHONY: all native module python mutants sanitizers address thread
+.NOTPARALLEL:
+
+all: native python mutants sanitizers
+sanitizers: address thread
+
+native:
+	$(call build,plain,,self_test groups protocols)
+	$(RUN) $(OUT)/plain/self_test
+	$(RUN) $(OUT)/plain/groups
+	EMULATOR_SMS=16 $(RUN) $(OUT)/plain/protocols
+
+module:
+	$(call build,plain,,_cuda)
+
+python: module
+	cd $(ROOT) && JAX_PLATFORMS=cpu JAXREDUCE_EMULATOR=$(OUT)/plain \
+	  $(INTERPRETER) -m pytest $(PYTEST_ARGS)
+
+mutants:
+	$(call build,plain,,protocols_without_sync host_without_wait)
+	EMULATOR_SMS=16 $(RUN) $(OUT)/plain/protocols_without_sync random_delays \
+	  | grep 'expected no wrong value'
+	$(RUN) $(OUT)/plain/host_without_wait job_waits_for_a_slow_chunk | grep 'expected a finished'
+
+address:
+	$(call build,address,$(BOTH),host groups protocols)
+	$(RUN) $(OUT)/address/host
+	$(RUN) $(OUT)/address/groups
+	$(RUN) $(OUT)/address/protocols $(SANITIZED_PROTOCOLS)
+
+# With 4 SMs a rank has one block. Two could both store a sum where pieces overlap, by design.
+thread:
+	$(call build,thread,thread,host groups protocols)
+	$(RUN) $(OUT)/thread/host
+	EMULATOR_SMS=4 $(RUN) $(OUT)/thread/groups
+	EMULATOR_SMS=4 $(RUN) $(OUT)/thread/protocols $(SANITIZED_PROTOCOLS)

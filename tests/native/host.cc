@@ -1,0 +1,163 @@
+// A stress of the CPU back end without XLA, for the sanitizers: its rendezvous, jobs and kernels.
+#include <future>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "comm/rendezvous.h"
+#include "core/partition.h"
+#include "cpu/collectives.h"
+#include "runner.h"
+
+namespace jaxreduce::cpu {
+namespace {
+
+using namespace std::chrono_literals;
+using Bytes = std::vector<std::byte>;
+
+// One rank's part in one call.
+struct Part : Arrival {
+  void Fail(const std::exception& error) override {
+    offer.set_exception(std::make_exception_ptr(Error(error.what())));
+  }
+
+  Bytes input, output;
+  std::promise<std::shared_ptr<Job>> offer;
+  std::future<std::shared_ptr<Job>> job = offer.get_future();
+};
+
+// Each rank's values are small integers, so that every format holds their sums. Every block has a
+// -8 and nothing larger, so that every codec holds them too.
+float Input(int rank, int64_t i) { return i % 32 == 0 ? -8 : (i * 7 + rank * 3) % 15 - 7; }
+
+float Output(const Collective& c, int ranks, int rank, int64_t i) {
+  const int64_t piece = c.count / ranks;
+  if (c.operation == Operation::kAllGather) return Input(i / piece, i % piece);
+  if (c.operation == Operation::kReduceScatter) i += rank * piece;
+  float sum = 0;
+  for (int from = 0; from < ranks; ++from) sum += Input(from, i);
+  return sum;
+}
+
+Bytes Tabulate(Dtype dtype, int64_t count, auto value) {
+  Bytes bytes(count * SizeOf(dtype));
+  WithFormat(dtype, [&]<class Format>(Format) {
+    auto* values = reinterpret_cast<typename Format::Bits*>(bytes.data());
+    for (int64_t i = 0; i < count; ++i) values[i] = Format::Round(value(i));
+  });
+  return bytes;
+}
+
+Collective RandomCollective(std::mt19937& random, int ranks) {
+  Collective c{static_cast<Dtype>(random() % 3), 0, static_cast<Algorithm>(random() % 3)};
+  c.operation = static_cast<Operation>(random() % 3);
+  // An all-reduce would quantize the sums, which is not exact.
+  if (c.operation == Operation::kReduceScatter && random() % 2) {
+    c.compression = static_cast<Compression>(4 + 2 * (random() % 3));
+  }
+  const int step = (c.compression == Compression::kNone ? 1 : 32) *
+                   (c.operation == Operation::kAllReduce ? 1 : ranks);
+  c.count = RoundUp(1 + random() % (random() % 8 ? 2'000 : 100'000), step);
+  return c;
+}
+
+std::shared_ptr<Part> Join(const Collective& c, CallKey key, const Devices& devices, int rank,
+                           std::chrono::nanoseconds timeout = 60s) {
+  const int64_t piece = c.count / devices.size();
+  const auto own = std::make_shared<Part>();
+  own->input = Tabulate(c.dtype, c.operation == Operation::kAllGather ? piece : c.count,
+                        [&](int64_t i) { return Input(rank, i); });
+  own->output.resize((c.operation == Operation::kReduceScatter ? piece : c.count) *
+                     SizeOf(c.dtype));
+  const Arrivals all = Arrive(key, devices, rank, own, timeout);
+  if (all.empty()) return own;
+  Buffers buffers;
+  for (const auto& arrival : all) {
+    buffers.inputs.push_back(static_cast<Part&>(*arrival).input.data());
+    buffers.outputs.push_back(static_cast<Part&>(*arrival).output.data());
+  }
+  const std::shared_ptr<Job> job = MakeJob(c, std::move(buffers));
+  for (const auto& arrival : all) static_cast<Part&>(*arrival).offer.set_value(job);
+  return own;
+}
+
+// All ranks make the same calls, each in an order of its own, as under XLA.
+void RunRank(const Devices& devices, int rank) {
+  constexpr int kRuns = 12, kSites = 4;
+  const int ranks = devices.size();
+  std::mt19937 same(ranks), own(devices[rank]);
+  for (int run = 0; run < kRuns; ++run) {
+    Collective calls[kSites];
+    for (Collective& c : calls) c = RandomCollective(same, ranks);
+    uint32_t sites[kSites];
+    std::iota(sites, sites + kSites, 0);
+    std::ranges::shuffle(sites, own);
+    std::shared_ptr<Part> parts[kSites];
+    for (uint32_t site : sites) {
+      parts[site] = Join(calls[site], {run, site, devices.front()}, devices, rank);
+    }
+    for (uint32_t site : sites) {
+      const Collective& c = calls[site];
+      Part& part = *parts[site];
+      const Bytes right = Tabulate(c.dtype, part.output.size() / SizeOf(c.dtype),
+                                   [&](int64_t i) { return Output(c, ranks, rank, i); });
+      part.job.get()->Finish();
+      Expect(part.output == right, Concat("no wrong value in run ", run, " of ", ranks, " ranks"));
+    }
+  }
+}
+
+// Groups of every size, all at once.
+void RandomCalls() {
+  OnThreads(kMaxRanks - 1, [](int group) {
+    Devices devices(group + 2);
+    std::iota(devices.begin(), devices.end(), group * kMaxRanks);
+    OnThreads(devices.size(), [&](int rank) { RunRank(devices, rank); });
+  });
+  CheckGroups();
+}
+
+// A thread that finds no chunk left still has to wait for the one that another is in.
+void JobWaitsForASlowChunk() {
+  std::atomic<bool> done = false;
+  Job job(1, [&](int64_t) {
+    std::this_thread::sleep_for(200ms);
+    done = true;
+  });
+  OnThreads(4, [&](int) {
+    job.Finish();
+    Expect(done, "a finished chunk");
+  });
+}
+
+constexpr Collective kSmall{Dtype::kFloat32, 64};
+
+void PeerNeverCalls() {
+  const Devices devices = {100, 101, 102};
+  const std::string blame = "rank 2 (device 102) did not arrive";
+  const std::shared_ptr<Part> parts[] = {Join(kSmall, {0, 0, 100}, devices, 0, 300ms),
+                                         Join(kSmall, {0, 0, 100}, devices, 1, 300ms)};
+  OnThreads(2, [&](int rank) { ExpectError([&] { parts[rank]->job.get(); }, blame); });
+  ExpectError([&] { Join(kSmall, {1, 0, 100}, devices, 2); }, blame);
+  ExpectError(CheckGroups, blame);
+}
+
+void PeerInADifferentCall() {
+  const Devices devices = {110, 111};
+  const std::shared_ptr<Part> parts[] = {Join(kSmall, {0, 0, 110}, devices, 0, 300ms),
+                                         Join(kSmall, {0, 1, 110}, devices, 1, 300ms)};
+  OnThreads(2, [&](int rank) { ExpectError([&] { parts[rank]->job.get(); }, "a different call"); });
+}
+
+}  // namespace
+}  // namespace jaxreduce::cpu
+
+int main(int argc, char** argv) {
+  using namespace jaxreduce::cpu;
+  return jaxreduce::RunTests(argc, argv,
+                             {{"random_calls", RandomCalls},
+                              {"job_waits_for_a_slow_chunk", JobWaitsForASlowChunk},
+                              {"peer_never_calls", PeerNeverCalls},
+                              {"peer_in_a_different_call", PeerInADifferentCall}});
+}
