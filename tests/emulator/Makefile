@@ -2,13 +2,15 @@
 PYTHON ?= python3
 BUILD ?= ../../build/emulator
 JOBS ?= $(shell nproc)
-PYTEST_ARGS ?= tests/test_halves.py
+PYTEST_ARGS ?= tests/test_sums.py tests/test_halves.py tests/test_compression.py \
+  -m "not large" -k "not xla and not fallback and not beyond_eight"
 
 ROOT := $(abspath ../..)
 OUT := $(abspath $(BUILD))
 INTERPRETER := $(abspath $(shell command -v $(PYTHON)))
-# CMake may be installed beside Python.
+# CMake and Ninja may be installed beside Python.
 export PATH := $(dir $(INTERPRETER)):$(PATH)
+export CMAKE_GENERATOR ?= $(if $(shell PATH="$(PATH)" command -v ninja),Ninja,Unix Makefiles)
 export JAXREDUCE_WORKSPACE_BYTES ?= 2097152
 RUN := timeout 300
 SANITIZED_PROTOCOLS := epochs_wrap slow_link first_call_with_a_late_rank peer_in_a_later_run \
