@@ -129,6 +129,7 @@ NB_MODULE(_cpu, module) {
                    {"jaxreduce_copy_when_raised", kCopyWhenRaised},
                    {"jaxreduce_barrier", kBarrier}});
   module.def("check", CheckGroups);
+  module.def("is_one_shot", [](int64_t, nb::handle) { return false; });  // see MakeJob
   module.def("forget_failures", ForgetFailures);
 }
 

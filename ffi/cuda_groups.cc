@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <tuple>
@@ -39,9 +40,11 @@ void ExportGroups(nb::module_& module) {
     return std::tuple(BusOf(card), CardAttribute(card, cudaDevAttrMultiProcessorCount),
                       DevicesOn(card));
   });
-  def("workspace_bytes", WorkspaceBytes);
-  def("is_one_shot", [](int64_t bytes, int ranks, bool one_card) {
-    return DefaultAlgorithm(bytes, ranks, one_card) == Algorithm::kOneShot;
+  def("is_one_shot", [](int64_t bytes, const Devices& devices) {
+    const bool one_card = std::ranges::all_of(devices, [&](int device) {
+      return OrdinalOf(device) && OrdinalOf(devices[0]) && CardOf(device) == CardOf(devices[0]);
+    });
+    return DefaultAlgorithm(bytes, devices.size(), one_card) == Algorithm::kOneShot;
   });
 
   def("add_shared_group", AddSharedGroup);

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pytest
 from harness import (
     ALGORITHMS,
     ON_GPU,

@@ -57,12 +57,18 @@ def _result_type(a: Any, b: Any, signals: Any, **_: Any) -> Any:
     return primitives.with_varying(result, a.mat.varying | b.mat.varying)
 
 
+def why_no_kernel(platform: str, a: Any, b: Any, product: Product) -> str | None:
+    device = jax.local_devices()[0]
+    if backends.platform_of(device.client) != platform:
+        device = jax.local_devices(backend=platform)[0]
+    return products.why_no_kernel(device, a, b, product)
+
+
 def _lower(
     platform: str, a: jax.Array, b: jax.Array, signals: jax.Array, *, pivot: int, product: Product
 ) -> jax.Array:
     backends.load(platform)  # XLA has no way to wait, so there is nothing to fall back to
-    device = jax.local_devices(backend=platform)[0]
-    if products.why_no_kernel(device, a, b, product) is None:
+    if why_no_kernel(platform, a, b, product) is None:
         return native.async_input_matmul(a, b, signals, np.int32(pivot), product)
     return product(native.copy_when_raised(a, signals) if a.size else a, b)
 

@@ -38,8 +38,7 @@ def load(platform: str) -> ModuleType:
     """The platform's module, ready for use. JAX must have started that platform already."""
     with _lock:
         if platform not in _loaded:
-            name, xla_platform = _BACKENDS[platform]
-            module = _import(name)
+            module, xla_platform = import_module(platform), _BACKENDS[platform][1]
             jax.ffi.register_ffi_type(f"jaxreduce_{platform}_site", module.site_type, xla_platform)
             for target, stages in module.targets.items():
                 jax.ffi.register_ffi_target(target, stages, xla_platform)
@@ -47,7 +46,8 @@ def load(platform: str) -> ModuleType:
         return _loaded[platform]
 
 
-def _import(name: str) -> ModuleType:
+def import_module(platform: str) -> ModuleType:
+    name = _BACKENDS[platform][0]
     path = f"jaxreduce._src.{name}"
     if importlib.util.find_spec(path) is None:
         advice = (

@@ -5,8 +5,6 @@ So all ranks come to the same one.
 """
 
 import dataclasses
-import functools
-import warnings
 from typing import Any
 
 from jax.sharding import Mesh
@@ -14,6 +12,7 @@ from jax.sharding import Mesh
 from jaxreduce._src import backends, processes, sharing
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.hosts import Levels
+from jaxreduce._src.notices import warn_once
 from jaxreduce._src.options import NATIVE_DTYPES, Options
 from jaxreduce._src.target import Target
 
@@ -152,8 +151,3 @@ def accept(choice: Choice, options: Options) -> Native | None:
     if choice.surprising:
         warn_once(f"jaxreduce falls back to XLA: {choice.reason}.")
     return None
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=1)

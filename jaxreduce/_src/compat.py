@@ -1,15 +1,18 @@
 """All that we take from JAX's private modules."""
 
 import functools
+import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, dispatch, distributed, xla_bridge
+from jax._src import config, core, dispatch, distributed, source_info_util, xla_bridge
 from jax._src.lib import xla_client
 from jax.extend.core import Primitive
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def require_devices_during_lowering(primitive: Primitive) -> None:
@@ -50,6 +53,14 @@ def on_every_backend(hook: Callable[[Any], None]) -> None:
 def distributed_store() -> Any:
     """The key-value store of `jax.distributed`, or None."""
     return distributed.global_state.client
+
+
+def source_line(eqn: Any) -> str:
+    """The innermost line behind an equation that is not in JAX or jaxreduce."""
+    for frame in source_info_util.user_frames(eqn.source_info.traceback):
+        if not frame.file_name.startswith(_PACKAGE):
+            return f"{os.path.basename(frame.file_name)}:{frame.start_line}"
+    return "?"
 
 
 def tiles(sharding: Any, ndim: int) -> list[int]:

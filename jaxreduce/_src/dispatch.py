@@ -87,7 +87,7 @@ def lower(
         raise ValueError(f"jaxreduce: {options.given()} needs static shapes, not symbolic ones.")
 
     def run(xs: Arrays) -> Arrays:
-        results: list[Any] = [None if x.size else _empty(operation, x, groups) for x in xs]
+        results: list[Any] = [None if x.size else _blank_result(operation, x, groups) for x in xs]
         for launch in plan(target, operation, xs, groups, options):
             place = choice.accept(launch.choice, options)
             module = xla if not place else two_level if place.levels else native
@@ -108,11 +108,12 @@ def lower(
         run,
         xs,
         target.mesh,
+        blank_result=lambda x: _blank_result(operation, x, groups),
         rank_dimensions=_RANK_DIMENSIONS[operation],
         mixes_neighbours=spelled_out and bool(options.compression),
     )
 
 
-def _empty(operation: Operation, x: jax.Array, groups: Groups) -> jax.Array:
+def _blank_result(operation: Operation, x: jax.Array, groups: Groups) -> jax.Array:
     lead_in, lead_out = _RANK_DIMENSIONS[operation]
     return jnp.zeros((max(groups.sizes),) * lead_out + x.shape[lead_in:], x.dtype)

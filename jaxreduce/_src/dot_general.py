@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -15,7 +14,7 @@ from jaxreduce._src.groups import AxisName, Groups
 from jaxreduce._src.halves import all_gather
 from jaxreduce._src.matmul import all_gather_matmul
 from jaxreduce._src.options import Algorithm, Compression, Implementation, Options
-from jaxreduce._src.psum import psum, vary
+from jaxreduce._src.psum import psum, vary_alike
 
 DotGeneral = Callable[..., jax.Array]
 
@@ -97,7 +96,7 @@ class _PsumDotGeneral:
         out_sharding: Any = None,
     ) -> jax.Array:
         function = "psum_dot_general"
-        lhs, rhs = _vary_alike(function, lhs, rhs, self.axis_name, self.options)
+        lhs, rhs = vary_alike([lhs, rhs], Groups.over(function, self.axis_name), self.options)
         if problem := _why_no_contraction(lhs, rhs, dimension_numbers):
             raise _misfit(function, problem, lhs, rhs, dimension_numbers)
         product = lax.dot_general(
@@ -129,7 +128,7 @@ class _AllGatherDotGeneral:
         out_sharding: Any = None,
     ) -> jax.Array:
         function = "all_gather_dot_general"
-        lhs, rhs = _vary_alike(function, lhs, rhs, self.axis_name, self.options)
+        lhs, rhs = vary_alike([lhs, rhs], Groups.over(function, self.axis_name), self.options)
         if problem := _why_no_contraction(lhs, rhs, dimension_numbers) or _why_no_gather(
             lhs, self.axis, dimension_numbers
         ):
@@ -165,18 +164,6 @@ class _AllGatherDotGeneral:
 
 def _hashable(axis_name: Any) -> Hashable:
     return tuple(axis_name) if isinstance(axis_name, list) else axis_name
-
-
-def _vary_alike(
-    function: str, lhs: ArrayLike, rhs: ArrayLike, axis_name: AxisName, options: Options
-) -> list[jax.Array]:
-    """Marks the operands before JAX does, so that the sums of their gradients are ours."""
-    groups = Groups.over(function, axis_name)
-    operands = [jnp.asarray(lhs), jnp.asarray(rhs)]
-    varying = {axis for x in operands for axis in jax.typeof(x).mat.varying} - set(groups.axes)
-    others = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in varying)
-    # The options are for `axis_name` alone.
-    return vary(vary(operands, Groups.over(function, others), Options()), groups, options)
 
 
 def _why_no_contraction(

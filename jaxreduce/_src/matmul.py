@@ -12,7 +12,7 @@ from jaxreduce._src.groups import AxisName, Groups
 from jaxreduce._src.matmul_rules import gather_matmul_p, matmul_scatter_p
 from jaxreduce._src.options import Compression, Implementation, Options
 from jaxreduce._src.products import Product
-from jaxreduce._src.psum import vary
+from jaxreduce._src.psum import vary_alike
 
 
 def all_gather_matmul(
@@ -111,11 +111,7 @@ def _prepare(
             f"jaxreduce.{function}: {dimension[0]} can be any dimension of lhs but the last. "
             f"Got {dimension[1]} for the shapes {lhs.shape} and {rhs.shape}."
         )
-    # Along the mesh's other axes, the gradient's sum is no part of this call.
-    others = (jax.typeof(lhs).mat.varying | jax.typeof(rhs).mat.varying) - set(groups.axes)
-    in_order = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in others)
-    operands = vary([lhs, rhs], Groups.over(function, in_order), Options())
-    lhs, rhs = vary(operands, groups, options)
+    lhs, rhs = vary_alike([lhs, rhs], groups, options)
     return lhs, rhs, d
 
 

@@ -1,6 +1,7 @@
 """What the matmuls share: checking their operands, and whether the sm_90 kernel can take them."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -48,7 +49,7 @@ def why_no_kernel(
     if isinstance(product.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return "the precision names an algorithm"
     if not all(
-        isinstance(d, int) and 0 < d < 2**31 for d in (lhs.size // max(len(rhs), 1), *rhs.shape)
+        isinstance(d, int) and 0 < d < 2**31 for d in (math.prod(lhs.shape[:-1]), *rhs.shape)
     ):
         return "a dimension is symbolic, zero, or 2^31 or more"
     if any(length % 8 for length in rhs.shape):

@@ -133,6 +133,17 @@ def vary(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
     return xs
 
 
+def vary_alike(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
+    """Gives the operands of a product one type before JAX does, so their gradients' sums are ours.
+
+    The options are not for the mesh's other axes.
+    """
+    xs = [jnp.asarray(x) for x in xs]
+    varying = {axis for x in xs for axis in jax.typeof(x).mat.varying} - set(groups.axes)
+    others = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in varying)
+    return vary(vary(xs, Groups.over("pvary", others), Options()), groups, options)
+
+
 def reduce(x: Any, groups: Groups, options: Options, *, mean: bool) -> Any:
     if not groups.axes:
         return x

@@ -20,12 +20,14 @@ def map_shards(
     xs: Arrays,
     mesh: Mesh,
     *,
+    blank_result: Callable[[jax.Array], jax.Array],
     rank_dimensions: tuple[int, int],
     mixes_neighbours: bool,
 ) -> Arrays:
     """Calls `collective` on the shards, with all axes manual.
 
     Args:
+      blank_result: an array with the type of an operand's result.
       rank_dimensions: whether the operands and the results have a first dimension for the ranks.
       mixes_neighbours: keeps it from the undefined padding of a dimension that is sharded unevenly.
     """
@@ -54,8 +56,8 @@ def map_shards(
             for i, x in enumerate(xs)
         )
 
-    # This is traced only for its types. The jit holds its constants, which are not allowed here.
-    whole = custom_partitioning(lambda *ys: jax.jit(lambda: list(collective(ys)))())
+    # JAX takes only the types from this. It would run it if the mesh left nothing to partition.
+    whole = custom_partitioning(lambda *ys: [blank_result(y) for y in ys])
     rule = f"{factors(lead_in, 'from')} -> {factors(lead_out, 'to')}"
     whole.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     return whole(*xs)

@@ -9,7 +9,6 @@ import hashlib
 import json
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxreduce._src.groups import Groups
+from jaxreduce._src.notices import warn_once
 from jaxreduce._src.options import Options
 from jaxreduce._src.target import Target
 
@@ -32,6 +32,10 @@ class Entry:
     processes: int  # that a group spans
     bytes: int  # of a rank's operand
     ranking: Sequence[str]  # fastest first
+
+    @property
+    def key(self) -> tuple[str, int, int, int]:
+        return self.operation, self.ranks, self.processes, self.bytes
 
     def __post_init__(self) -> None:
         if self.operation not in OPERATIONS.values():
@@ -51,6 +55,11 @@ class Tuning:
     device_kind: str
     entries: Sequence[Entry]
 
+    def why_not_for(self, device: Any) -> str | None:
+        if device.device_kind == self.device_kind:
+            return None
+        return f"it was measured on {self.device_kind}, and these devices are {device.device_kind}"
+
     def to_json(self) -> str:
         return json.dumps(
             {"format": FORMAT, "version": VERSION} | dataclasses.asdict(self), indent=1
@@ -63,13 +72,9 @@ def fastest(target: Target, operation: str, size: int, groups: Groups, options: 
     given = options.implementation or options.algorithm or (adds and options.compression)
     if given or not isinstance(target.mesh, Mesh) or not (tuning := current()):
         return None
-    if (kind := target.mesh.devices.flat[0].device_kind) != tuning.device_kind:
-        warnings.warn(
-            f"jaxreduce ignores JAXREDUCE_TUNING: it was measured on {tuning.device_kind}, and "
-            f"these devices are {kind}. Run `python -m jaxreduce bench --save` on them.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    if reason := tuning.why_not_for(target.mesh.devices.flat[0]):
+        advice = "Run `python -m jaxreduce bench --save` on them"
+        warn_once(f"jaxreduce ignores JAXREDUCE_TUNING: {reason}. {advice}.")
         return None
     shapes = {(len(g), len({d.process_index for d in g})) for g in groups.devices(target.mesh)}
     entries = [
@@ -107,7 +112,7 @@ def read(path: str | Path) -> Tuning:
     except (OSError, ValueError) as error:
         raise ValueError(
             f"jaxreduce can't use the tuning file {path}: {error}. "
-            "Write it again with `python -m jaxreduce bench --save`, or unset JAXREDUCE_TUNING."
+            "Mend it, or write a new one with `python -m jaxreduce bench --save FILE`."
         ) from error
 
 
@@ -129,7 +134,7 @@ def _parse(data: bytes) -> Tuning:
         try:
             _require_keys(fields, [field.name for field in dataclasses.fields(Entry)])
             entry = Entry(**fields)
-            if entries.setdefault(dataclasses.astuple(entry)[:-1], entry) != entry:
+            if entries.setdefault(entry.key, entry) != entry:
                 raise ValueError("it contradicts an earlier one")
         except ValueError as error:
             raise ValueError(f"in entry {number}, {error}") from error

@@ -1,5 +1,7 @@
 """The collectives in plain JAX, for whatever the native kernels don't cover."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +26,7 @@ def all_reduce(xs: Arrays, groups: Groups, options: Options, *, mean: bool) -> A
         )
 
     def reduce(x: jax.Array) -> jax.Array:
-        if _needs_order(x, options):
+        if needs_order(x, options):
             return _ordered_all_reduce(exact.settle(x), groups, options, divisor)
         total = lax.psum(x, **groups.lax_arguments)
         return exact.divide(total, divisor).astype(x.dtype) if mean else total
@@ -41,7 +43,7 @@ def reduce_scatter(xs: Arrays, groups: Groups, options: Options) -> Arrays:
         return exact.settle(total.ravel().astype(pieces.dtype))
 
     def reduce(x: jax.Array) -> jax.Array:
-        if _needs_order(x, options):
+        if needs_order(x, options):
             return _sum(_exchange(exact.settle(x), groups), 1)
         return lax.psum_scatter(x, tiled=True, **groups.lax_arguments)[0]
 
@@ -67,7 +69,7 @@ def barrier(xs: Arrays, groups: Groups) -> Arrays:
     return [lax.select(everyone, x, jnp.zeros_like(x)) for x in xs]
 
 
-def _needs_order(x: jax.Array, options: Options) -> bool:
+def needs_order(x: Any, options: Options) -> bool:
     """Whether to spell out the algorithm. Sums of integers are the same in any order."""
     asked = options.deterministic or options.algorithm is not None
     return asked and jnp.issubdtype(x.dtype, jnp.inexact)
@@ -78,9 +80,12 @@ def _ordered_all_reduce(
 ) -> jax.Array:
     if len(groups.sizes) > 1:  # -0.0 adds nothing
         return _sum(_gather_uneven(x, groups, -np.zeros((), x.dtype)), divisor)
-    if (options.algorithm or _choose_algorithm(x, groups)) == "one_shot":
-        return _sum(_gather(x, groups), divisor)
     (ranks,) = groups.sizes
+    # Two-shot flattens, which would gather an operand that is also sharded automatically.
+    whole = jax.sharding.get_abstract_mesh().are_all_axes_manual
+    default = ordered_algorithm(x.nbytes, ranks) if whole else "one_shot"
+    if (options.algorithm or default) == "one_shot":
+        return _sum(_gather(x, groups), divisor)
     pieces = packing.pad(x.ravel(), ranks).reshape(ranks, -1)
     sums = _gather(_sum(_exchange(pieces, groups), divisor), groups)
     return sums.ravel()[: x.size].reshape(x.shape)
@@ -140,9 +145,6 @@ def _gather_uneven(x: jax.Array, groups: Groups, filler: ArrayLike) -> jax.Array
     return jnp.where(jnp.expand_dims(members >= 0, range(1, rows.ndim)), rows, filler)
 
 
-def _choose_algorithm(x: jax.Array, groups: Groups) -> str:
-    # Two-shot flattens, which would gather an operand that is also sharded automatically.
-    if not jax.sharding.get_abstract_mesh().are_all_axes_manual:
-        return "one_shot"
-    (ranks,) = groups.sizes
-    return "one_shot" if ranks == 2 or x.nbytes * ranks <= _ONE_SHOT_BYTES else "two_shot"
+def ordered_algorithm(size: int, ranks: int) -> str:
+    """For a sum in rank order of `size` bytes."""
+    return "one_shot" if ranks == 2 or size * ranks <= _ONE_SHOT_BYTES else "two_shot"

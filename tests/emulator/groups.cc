@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "comm/meeting.h"
+#include "comm/registry.h"
 #include "gpu/launch.h"
 #include "runner.h"
 
@@ -15,7 +16,7 @@ constexpr Collective kSum{Dtype::kFloat32, 1024};
 // What a gate and a collective's handler do. Returns the sum of the ranks' `value`.
 float Sum(const Devices& devices, int rank, int64_t run, float value,
           std::chrono::nanoseconds timeout = 60s) {
-  Group& group = Group::Of(devices);
+  Group& group = *OpenGroup(devices);
   LoadKernels(group);
   Check(cudaSetDevice(group.card(rank)), "can't use a card");
   const uint32_t site = devices.size();
@@ -38,14 +39,14 @@ void RowsAndColumns() {
     for (int run = 1; run <= 20; ++run) {
       const float of_row = Sum({3 * row, 3 * row + 1, 3 * row + 2}, column, run, device + run);
       Expect(Sum({column, column + 3}, row, run, of_row) == 15 + 6 * run, "the mesh's sum");
-      Group::CheckAll();
+      CheckGroups();
     }
   });
 }
 
 void NeighboursInOtherGroups() {
   OnThreads(4, [](int device) {
-    Group& group = Group::Of({device & 2, device | 1});
+    Group& group = *OpenGroup({device & 2, device | 1});
     for (int step = 0; step < 200; ++step) Meet({1, 1, step}, group, device & 1, {device ^ 2}, 60s);
   });
 }
@@ -69,10 +70,10 @@ void MemoryIsReturned() {
 void PeerNeverComes() {
   const Devices devices = {2, 1, 0};
   const std::string blame = "rank 2 (device 0) did not arrive";
-  LoadKernels(Group::Of(devices));
+  LoadKernels(*OpenGroup(devices));
   OnThreads(2, [&](int rank) { ExpectError([&] { Sum(devices, rank, 1, 0, 500ms); }, blame); });
   ExpectError([&] { Sum(devices, 2, 1, 0); }, blame);
-  ExpectError(Group::CheckAll, "has failed");
+  ExpectError(CheckGroups, "has failed");
 }
 
 void PeerInADifferentRun() {

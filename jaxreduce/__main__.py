@@ -1,0 +1,5 @@
+import sys
+
+from jaxreduce._src.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,120 @@
+"""explain, and that the compiled program agrees with it."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import NATIVE, ON_CUDA, ON_HOPPER, make_mesh, native_calls, normal, on_ranks
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import jaxreduce as jr
+
+
+def explain(function, *stacked):
+    return jr.explain(on_ranks(function, make_mesh(i=len(stacked[0]))), *stacked)
+
+
+def test_a_row_and_its_table():
+    line = inspect.currentframe().f_lineno + 1
+    rows = explain(lambda x: jr.psum(x, "i", compression="q4"), normal((4, 8, 128), jnp.bfloat16))
+    source = f"test_explain.py:{line}"
+    assert rows == (
+        jr.Row(source, "psum", "bfloat16[8,128]", "i (4)", "native", "two_shot", "q4", 864),
+    )
+    assert str(rows).splitlines() == [
+        "source              operation  shape            group  implementation  algorithm  codec"
+        "  bytes sent  reason",
+        f"{source}  psum       bfloat16[8,128]  i (4)  native          two_shot   q4   "
+        "         864",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: jr.psum(x, "i", algorithm="one_shot"), ("psum", "native", "one_shot", 1200)),
+        (lambda x: jr.pmean(x, "i", algorithm="two_shot"), ("pmean", "native", "two_shot", 600)),
+        (lambda x: jr.psum_scatter(x, "i"), ("psum_scatter", "native", "two_shot", 300)),
+        (lambda x: jr.all_gather(x, "i"), ("all_gather", "native", "two_shot", 1200)),
+        (lambda x: jr.barrier(x, "i"), ("barrier", "native", None, None)),
+        (lambda x: jr.psum(x, "i", implementation="xla"), ("psum", "xla", None, 600)),
+        (lambda x: lax.psum(x, "i"), ("psum", "lax", None, 600)),
+        (lambda x: lax.all_gather(x, "i"), ("all_gather", "lax", None, 1200)),
+        (
+            lambda x: jr.psum(x, "i", implementation="xla", deterministic=True),
+            ("psum", "xla", "one_shot", 1200),
+        ),
+        (
+            lambda x: jr.quantize_fp8(x, axis=-1, **NATIVE),
+            ("quantize_fp8", "native", "per_token", None),
+        ),
+        (
+            lambda x: jr.psum_rms_norm(x, x, x[0], "i", algorithm="two_shot", **NATIVE),
+            ("psum_rms_norm", "native", "two_shot", 600),
+        ),
+    ],
+)
+def test_each_operation(function, expected):
+    (row,) = explain(function, normal((4, 4, 25)))
+    assert (row.operation, row.implementation, row.algorithm, row.bytes_sent) == expected
+    assert (row.reason is None) == (row.implementation == "native")
+
+
+def test_the_default_algorithm_is_the_back_ends():
+    small, large = explain(lambda x: [jr.psum(x[:8], "i"), jr.psum(x, "i")], normal((4, 2**18)))
+    assert (small.algorithm, large.algorithm) == ("one_shot" if ON_CUDA else "two_shot", "two_shot")
+
+
+def test_there_is_a_native_row_for_each_launch():
+    def loss(weights, x):
+        weights = jr.pvary(weights, "i")
+        jr.psum(x, "i")  # unused
+        hidden = lax.scan(lambda h, _: (jr.all_gather(h, "i").sum(0), None), x, length=2)[0]
+        return jr.pmean(sum((w * hidden[0]).sum() for w in weights), "i")
+
+    weights = [normal(8), normal(2**19), normal(3, jnp.bfloat16), normal(5)]
+    step = jax.shard_map(
+        jax.value_and_grad(loss), mesh=make_mesh(i=2), in_specs=(P(), P("i")), out_specs=P()
+    )
+    rows = jr.explain(step, weights, normal(4))
+    calls = native_calls(jax.jit(step).lower(weights, normal(4)).compile())
+    assert [row.implementation for row in rows] == ["native"] * len(calls)
+    assert "float32[8], float32[5]" in [row.shape for row in rows]
+
+
+def test_reasons():
+    def function(x):
+        return jr.psum([x, x.astype(int)], "i"), lax.psum(x.astype(int), "i")
+
+    integers, native, theirs = explain(function, normal((2, 8)))
+    (vmapped,) = jr.explain(jax.vmap(lambda y: lax.psum(y, "v"), axis_name="v"), normal(8))
+    assert "not int32" in integers.reason
+    assert native.reason is None
+    assert "a sum of int32 is exact already" in theirs.reason
+    assert "axis of vmap" in vmapped.reason
+
+    abstract = on_ranks(lambda x: jr.psum(x, "i"), make_mesh(i=2).abstract_mesh)
+    assert "mesh is abstract" in jr.explain(abstract, normal((2, 8)))[0].reason
+    with jax.set_mesh(make_mesh(i=2)):
+        assert jr.explain(abstract, normal((2, 8)))[0].implementation == "native"
+
+
+def test_a_matmul_that_the_kernel_cannot_tile():
+    def function(x, w):
+        local = jr.async_input_matmul(x, w, jnp.ones(1, jnp.uint32))
+        return local, jr.matmul_psum_scatter(jr.all_gather_matmul(x, w, "i"), w.T, "i")
+
+    rows = explain(function, normal((2, 128, 12), jnp.bfloat16), normal((2, 12, 16), jnp.bfloat16))
+    assert [row.implementation for row in rows] == ["native + xla"] * 3
+    assert [row.bytes_sent for row in rows] == [None, 3072, 3072]
+    assert all(("multiples of 8" if ON_HOPPER else "for sm_90") in row.reason for row in rows)
+
+
+def test_abstract_and_static_arguments():
+    function = jax.jit(lambda x, axis: jr.quantize_fp8(x, axis=axis), static_argnames="axis")
+    (row,) = jr.explain(function, jax.ShapeDtypeStruct((2, 4), np.float16), axis=-1)
+    assert (row.shape, row.algorithm) == ("float16[2,4]", "per_token")
+    assert "automatic sharding" in str(jr.explain(jnp.sin, 1.0))
