@@ -1,14 +1,16 @@
 """All that we take from JAX's private modules."""
 
 import functools
+import itertools
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config, core, dispatch, distributed, source_info_util, xla_bridge
+from jax._src import config, core, dispatch, distributed, pjit, source_info_util, xla_bridge
+from jax._src.interpreters import ad, partial_eval
 from jax._src.lib import xla_client
 from jax.extend.core import Primitive
 
@@ -108,3 +110,43 @@ def is_bound(axis: Hashable) -> bool:
 def axis_effects(axes: Iterable[Hashable]) -> set[Any]:
     """Tells JAX that an operation depends on these axes, even if its operands don't."""
     return {core.NamedAxisEffect(axis) for axis in axes}
+
+
+def without_axis_effects(effects: Iterable[Any]) -> set[Any]:
+    """The effects whose order matters."""
+    return {effect for effect in effects if not isinstance(effect, core.NamedAxisEffect)}
+
+
+def checking_vma(check: bool) -> AbstractContextManager[Any]:
+    return config._check_vma(check)
+
+
+def staging_trace() -> Any | None:
+    """The trace that puts the caller's operations into a jaxpr. None if they run at once."""
+    return next(filter(_stages, _open_traces()), None)
+
+
+def is_differentiating() -> bool:
+    """Whether the caller runs under `grad` or `jvp`, with no `jit` or loop in between."""
+    traces = itertools.takewhile(lambda trace: not _stages(trace), _open_traces())
+    return any(isinstance(trace, ad.JVPTrace | ad.LinearizeTrace) for trace in traces)
+
+
+def _open_traces() -> Iterator[Any]:
+    trace: Any = core.trace_ctx.trace
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
+def _stages(trace: Any) -> bool:
+    return isinstance(trace, partial_eval.DynamicJaxprTrace)
+
+
+def under_jit(function: Any, wrap: Callable[[Any], Any]) -> Any | None:
+    """From `jax.jit(f, ...)` to `jax.jit(wrap(f), ...)`. None for any other function."""
+    # Ask for the type, because `functools.wraps` copies a jitted function's attributes.
+    jitted: type[Any] = type(jax.jit(lambda: None))
+    if not isinstance(function, jitted):
+        return None
+    return pjit._cpp_pjit(wrap(function._fun), function._jit_info)
