@@ -9,6 +9,7 @@ from jaxreduce._src.matmul import all_gather_matmul, matmul_psum_scatter
 from jaxreduce._src.norm import psum_rms_norm
 from jaxreduce._src.psum import pmean, psum, pvary
 from jaxreduce._src.quantize import dequantize_fp8, quantize_fp8
+from jaxreduce._src.swap.api import swap_psum
 from jaxreduce._src.upkeep import check, release
 from jaxreduce._src.version import __version__
 
@@ -33,4 +34,5 @@ __all__ = [
     "pvary",
     "quantize_fp8",
     "release",
+    "swap_psum",
 ]

@@ -18,11 +18,21 @@ template <class Format>
 __device__ float Amax(Vector vector, float amax = 0) {
   float values[kValuesPerVector<Format>];
   Widen<Format>(vector, values);
-  JR_UNROLL for (float value : values) amax = fmaxf(amax, fabsf(value));
+  JR_UNROLL for (float value : values) amax = fabsf(value) > amax ? fabsf(value) : amax;
   return amax;
 }
 
-// The codes of scale(value). From sm_89 on, one instruction clips and rounds a pair.
+// In e4m3fn. From sm_89 on, one instruction clips and rounds both; before, CUDA goes through
+// double.
+__device__ inline uint32_t RoundPair(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+  return RoundToFp8(Fp8::kE4M3Fn, low) | RoundToFp8(Fp8::kE4M3Fn, high) << 8;
+#else
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+#endif
+}
+
+// The codes of scale(value).
 template <class Format, class Scale>
 __device__ Codes<Format> ToCodes(Fp8 type, Vector vector, Scale scale) {
   constexpr int kValues = kValuesPerVector<Format>;
@@ -31,9 +41,7 @@ __device__ Codes<Format> ToCodes(Fp8 type, Vector vector, Scale scale) {
   JR_UNROLL for (float& value : values) value = scale(value) * (type == Fp8::kE4M3Fn ? 1.0f : 2.0f);
   Codes<Format> codes = {};
   JR_UNROLL for (int i = 0; i < kValues; i += 2) {
-    const uint32_t pair =
-        __nv_cvt_float2_to_fp8x2({values[i], values[i + 1]}, __NV_SATFINITE, __NV_E4M3);
-    codes.words[i / 4] |= pair << i % 4 * 8;
+    codes.words[i / 4] |= RoundPair(values[i], values[i + 1]) << i % 4 * 8;
   }
   if (type == Fp8::kE4M3Fnuz) [[unlikely]] {
     JR_UNROLL for (uint32_t& word : codes.words) {

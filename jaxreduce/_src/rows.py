@@ -57,6 +57,7 @@ def describe(eqn: JaxprEqn, target: Target) -> Iterator[Row]:
     if name == (operation := name.removeprefix("jaxreduce_")) or operation in (
         "pvary",
         "fp8_tangent",
+        "cast",
     ):
         return
     xs: list[Any] = [operand.aval for operand in eqn.invars]

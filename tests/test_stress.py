@@ -1,0 +1,19 @@
+"""A quick form of `make stress`."""
+
+import pytest
+import stress
+from harness import make_mesh
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_calls(seed):
+    make_mesh(i=2)
+    calls, wrong = stress.count_wrong(seed, loops=12, largest=1 << 13)
+    assert not wrong.any(), calls
+
+
+def test_a_wrong_result_is_noticed(monkeypatch):
+    make_mesh(i=2)
+    run = stress.Call.run
+    monkeypatch.setattr(stress.Call, "run", lambda call, x: -run(call, x))
+    assert stress.count_wrong(0, loops=3, largest=100)[1].all()
