@@ -17,7 +17,7 @@ INSTALL = $(BIN)/pip install --quiet -Cbuild-dir=$(VENV)/build $(PIP_FLAGS) "$(J
 WITH_GPU_PROGRAMS := -Ccmake.define.JAXREDUCE_CUDA=ON -Ccmake.define.JAXREDUCE_NATIVE_TESTS=ON
 PEERS := $(abspath $(VENV))/peers
 
-.PHONY: demo test test-gpu bench bench-gpu gpu-programs lint format clean
+.PHONY: demo test test-gpu test-emulator stress dist bench bench-gpu gpu-programs lint format clean
 
 demo: $(VENV)/installed
 	$(ON_DEVICES) $(BIN)/python examples/train.py --compare
@@ -28,13 +28,25 @@ test: $(VENV)/installed
 test-gpu: $(VENV)/gpu-programs
 	$(ON_DEVICES) $(BIN)/pytest --gpu
 
+# The CUDA code on the CPU, and the host code under sanitizers.
+test-emulator: $(VENV)/builders
+	$(MAKE) -C tests/emulator PYTHON=$(abspath $(BIN))/python BUILD=$(abspath $(VENV))/emulator
+
+stress: $(VENV)/installed
+	$(ON_DEVICES) $(BIN)/python tests/stress.py $(STRESS_FLAGS)
+
+dist: $(VENV)/builders
+	$(BIN)/python -m build
+
 bench: $(VENV)/installed
-	JAX_PLATFORMS=cpu $(BIN)/python benchmarks/cpu.py
+	for name in cpu fp8 swap_psum; do JAX_PLATFORMS=cpu $(BIN)/python benchmarks/$$name.py || exit; done
 
 bench-gpu: $(VENV)/gpu-benchmarks
 	$(VENV)/build/benchmarks/all_reduce
 	$(VENV)/build/benchmarks/compression
 	$(VENV)/build/benchmarks/overlap
+	$(BIN)/python benchmarks/fp8.py
+	$(ON_DEVICES) $(BIN)/python benchmarks/norm.py
 	for ranks in 2 4 8; do \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/through_jax.py || exit; \
 	done
@@ -54,7 +66,7 @@ format: $(VENV)/linters
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 clean:
-	rm -rf .venv .venv-* build
+	rm -rf .venv .venv-* build dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -67,6 +79,10 @@ $(VENV)/installed: $(SOURCES) | $(BIN)/python
 
 $(VENV)/linters: $(VENV)/installed
 	$(BIN)/pip install --quiet --group lint
+	touch $@
+
+$(VENV)/builders: $(VENV)/installed
+	$(BIN)/pip install --quiet --group build
 	touch $@
 
 $(VENV)/gpu-programs: $(VENV)/installed $(wildcard tests/native/*)

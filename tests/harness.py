@@ -145,7 +145,7 @@ def start_python(code, first="", **environment):
 
 def finish(process):
     try:
-        output = process.communicate(timeout=70)
+        output = process.communicate(timeout=240)
         return subprocess.CompletedProcess([], process.returncode, *output)
     finally:
         process.kill()

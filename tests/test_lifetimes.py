@@ -99,3 +99,23 @@ def test_a_workspace_that_cannot_be_allocated():
             run(lambda x: jr.psum(x, "i"), normal((2, 8)))
     """
     run_python(code, JAXREDUCE_WORKSPACE_BYTES=str(8 << 20), EMULATOR_CARD_BYTES=str(4 << 20))
+
+
+def test_the_cache_tells_partly_manual_programs_apart(tmp_path):
+    make_mesh(i=4)
+    code = """
+        xs = normal((2, 64))
+        with jax.set_mesh(make_mesh(i=2, j=2)):
+            for function, right in [(jr.psum, oracle.psum), (jr.pmean, oracle.pmean)]:
+                reduce = jax.shard_map(
+                    lambda x: function(x, "i"), in_specs=P("i"), out_specs=P("i"), axis_names={"i"}
+                )
+                result = jax.jit(reduce)(jax.device_put(xs, P("i", "j")))
+                assert_same_bits(np.asarray(result), right(xs))
+    """
+    run_python(
+        code,
+        JAX_COMPILATION_CACHE_DIR=str(tmp_path),
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+        JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY="1",
+    )

@@ -76,25 +76,61 @@ def test_if_one_process_cannot_share_none_does(step):
     run_processes(code, [1, 1])
 
 
-def test_a_process_that_lowers_alone_names_the_other():
+def test_a_process_that_goes_alone_names_the_other_and_both_can_go_on():
     code = """
-        mesh = make_mesh(i=2)
+        from jaxreduce._src import compat
+
+        mesh, xs = make_mesh(i=2), normal((2, 8))
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
-        if jax.process_index() == 0:
-            with pytest.raises(RuntimeError, match="process 1 did not answer"):
-                reduce.lower(place(normal((2, 8)), mesh))
+        for alone, step in enumerate([lambda: reduce.lower(place(xs, mesh)), jr.release]):
+            if jax.process_index() == alone:
+                with pytest.raises(RuntimeError, match=f"process {1 - alone} did not answer"):
+                    step()
+            compat.distributed_store().wait_at_barrier(f"after {alone}", 60_000)
+            assert_own_shards(reduce(place(xs, mesh)), oracle.psum(xs))
+        assert jr.release() > 0
     """
-    run_processes(code, [1, 1], JAXREDUCE_TIMEOUT="3")
+    run_processes(code, [1, 1], JAXREDUCE_TIMEOUT="6")
 
 
-def test_a_process_in_a_different_call_is_named():
+def test_a_process_outside_the_mesh_waits_for_nobody():
     code = """
         mesh = make_mesh(i=2)
-        function = [jr.psum, jr.pmean][jax.process_index()]
-        reduce = jax.jit(on_ranks(lambda x: function(x, "i", **NATIVE), mesh))
-        result = reduce(place(normal((2, 8)), mesh))
+        x = jax.ShapeDtypeStruct((2, 8), np.float32, sharding=NamedSharding(mesh, P("i")))
+        reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
+        assert "jaxreduce_all_reduce" in reduce.lower(x).as_text()
+    """
+    run_processes(code, [2, 1], JAXREDUCE_TIMEOUT="20")
+
+
+def test_a_process_that_comes_too_late_fails_too():
+    code = """
+        from jaxreduce._src import compat
+
+        mesh = make_mesh(i=2)
+        xs = place(np.ones((2, 256), np.float32), mesh)
+        reduce = on_ranks(lambda x: jr.psum(x, "i", algorithm="two_shot", **NATIVE), mesh)
+        compiled = compile_checked(reduce, xs)
+        for turn in range(2):
+            if jax.process_index() == turn:
+                assert np.isnan(compiled(xs).addressable_data(0)).all()
+                with pytest.raises(RuntimeError, match=f"rank {1 - turn} .* did not arrive"):
+                    jr.check()
+            compat.distributed_store().wait_at_barrier(f"turn {turn}", 60_000)
+    """
+    run_processes(code, [1, 1], JAXREDUCE_TIMEOUT="6")
+
+
+@pytest.mark.parametrize(
+    "call", ['jr.pmean(x, "i", **NATIVE)', 'jr.psum_rms_norm(x, x, x, "i", **NATIVE)[0]']
+)
+def test_a_process_in_a_different_call_is_named(call):
+    code = f"""
+        mesh = make_mesh(i=2)
+        function = [lambda x: jr.psum(x, "i", **NATIVE), lambda x: {call}][jax.process_index()]
+        result = jax.jit(on_ranks(function, mesh))(place(normal((2, 8)), mesh))
         assert np.isnan(result.addressable_data(0)).all()
-        with pytest.raises(RuntimeError, match=f"rank {1 - jax.process_index()} .* different call"):
+        with pytest.raises(RuntimeError, match=f"rank {{1 - jax.process_index()}} .* different"):
             jr.check()
     """
     run_processes(code, [1, 1])

@@ -38,7 +38,8 @@ class EagerLink {
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
       vectors[p].x = min(vectors[p].x, kEmpty - 1);
       vectors[p].z = min(vectors[p].z, kEmpty - 1);
-      if (IsPeer(p)) StoreRelaxed(slot(e_.workspaces[p], e_.rank), vectors[p]);
+      // What follows from a failed stage would pass for a result with a peer that comes late.
+      if (ok_ && IsPeer(p)) StoreRelaxed(slot(e_.workspaces[p], e_.rank), vectors[p]);
     }
     Jitter();
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {

@@ -10,6 +10,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxreduce._src import backends, processes, sharing
+from jaxreduce._src.conference import RefusalError
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.hosts import Levels
 from jaxreduce._src.notices import warn_once
@@ -88,8 +89,8 @@ def _between_processes(
     if isinstance(unproven := if_proven(alone, options, "a mesh of several processes"), Fallback):
         return unproven
     platform, timeout = alone.platform, backends.load(alone.platform).timeout()
-    indices = {device.process_index for device in mesh.devices.flat}
-    identities = {p: processes.identity(platform, p, timeout) for p in sorted(indices)}
+    indices = frozenset(device.process_index for device in mesh.devices.flat)
+    identities = processes.identities(platform, indices, timeout)
     if reason := processes.disagreement(identities):
         return Fallback(reason, surprising=True)
     if platform == "cuda" and identities[min(indices)].settings[processes.CONCURRENT] == "on":
@@ -115,7 +116,7 @@ def _on_hosts(platform: str, groups: list[list[Any]], options: Options) -> Choic
             return Fallback("a group spans several processes, and the CPU kernels serve one")
     try:
         links = sharing.links(backends.load(platform), groups) if platform == "cuda" else ()
-    except processes.RefusalError as error:
+    except RefusalError as error:
         return Fallback(str(error), surprising=True)
     if "pcie" in links and options.implementation != "native":
         return Fallback("more than two GPUs are joined only by PCIe")

@@ -59,9 +59,8 @@ def _choose(
     if tuned is None:
         return choice.choose(target, groups, options, adds=adds), options
     # The measurement outranks our guesses. Processes must still agree, on the file too.
-    place = choice.choose(
-        target, groups, Options(**vars(options) | {"implementation": "native"}), adds=adds
-    )
+    insisting = dataclasses.replace(options, implementation="native")
+    place = choice.choose(target, groups, insisting, adds=adds)
     if isinstance(place, Native) and tuned == "xla":
         return Fallback("JAXREDUCE_TUNING found XLA faster"), options
     if isinstance(place, Fallback) or place.levels or operation != "all_reduce":
@@ -100,18 +99,19 @@ def lower(
 
     if not (target.automatic_axes and isinstance(target.mesh, Mesh) and static):
         return run(xs)
-    if operation == "all_reduce" and not spelled_out:  # XLA partitions its own without gathering
-        launches = plan(target, operation, xs, groups, options)
-        if all(isinstance(launch.choice, Fallback) for launch in launches):
-            return run(xs)
-    return shards.map_shards(
-        run,
-        xs,
-        target.mesh,
-        blank_result=lambda x: _blank_result(operation, x, groups),
-        rank_dimensions=_RANK_DIMENSIONS[operation],
-        mixes_neighbours=spelled_out and bool(options.compression),
-    )
+    launches = plan(target, operation, xs, groups, options)
+    places = [choice.accept(launch.choice, options) for launch in launches]
+    if not any(places) and operation == "all_reduce" and not spelled_out:
+        return run(xs)  # XLA partitions its own without gathering
+    with shards.described_as(operation, groups, options, arguments, launches, tuning.checksum()):
+        return shards.map_shards(
+            run,
+            xs,
+            target.mesh,
+            blank_result=lambda x: _blank_result(operation, x, groups),
+            rank_dimensions=_RANK_DIMENSIONS[operation],
+            mixes_neighbours=spelled_out and bool(options.compression),
+        )
 
 
 def _blank_result(operation: Operation, x: jax.Array, groups: Groups) -> jax.Array:

@@ -1,23 +1,20 @@
-"""How the processes of a cluster learn about each other, through `jax.distributed`'s store.
+"""What the processes of a cluster know about each other, from `jax.distributed`'s store.
 
 Each publishes its identity when JAX starts its devices, so reading one needs no help from it.
 """
 
-import collections
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import json
 import os
 import socket
-from collections.abc import Callable, Iterable, Sequence
+import time
 from pathlib import Path
-from typing import Any, ClassVar
 
 import jax
 
-from jaxreduce._src import compat, tuning
+from jaxreduce._src import compat, conference, tuning
 from jaxreduce._src.version import __version__
 
 CONCURRENT = "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"
@@ -30,10 +27,6 @@ class Identity:
     settings: dict[str, str]  # must be the same in all processes
 
 
-class RefusalError(Exception):
-    """One process couldn't take a step. All of them get this error, with the same message."""
-
-
 def publish(platform: str, process: int, trouble: str | None) -> None:
     if store := compat.distributed_store():
         identity = json.dumps(dataclasses.asdict(Identity(_host(), trouble, _settings())))
@@ -41,19 +34,25 @@ def publish(platform: str, process: int, trouble: str | None) -> None:
 
 
 @functools.cache
-def identity(platform: str, process: int, timeout: float) -> Identity:
-    advice = "Every process must import jaxreduce"
-    return Identity(**_read(f"jaxreduce/{platform}", process, timeout, advice))
+def identities(platform: str, processes: frozenset[int], timeout: float) -> dict[int, Identity]:
+    store, prefix = compat.distributed_store(), f"jaxreduce/{platform}"
+    texts = {int(key.rpartition("/")[2]): text for key, text in store.key_value_dir_get(prefix)}
+    deadline = time.monotonic() + timeout
+    for process in sorted(processes - texts.keys()):
+        if (text := conference.wait_for(f"{prefix}/{process}", deadline)) is None:
+            raise conference.silence(process, "Every process must import jaxreduce")
+        texts[process] = text
+    return {process: Identity(**json.loads(texts[process])) for process in processes}
 
 
-def disagreement(identities: dict[int, Identity]) -> str | None:
+def disagreement(known: dict[int, Identity]) -> str | None:
     """Why these processes can't use the kernels together. Each of them gets the same answer."""
-    if (own := identities.get(jax.process_index())) and own.settings != _settings():
+    if (own := known.get(jax.process_index())) and own.settings != _settings():
         raise ValueError(
             f"jaxreduce: the settings changed from {own.settings} to {_settings()}. With several "
             "processes, make them before JAX starts its devices."
         )
-    (first, model), *_ = in_order = sorted(identities.items())
+    (first, model), *_ = in_order = sorted(known.items())
     for process, other in in_order:
         if other.trouble:
             return f"in process {process}, {other.trouble}"
@@ -64,45 +63,6 @@ def disagreement(identities: dict[int, Identity]) -> str | None:
                     f"and {other.settings.get(name)!r} in process {process}"
                 )
     return None
-
-
-class Conference:
-    """Steps that some processes take together. They must hold the same ones in the same order."""
-
-    _held: ClassVar = collections.Counter[str]()
-
-    def __init__(self, topic: str, processes: Iterable[int], timeout: float, advice: str) -> None:
-        self._processes: Sequence[int] = sorted(set(processes))
-        name = hashlib.sha256(f"{topic} {self._processes}".encode()).hexdigest()[:16]
-        self._held[name] += 1
-        self._prefix = f"jaxreduce/{name}/{self._held[name]}"
-        self._timeout, self._advice, self._steps = timeout, advice, 0
-
-    def step(self, work: Callable[[], Any]) -> dict[int, Any]:
-        """What `work` returned in each process, once all have done it."""
-        try:
-            report = {"result": work()}
-        except RuntimeError as error:
-            report = {"error": str(error).removeprefix("jaxreduce: ")}
-        self._steps += 1
-        key = f"{self._prefix}/{self._steps}"
-        compat.distributed_store().key_value_set(f"{key}/{jax.process_index()}", json.dumps(report))
-        reports = {p: _read(key, p, self._timeout, self._advice) for p in self._processes}
-        for process, report in reports.items():
-            if "error" in report:
-                raise RefusalError(f"in process {process}, {report['error']}")
-        return {process: report["result"] for process, report in reports.items()}
-
-
-def _read(prefix: str, process: int, timeout: float, advice: str) -> Any:
-    milliseconds = min(max(1, round(timeout * 1000)), 2**31 - 1)
-    try:
-        store = compat.distributed_store()
-        return json.loads(store.blocking_key_value_get(f"{prefix}/{process}", milliseconds))
-    except jax.errors.JaxRuntimeError as error:
-        raise RuntimeError(
-            f"jaxreduce: process {process} did not answer within JAXREDUCE_TIMEOUT. {advice}."
-        ) from error
 
 
 def _host() -> str:

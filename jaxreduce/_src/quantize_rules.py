@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import batching, mlir
 
-from jaxreduce._src import choice, compat, native, primitives
+from jaxreduce._src import choice, compat, native, primitives, shards
 from jaxreduce._src.fp8 import Recipe
 from jaxreduce._src.options import Options
 from jaxreduce._src.primitives import Arrays, Dims
@@ -42,9 +42,10 @@ def _lower(
         return native.quantize_fp8(x, parameter, recipe)
     # XLA knows how to find a maximum across shards.
     scale = recipe.scale(x, parameter)
-    if recipe.scaling == "per_token":
-        return _tokens_in_shards(x, parameter, scale, recipe)
-    return [_scale_in_shards(x, scale, dataclasses.replace(recipe, scaling="static")), scale]
+    with shards.described_as(recipe):
+        if recipe.scaling == "per_token":
+            return _tokens_in_shards(x, parameter, scale, recipe)
+        return [_scale_in_shards(x, scale, dataclasses.replace(recipe, scaling="static")), scale]
 
 
 @functools.partial(custom_partitioning, static_argnums=(2,))
@@ -54,7 +55,7 @@ def _scale_in_shards(x: jax.Array, scale: jax.Array, recipe: Recipe) -> jax.Arra
 
 def _partition_scaling(recipe: Recipe, mesh: Any, operands: Any, _: Any) -> Any:
     x, scale = (operand.sharding for operand in operands)
-    return mesh, lambda *xs: native.quantize_fp8(*xs, recipe)[0], x, (x, scale)
+    return mesh, lambda y, by: native.quantize_fp8(y, by, recipe)[0], x, (x, scale)
 
 
 @functools.partial(custom_partitioning, static_argnums=(3,))

@@ -61,7 +61,7 @@ def describe(eqn: JaxprEqn, target: Target) -> Iterator[Row]:
     ):
         return
     xs: list[Any] = [operand.aval for operand in eqn.invars]
-    groups = params.get("groups")
+    groups: Any = params.get("groups")
     group = groups and _group(groups.axes, groups.sizes)
     row = Row(
         compat.source_line(eqn),

@@ -4,15 +4,28 @@ XLA would gather the operands of a custom call, or of anything that flattens the
 treat all positions alike, so any sharding will do; it is known only once XLA has partitioned.
 """
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AxisType, Mesh
 
 from jaxreduce._src import compat
 from jaxreduce._src.primitives import Arrays
+from jaxreduce._src.version import __version__
+
+
+def described_as(*facts: Any) -> Any:
+    """A context for a call of `custom_partitioning`, with all that decides what its callback does.
+
+    The program holds only the callback's address, which Python reuses. Without these facts, the
+    persistent compilation cache would take one program for another.
+    """
+    digest = hashlib.sha256(repr((__version__, facts)).encode()).hexdigest()
+    return set_xla_metadata(jaxreduce=digest[:32])
 
 
 def map_shards(

@@ -7,12 +7,12 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from jaxreduce._src.processes import Conference, RefusalError
+from jaxreduce._src.conference import Conference, RefusalError
 
 Ids = tuple[int, ...]
 
@@ -39,7 +39,9 @@ def links(backend: Any, groups: Sequence[Sequence[Any]]) -> frozenset[str]:
     """
     key = tuple(_ids(group) for group in groups)
     processes = frozenset(device.process_index for group in groups for device in group)
-    if processes == {jax.process_index()}:
+    if jax.process_index() not in processes:  # it may lower the program, but runs none of it
+        return frozenset()
+    if len(processes) == 1:
         try:
             return frozenset(_connect(backend, groups, {}))
         except RuntimeError as error:
@@ -47,6 +49,7 @@ def links(backend: Any, groups: Sequence[Sequence[Any]]) -> frozenset[str]:
     with _lock:
         if key not in _agreements:
             _agreements[key] = _agree(backend, groups, processes)
+            _circles.add(processes)
         agreement = _agreements[key]
     if agreement.refusal:
         raise RefusalError(agreement.refusal)
@@ -67,7 +70,6 @@ def _agree(backend: Any, groups: Sequence[Sequence[Any]], processes: frozenset[i
         raise
     for group in new:
         _open[_ids(group)] = frozenset(device.process_index for device in group)
-    _circles.add(processes)
     _close_at_exit(backend)
     return _Agreement(found)
 
@@ -78,14 +80,17 @@ def _open_groups(
     groups: Sequence[Sequence[Any]],
     new: Sequence[Sequence[Any]],
 ) -> frozenset[str]:
+    groups = [group for group in groups if _own(group)]
     own = [device.id for group in groups for _, device in _own(group)]
-    reports = conference.step(lambda: [[device, *backend.card(device)] for device in own])
+    described = conference.step(lambda: {device: backend.card(device) for device in own})
     cards = {
-        card[0]: _Card(process, *card[1:]) for process, found in reports.items() for card in found
+        device.id: _Card(device.process_index, *described(device.process_index)[str(device.id)])
+        for group in groups
+        for device in group
     }
 
     def export() -> dict[str, Any]:
-        handles = {}
+        handles: dict[str, Any] = {}
         for group in new:
             members = {cards[device.id] for device in group}
             sharers = collections.Counter[str]()
@@ -98,11 +103,11 @@ def _open_groups(
             handles |= {str(d.id): backend.export_workspace(_ids(group), r) for r, d in _own(group)}
         return handles
 
-    def import_(handles: dict[int, Any]) -> None:
+    def import_(handles: Callable[[int], Any]) -> None:
         for group in new:
             for rank, device in enumerate(group):
                 if device.process_index != jax.process_index():
-                    handle = handles[device.process_index].get(str(device.id))
+                    handle = handles(device.process_index).get(str(device.id))
                     if handle is None:
                         raise RuntimeError(f"device {device.id} has its group open already")
                     backend.import_workspace(_ids(group), rank, handle)
@@ -113,7 +118,7 @@ def _open_groups(
         return list(_connect(backend, groups, cards))
 
     conference.step(functools.partial(import_, conference.step(export)))
-    return frozenset(itertools.chain(*conference.step(verify).values()))
+    return frozenset(conference.union(verify))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,11 +148,10 @@ def release(backend: Any) -> None:
     with _lock:
         for processes in sorted(_circles, key=sorted):
             conference = Conference("release", processes, backend.timeout(), advice)
-            reports = conference.step(lambda: [ids for ids, used, _ in backend.groups() if used])
-            in_use = {tuple(ids) for report in reports.values() for ids in report}
-            idle = [ids for ids in _open if _open[ids] <= processes and ids not in in_use]
+            used = conference.union(lambda: [str(ids) for ids, held, _ in backend.groups() if held])
+            _agreements.clear()
+            idle = [ids for ids in _open if _open[ids] <= processes and str([*ids]) not in used]
             _free(backend, conference, idle)
-        _agreements.clear()
         for ids, _, _ in backend.groups():
             if tuple(ids) not in _open:
                 backend.drop_group(ids)
@@ -155,10 +159,11 @@ def release(backend: Any) -> None:
 
 def _free(backend: Any, conference: Conference, groups: Sequence[Ids]) -> None:
     """Memory may be freed only once no other process has it mapped."""
+    for ids in groups:
+        _open.pop(ids, None)
     conference.step(lambda: _close(backend, groups))
     for ids in groups:
         backend.drop_group(ids)
-        _open.pop(ids, None)
 
 
 def _close(backend: Any, groups: Sequence[Ids]) -> None:

@@ -21,7 +21,7 @@ def check() -> None:
 def release() -> int:
     """Frees the workspaces that no compiled program needs, and returns their size in bytes.
 
-    If there are any workspaces, it first empties JAX's caches, so jitted functions compile again
+    On GPUs it first empties JAX's caches, so jitted functions compile again
     when they are next called. A program that you hold, from `.compile()`, keeps its workspaces.
     A failed group that is freed starts afresh.
 
@@ -35,8 +35,8 @@ def release() -> int:
         cpu.forget_failures()
     if not (cuda := modules.get("cuda")):
         return 0
-    if before := sum(size for _, _, size in cuda.groups()):
-        jax.clear_caches()
-        gc.collect()
+    before = sum(size for _, _, size in cuda.groups())
+    jax.clear_caches()
+    gc.collect()
     sharing.release(cuda)
     return before - sum(size for _, _, size in cuda.groups())
