@@ -57,6 +57,8 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 endif()
 enable_language(CUDA)
+# The toolkit from pip has no libcudart.so for CMake to find. We link only the static one.
+find_library(CUDA_CUDART cudart_static PATHS "${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib" NO_DEFAULT_PATH)
 find_package(CUDAToolkit 12.3 REQUIRED)
 
 find_python_package(CUTLASS_DIR cutlass_library)

@@ -30,6 +30,11 @@ def mesh(request):
         yield request.param
 
 
+def skip_if_jax_itself_gathers():
+    if jax.__version_info__ < (0, 11) and jax.sharding.get_mesh().explicit_axes:
+        pytest.skip("the values are right; jax 0.10 gathers the results of any such shard_map")
+
+
 def run(function, xs, spec=P("i", None, "j")):  # noqa: B008
     """Each rank along "i" gets `xs[rank]`, whose last dimension is sharded along "j"."""
 
@@ -58,6 +63,7 @@ def test_each_shard_goes_on_its_own(collective, arguments, expected, options):
     xs = normal((4, 4, 128))
     result, compiled = run(lambda x: collective(x, "i", **arguments, **options), xs)
     assert_same_bits(result, expected(xs))
+    skip_if_jax_itself_gathers()
     assert not re.search(r"f32\[(\d+,)*128\]", compiled.as_text().split("\n", 1)[1])
     assert (len(native_calls(compiled)), bool(xla_collectives(compiled))) == (
         (1, False) if options == NATIVE else (0, True)
@@ -76,8 +82,9 @@ def test_a_pytree_and_its_gradient():
     xs = integers((4, 3, 64), np.float32)
     result, compiled = run(gradient, xs)
     assert_same_bits(result, 2 * xs.sum(0) + np.float32([4, 0, 0])[:, None])
-    assert "all-gather" not in xla_collectives(compiled)
     assert native_calls(compiled)
+    skip_if_jax_itself_gathers()
+    assert "all-gather" not in xla_collectives(compiled)
 
 
 @needs_xla_collectives
