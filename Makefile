@@ -11,7 +11,7 @@ PLUGIN := $(if $(CUDA),"jax[cuda$(CUDA)]")
 GPUS := $(shell nvidia-smi -L 2>/dev/null | wc -l)
 # One GPU is shown to JAX as eight devices, if there will be CUDA kernels to run on them.
 ON_DEVICES := $(and $(filter 1,$(GPUS)),$(shell command -v nvcc),tests/split_gpu/run.sh 8)
-SOURCES := CMakeLists.txt pyproject.toml $(shell find cpp ffi -type f)
+SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake cpp ffi -type f)
 NATIVE_SOURCES = $(shell find cpp ffi tests benchmarks -regex '.*\.\(h\|c\|cc\|cu\|cuh\)')
 INSTALL = $(BIN)/pip install --quiet -Cbuild-dir=$(VENV)/build $(PIP_FLAGS) "$(JAX)" $(PLUGIN)
 WITH_GPU_PROGRAMS := -Ccmake.define.JAXREDUCE_CUDA=ON -Ccmake.define.JAXREDUCE_NATIVE_TESTS=ON

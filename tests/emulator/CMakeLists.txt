@@ -82,17 +82,7 @@ add_mutant(protocols_without_sync gpu/stream_link.cuh "/bool Exchange/,/}/s/chan
   $<TARGET_OBJECTS:protocol_tests> "${TRANSLATED}/cpp/gpu/one_shot.cu")
 add_mutant(host_without_wait cpu/job.h "s/unfinished_.wait()//" "${ROOT}tests/native/host.cc")
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-function(find_python_package variable name)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
-    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  set(${variable} "${folder}" PARENT_SCOPE)
-endfunction()
-find_python_package(JAXLIB_DIR jaxlib)
-find_python_package(NANOBIND_DIR nanobind)
-find_package(nanobind CONFIG REQUIRED HINTS "${NANOBIND_DIR}/cmake")
+include("${ROOT}cmake/python.cmake")
 
 file(GLOB sources CONFIGURE_DEPENDS "${ROOT}ffi/cuda_*.cc")
 nanobind_add_module(_cuda NOMINSIZE NOSTRIP NB_DOMAIN jaxreduce_emulator ${sources})
