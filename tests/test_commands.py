@@ -71,6 +71,7 @@ def test_save_adds_to_a_tuning_file(tmp_path):
         (["--save", "notes.txt"], "not JSON"),
         (["--save", "new.json", "--operations", "barrier"], "--save needs"),
         (["--plot", "times.bmp"], "--plot"),
+        (["--plot", "a.png", "--save", "a.png"], "--plot"),
         (["--ranks", "99"], "not 99"),
     ],
 )

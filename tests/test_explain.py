@@ -118,3 +118,16 @@ def test_abstract_and_static_arguments():
     (row,) = jr.explain(function, jax.ShapeDtypeStruct((2, 4), np.float16), axis=-1)
     assert (row.shape, row.algorithm) == ("float16[2,4]", "per_token")
     assert "automatic sharding" in str(jr.explain(jnp.sin, 1.0))
+
+
+def test_a_call_that_would_raise_and_one_that_does_nothing():
+    (row,) = explain(lambda x: jr.psum(x.astype(int), "i", **NATIVE), normal((2, 8)))
+    assert row.implementation == "error"
+    (row,) = explain(lambda x: jr.psum(x, "i", **NATIVE), normal((1, 8)))
+    assert row.implementation == "none"
+
+
+def test_a_symbolic_shape():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, n"), np.float32)
+    rows = jr.explain(on_ranks(lambda x: jr.psum(x, "i") + lax.psum(x, "i"), make_mesh(i=2)), x)
+    assert [(row.implementation, row.bytes_sent) for row in rows] == [("xla", None), ("lax", None)]

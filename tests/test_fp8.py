@@ -153,7 +153,7 @@ def test_offsets_beyond_2_to_the_31(mode):
         ({"dtype": "fp8"}, TypeError, "dtype='fp8' is not accepted"),
         ({"axis": 0}, ValueError, "None for a scale per tensor, or -1"),
         ({"x": 1.0, "axis": -1}, ValueError, r"for the shape \(\)"),
-        ({"scale": np.ones((2, 1))}, ValueError, r"of shape \(\), not float32\[2, 1\]"),
+        ({"scale": np.ones((2, 1))}, ValueError, r"of shape \(\), not float64\[2, 1\]"),
         ({"max_amax": np.ones(2)}, ValueError, "`max_amax` must be a real scalar"),
         ({"scale": 1.0, "axis": -1}, ValueError, "Remove one or the other"),
         ({"scale": 1.0, "max_amax": 2.0}, ValueError, "Remove one or the other"),

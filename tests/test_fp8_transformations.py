@@ -103,20 +103,27 @@ def test_gradients_in_shard_map():
 @needs_xla_collectives
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("spec", [P("i"), P(("j", "i")), P("i", "j"), P(None, "j"), P()], ids=str)
-def test_a_sharded_input_stays_sharded(spec, axis_type, mode):
+@pytest.mark.parametrize("ambient", [False, True])
+def test_a_sharded_input_stays_sharded(ambient, spec, axis_type, mode):
     mesh = Mesh(make_mesh(i=2, j=2).devices, ("i", "j"), axis_types=(axis_type,) * 2)
     x, sharding = normal((8, 64), jnp.bfloat16), NamedSharding(mesh, spec)
     sharded = jax.device_put(x, sharding)
-    compiled = jax.jit(functools.partial(quantize, **mode)).lower(sharded).compile()
-    q, scale = compiled(sharded)
+    splits_tokens = "axis" in mode and len(spec) == 2
+    function = functools.partial(quantize, **mode)
+    with jax.set_mesh(mesh if ambient else None):
+        if splits_tokens:
+            with pytest.raises((ValueError, RuntimeError), match="each token is sharded"):
+                function(sharded)
+            function = functools.partial(jr.quantize_fp8, **mode)
+        compiled = jax.jit(function).lower(sharded).compile()
+        (q, scale), eager = compiled(sharded), function(sharded)
     assert q.sharding.is_equivalent_to(sharding, 2)
     assert set(xla_collectives(compiled)) <= {"all-reduce"}
-    splits_tokens = "axis" in mode and len(spec) == 2
     assert native_calls(compiled) == ["quantize_fp8"] * (not splits_tokens)
     if "axis" in mode and not splits_tokens:
         assert not re.search(r" reduce(-window)?\(", compiled.as_text())  # rows are read once
     assert_each_matches(([q], [scale]), [x], [mode])
-    assert_each_matches([[y] for y in quantize(sharded, **mode)], [x], [mode])
+    assert_each_matches([[y] for y in eager], [x], [mode])
 
 
 @every_mode
@@ -126,7 +133,16 @@ def test_uneven_shards(mode):
     x = normal((5, 33))
 
     def function(x):
-        return quantize(jax.lax.with_sharding_constraint(x[:5, :33] * 2, sharding), **mode)
+        uneven = jax.lax.with_sharding_constraint(x[:5, :33] * 2, sharding)
+        return (jr.quantize_fp8 if "axis" in mode else quantize)(uneven, **mode)
 
     padded = jax.device_put(np.pad(x, [(0, 1), (0, 1)], constant_values=99), sharding)
     assert_each_matches([[y] for y in jax.jit(function)(padded)], [x * 2], [mode])
+
+
+def test_under_jaxs_strict_modes():
+    def loss(x):
+        return jr.dequantize_fp8(*quantize(x)).sum()
+
+    with jax.numpy_dtype_promotion("strict"), jax.debug_infs(), jax.checking_leaks():
+        assert (jax.grad(loss)(jnp.ones(4, jnp.bfloat16)) == 1).all()

@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
@@ -88,13 +89,14 @@ def test_a_pytree_and_its_gradient():
 
 
 @needs_xla_collectives
-def test_fused_calls_go_in_steps():
+@pytest.mark.parametrize("spec", [P("i", "j"), P("i", None, "j")], ids=str)
+def test_fused_calls_go_in_steps(spec):
     def function(x):
         normed, _ = jr.psum_rms_norm(x, x, np.ones(64), "i", **NATIVE)
         return jr.barrier(normed, "i"), jr.quantize_fp8(x, axis=-1)[0]
 
     xs = normal((4, 4, 64))
-    (normed, q), compiled = run(function, xs, P("i", "j"))
+    (normed, q), compiled = run(function, xs, spec)
     assert native_calls(compiled) == ["all_reduce"]
     assert_same_bits(
         normed, np.stack([oracle.rms_norm(oracle.psum(xs), x, np.ones(64))[0] for x in xs])
@@ -116,3 +118,17 @@ def test_the_padding_of_an_uneven_shard_spoils_no_block(mesh):
     (plain, compressed), _ = run(function, xs)
     assert_same_bits(plain, oracle.psum(xs[..., :63]))
     assert_same_bits(compressed, oracle.compressed_psum(xs[..., :63], 8))
+
+
+@needs_xla_collectives
+@pytest.mark.parametrize("spec", [P("i", "j"), P("i", None, "j")], ids=str)
+def test_the_matmuls_gradients(spec):
+    def loss(x, w):
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            x = jax.sharding.reshard(x, P())
+        return jr.matmul_psum_scatter(jr.all_gather_matmul(x, w, "i"), jnp.eye(8), "i").sum()
+
+    xs = integers((4, 8, 8), np.float32)
+    (dx, dw), _ = run(lambda x: jax.grad(loss, (0, 1))(x, x), xs, spec)
+    assert (dx == xs.sum((0, 2))).all()
+    assert (dw == xs.sum((0, 1))[:, None]).all()

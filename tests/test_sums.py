@@ -187,3 +187,9 @@ def test_the_plain_fallback_agrees_with_lax(ours, theirs, dtype):
     options = {"implementation": "xla" if dtype == np.float32 else None}
     pair = run(lambda x: (ours(x, "i", **options), theirs(x, "i")), xs, native=False)
     assert_same_bits(*pair)
+
+
+@needs_xla_collectives
+def test_a_float16_mean_does_not_overflow_in_the_fallback():
+    xs = np.full((4, 8), 20000, np.float16)
+    assert (run_with({"implementation": "xla"}, jr.pmean, xs) == 20000).all()

@@ -9,7 +9,12 @@ from jax.typing import DTypeLike
 
 from jaxreduce._src import halves, products
 from jaxreduce._src.groups import AxisName, Groups
-from jaxreduce._src.matmul_rules import gather_matmul_p, matmul_scatter_p
+from jaxreduce._src.matmul_rules import (
+    gather_matmul_p,
+    gather_then_multiply,
+    matmul_scatter_p,
+    multiply_then_scatter,
+)
 from jaxreduce._src.options import Compression, Implementation, Options
 from jaxreduce._src.products import Product
 from jaxreduce._src.psum import vary_alike
@@ -49,7 +54,8 @@ def all_gather_matmul(
     product = _describe(lhs, precision, preferred_element_type)
     if not groups.axes:
         return product(lhs, rhs)
-    results, _ = gather_matmul_p.bind(lhs, rhs, groups=groups, options=options, product=product)
+    gather = gather_then_multiply if _leaves_explicit_axes() else gather_matmul_p.bind
+    results, _ = gather(lhs, rhs, groups=groups, options=options, product=product)
     return halves.join(results, d)
 
 
@@ -96,7 +102,14 @@ def matmul_psum_scatter(
             f"{groups.size}. Got the shapes {lhs.shape} and {rhs.shape}."
         )
     pieces = halves.split(lhs, d, groups.size)
-    return matmul_scatter_p.bind(pieces, rhs, groups=groups, options=options, product=product)[0]
+    scatter = multiply_then_scatter if _leaves_explicit_axes() else matmul_scatter_p.bind
+    return scatter(pieces, rhs, groups=groups, options=options, product=product)[0]
+
+
+def _leaves_explicit_axes() -> bool:
+    """Then nothing overlaps, and JAX's own rules know how to shard the product's gradients."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return any(mesh.shape[axis] > 1 for axis in mesh.explicit_axes)
 
 
 def _prepare(

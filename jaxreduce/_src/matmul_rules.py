@@ -26,14 +26,14 @@ from jaxreduce._src.products import Product
 from jaxreduce._src.target import Target
 
 
-def _gather_then_multiply(
+def gather_then_multiply(
     lhs: jax.Array, rhs: jax.Array, *, groups: Groups, options: Options, product: Product
 ) -> Arrays:
     (gathered,) = halves.gather([lhs], groups, options, "varying")
     return [product(gathered, rhs), gathered]
 
 
-def _multiply_then_scatter(
+def multiply_then_scatter(
     *pairs: jax.Array, groups: Groups, options: Options, product: Product
 ) -> Arrays:
     return halves.scatter([product(*_as_one_pair(pairs))], groups, options, "varying")
@@ -123,7 +123,7 @@ def _gather_batch(axis: Any, xs: Arrays, dims: Any, **params: Any) -> tuple[Arra
         return gather_matmul_p.bind(*xs, **params), [None, None]
     if _only_adds_rows(axis, dims, params["groups"]):
         return gather_matmul_p.bind(jnp.moveaxis(xs[0], dims[0], 0), xs[1], **params), [1, 1]
-    return primitives.vmap(axis, partial(_gather_then_multiply, **params), xs, dims), [0, 0]
+    return primitives.vmap(axis, partial(gather_then_multiply, **params), xs, dims), [0, 0]
 
 
 def _scatter_batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Dims]:
@@ -134,7 +134,7 @@ def _scatter_batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Ar
     if _only_adds_rows(axis, dims, params["groups"]) and blocks_align:
         xs = [x if d is None else jnp.moveaxis(x, d, 1) for x, d in zip(xs, dims, strict=True)]
         return matmul_scatter_p.bind(*xs, **params), [0]
-    return primitives.vmap(axis, partial(_multiply_then_scatter, **params), xs, dims), [0]
+    return primitives.vmap(axis, partial(multiply_then_scatter, **params), xs, dims), [0]
 
 
 def choose(
@@ -161,7 +161,7 @@ def _lower_gather(
     place = choose(Target.of(ctx), lhs, rhs, math.prod(lhs.shape[:-1]), **params)
     if isinstance(place, choice.Native):
         return native.all_gather_matmul(lhs, rhs, place, params["product"])
-    return _gather_then_multiply(lhs, rhs, **params)
+    return gather_then_multiply(lhs, rhs, **params)
 
 
 def _lower_scatter(ctx: mlir.LoweringRuleContext, *pairs: jax.Array, **params: Any) -> Arrays:
@@ -169,15 +169,15 @@ def _lower_scatter(ctx: mlir.LoweringRuleContext, *pairs: jax.Array, **params: A
     place = choose(Target.of(ctx), lhs, rhs, math.prod(lhs.shape[1:-1]), **params)
     if isinstance(place, choice.Native):
         return [native.matmul_reduce_scatter(lhs, rhs, place, params["options"], params["product"])]
-    return _multiply_then_scatter(lhs, rhs, **params)
+    return multiply_then_scatter(lhs, rhs, **params)
 
 
 gather_matmul_p = primitives.define_fused(
-    "all_gather_matmul", in_steps=_gather_then_multiply, batch=_gather_batch, lower=_lower_gather
+    "all_gather_matmul", typed_as=gather_then_multiply, batch=_gather_batch, lower=_lower_gather
 )
 matmul_scatter_p = primitives.define_fused(
     "matmul_psum_scatter",
-    in_steps=_multiply_then_scatter,
+    typed_as=multiply_then_scatter,
     batch=_scatter_batch,
     lower=_lower_scatter,
 )

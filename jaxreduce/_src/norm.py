@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxreduce._src import exact, straight_through
 from jaxreduce._src.groups import AxisName, Groups
-from jaxreduce._src.norm_rules import norm_p, sum_tokens
+from jaxreduce._src.norm_rules import along_width, norm_p, sum_tokens
 from jaxreduce._src.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.psum import vary
 
@@ -58,7 +58,7 @@ def psum_rms_norm(
     total = _total(total, x, residual, groups, options)
     # Only its derivative is used.
     wide = exact.widen(total)
-    model = wide * lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + eps) * weight.astype(wide.dtype)
+    model = wide * lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + eps) * along_width(weight, wide)
     if fp8:
         q, scale = normed
         return (straight_through.quantized(q, scale, model), scale), total
@@ -72,6 +72,8 @@ def _validate(x: jax.Array, residual: jax.Array, weight: jax.Array, eps: Any, fp
             "jaxreduce.psum_rms_norm takes x and residual of one shape, [..., width], and a weight "
             f"of [width]. {got}."
         )
+    if not isinstance(x.shape[-1], int):
+        raise ValueError(f"jaxreduce.psum_rms_norm needs a width that isn't symbolic. {got}.")
     narrowest, widest = (2, 4) if fp8 else (2, 8)
     for a in (x, residual, weight):
         if not (jnp.issubdtype(a.dtype, jnp.floating) and narrowest <= a.dtype.itemsize <= widest):

@@ -25,6 +25,21 @@ def sum_tokens(x: jax.Array, groups: Groups, options: Options) -> jax.Array:
     return reduce(rows, groups, options, mean=False)[..., : x.shape[-1]]
 
 
+def along_width(weight: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.expand_dims(weight.astype(x.dtype), range(x.ndim - 1))
+
+
+def _types(
+    x: jax.Array, residual: jax.Array, weight: jax.Array, *, groups: Groups, fp8: bool, **_: Any
+) -> Arrays:
+    """Those of `_in_steps`, whose tree JAX can't type if an Explicit axis shards the width."""
+    total = reduce(x, groups, Options(), mean=False) + residual
+    normed = total * along_width(weight, total)
+    if not fp8:
+        return [total, normed]
+    return [total, normed.astype(jnp.float8_e4m3fn), normed.sum(-1, jnp.float32, keepdims=True)]
+
+
 def _in_steps(
     x: jax.Array,
     residual: jax.Array,
@@ -41,7 +56,7 @@ def _in_steps(
     wide = exact.widen(total)
     squares = exact.sum_in_tree(exact.settle(wide * wide))
     unit = exact.settle(wide * exact.inverse_root_of_mean(squares, x.shape[-1], eps))
-    normed = (unit * weight.astype(wide.dtype)).astype(total.dtype)
+    normed = (unit * along_width(weight, wide)).astype(total.dtype)
     if not fp8:
         return [total, normed]
     recipe = Recipe("per_token", np.dtype(jnp.float8_e4m3fn))
@@ -81,4 +96,4 @@ def _batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Di
     return norm_p.bind(x, residual, xs[2], **params), [0] * count
 
 
-norm_p = primitives.define_fused("psum_rms_norm", in_steps=_in_steps, batch=_batch, lower=_lower)
+norm_p = primitives.define_fused("psum_rms_norm", typed_as=_types, batch=_batch, lower=_lower)

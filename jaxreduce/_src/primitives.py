@@ -94,20 +94,20 @@ def define(
 def define_fused(
     name: str,
     *,
-    in_steps: Callable[..., Arrays],
+    typed_as: Callable[..., Arrays],
     batch: Callable[..., tuple[Arrays, Dims]],
     lower: Callable[..., Arrays],
 ) -> Any:
     """A primitive for a kernel that does the work of several JAX operations at once.
 
-    `in_steps` is those operations, which decide the results' types. The rest is as in `define`.
+    `typed_as` is plain JAX with the same results' types. The rest is as in `define`.
     """
     primitive = Primitive(f"jaxreduce_{name}")
     primitive.multiple_results = True
 
     @primitive.def_effectful_abstract_eval
     def abstract_eval(*avals: Any, **params: Any) -> tuple[list[Any], set[Any]]:
-        results = jax.make_jaxpr(lambda *xs: in_steps(*xs, **params))(*avals).out_avals
+        results = jax.make_jaxpr(lambda *xs: typed_as(*xs, **params))(*avals).out_avals
         return results, compat.axis_effects(params["groups"].axes if "groups" in params else ())
 
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))

@@ -56,7 +56,7 @@ def quantize_fp8(
     else:
         recipe = fp8.Recipe("per_tensor" if axis is None else "per_token", _fp8_type(dtype))
         parameter = _positive("max_amax", np.inf if max_amax is None else max_amax)
-    q, scale = quantize_p.bind(*lax.stop_gradient((x, parameter)), recipe=recipe, options=options)
+    q, scale = quantize_p.bind(lax.stop_gradient(x), parameter, recipe=recipe, options=options)
     return straight_through.quantized(q, scale, x), scale
 
 
@@ -91,22 +91,19 @@ def _fp8_type(dtype: Any) -> np.dtype:
     )
 
 
-def _positive(name: str, value: Any) -> jax.Array:
-    scalar = jnp.asarray(value)
-    if scalar.shape or jnp.iscomplexobj(scalar):
+def _positive(name: str, value: Any) -> Any:
+    scalar = value if isinstance(value, jax.Array) else np.asarray(value)
+    if scalar.shape or not jnp.isdtype(scalar.dtype, ("integral", "real floating")):
         raise ValueError(
             f"jaxreduce.quantize_fp8: `{name}` must be a real scalar, of shape (), not "
             f"{scalar.dtype}{list(scalar.shape)}. For a scale per token, pass axis=-1 instead."
         )
-    # Reading a JAX array would wait for its device.
-    if not isinstance(value, jax.Array):
-        largest = np.inf if name == "max_amax" else float(np.finfo(np.float32).max)
-        if not 2.0**-126 <= float(value) <= largest:
-            raise ValueError(
-                f"jaxreduce.quantize_fp8: {name}={value} is not a positive, normal float32."
-            )
-    # One that is found wrong only at run time turns the result into NaN.
-    scalar = scalar.astype(jnp.float32)
-    return (
-        jnp.where(scalar >= 2.0**-126, scalar, jnp.nan) if isinstance(value, jax.Array) else scalar
-    )
+    if isinstance(scalar, jax.Array):  # reading it would wait for its device
+        scalar = lax.stop_gradient(scalar.astype(jnp.float32))
+        return jnp.where(scalar >= 2.0**-126, scalar, jnp.nan)
+    largest = np.inf if name == "max_amax" else float(np.finfo(np.float32).max)
+    if not 2.0**-126 <= float(scalar) <= largest:
+        raise ValueError(
+            f"jaxreduce.quantize_fp8: {name}={value} is not a positive, normal float32."
+        )
+    return scalar.astype(np.float32)

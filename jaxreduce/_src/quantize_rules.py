@@ -15,14 +15,18 @@ from jaxreduce._src.options import Options
 from jaxreduce._src.primitives import Arrays, Dims
 from jaxreduce._src.target import Target
 
+_SPLIT_TOKENS = choice.Fallback("each token is sharded over several devices")
 
-def choose(target: Target, x: Any, options: Options) -> choice.Choice:
+
+def choose(target: Target, x: Any, recipe: Recipe, options: Options) -> choice.Choice:
     if x.size == 0:
         return choice.Fallback("the input is empty", harmless=True)
     if target.automatic_axes:
         return choice.Fallback(f"the shard_map is not manual over the axes {target.automatic_axes}")
     if target.partitions and not target.has_devices:
         return choice.Fallback("the program is lowered for several devices, and not told which")
+    if recipe.scaling == "per_token" and target.partitions and x.sharding.spec.partitions[-1]:
+        return _SPLIT_TOKENS
     place = choice.on_one_device(target, options)
     return choice.for_operand(choice.if_proven(place, options, "FP8 quantization"), x, adds=True)
 
@@ -36,15 +40,15 @@ def _lower(
     options: Options,
 ) -> Arrays:
     target = Target.of(ctx)
-    if not choice.accept(choose(target, x, options), options):
+    if not choice.accept(choose(target, ctx.avals_in[0], recipe, options), options):
         return recipe.quantize(x, parameter)
     if not target.partitions:
         return native.quantize_fp8(x, parameter, recipe)
     # XLA knows how to find a maximum across shards.
     scale = recipe.scale(x, parameter)
-    with shards.described_as(recipe):
+    with shards.described_as(recipe, options):
         if recipe.scaling == "per_token":
-            return _tokens_in_shards(x, parameter, scale, recipe)
+            return _tokens_in_shards(x, parameter, scale, (recipe, options))
         return [_scale_in_shards(x, scale, dataclasses.replace(recipe, scaling="static")), scale]
 
 
@@ -55,31 +59,38 @@ def _scale_in_shards(x: jax.Array, scale: jax.Array, recipe: Recipe) -> jax.Arra
 
 def _partition_scaling(recipe: Recipe, mesh: Any, operands: Any, _: Any) -> Any:
     x, scale = (operand.sharding for operand in operands)
-    return mesh, lambda y, by: native.quantize_fp8(y, by, recipe)[0], x, (x, scale)
+    quantize = shards.on_one_device(lambda y, by: native.quantize_fp8(y, by, recipe)[0])
+    return mesh, quantize, x, (x, scale)
 
 
 @functools.partial(custom_partitioning, static_argnums=(3,))
-def _tokens_in_shards(x: jax.Array, cap: jax.Array, scale: jax.Array, recipe: Recipe) -> Arrays:
+def _tokens_in_shards(x: jax.Array, cap: jax.Array, scale: jax.Array, how: Any) -> Arrays:
     """Uses `scale` only where rows are sharded. Otherwise XLA removes its computation."""
-    return native.quantize_fp8(x, cap, recipe)
+    return native.quantize_fp8(x, cap, how[0])
 
 
-def _partition_tokens(recipe: Recipe, mesh: Any, operands: Any, _: Any) -> Any:
-    x, cap, _ = operands
+def _partition_tokens(how: tuple[Recipe, Options], mesh: Any, operands: Any, _: Any) -> Any:
+    (recipe, options), (x, cap, _) = how, operands
 
     def quantize(shard: jax.Array, cap: jax.Array, scale: jax.Array) -> Arrays:
         if shard.shape[-1] == x.shape[-1]:
             return native.quantize_fp8(shard, cap, recipe)
+        choice.accept(_SPLIT_TOKENS, options)
         return [recipe.codes(shard, scale), scale]
 
     rows = compat.select_dimensions(x.sharding, x.ndim, [*range(x.ndim - 1), None])
-    return mesh, quantize, [x.sharding, rows], (x.sharding, cap.sharding, rows)
+    return (
+        mesh,
+        shards.on_one_device(quantize),
+        [x.sharding, rows],
+        (x.sharding, cap.sharding, rows),
+    )
 
 
-def _sharding_rule(recipe: Recipe, _: Any, operand_types: Any, __: Any) -> str:
+def _sharding_rule(_: Any, __: Any, operand_types: Any, result_types: Any) -> str:
     x = [f"d{i}" for i in range(operand_types[0].rank)]
     whole, rows = " ".join(x), " ".join([*x[:-1], "one"])
-    if recipe.scaling == "static":
+    if len(result_types) == 1:
         return f"{whole}, -> {whole}"
     return f"{whole}, , {rows} -> {whole}, {rows}"
 
@@ -110,7 +121,7 @@ def _batch(axis: Any, xs: Arrays, dims: Dims, *, recipe: Recipe, options: Option
 
 quantize_p = primitives.define_fused(
     "quantize_fp8",
-    in_steps=lambda x, parameter, *, recipe, **_: recipe.quantize(x, parameter),
+    typed_as=lambda x, parameter, *, recipe, **_: recipe.quantize(x, parameter),
     batch=_batch,
     lower=_lower,
 )

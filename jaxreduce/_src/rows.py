@@ -42,7 +42,7 @@ class Row:
     operation: str
     shape: str  # of a rank's operands
     group: str | None
-    implementation: str  # "native", "xla", "native + xla", or "lax" for a call that isn't ours
+    implementation: str  # "native", "xla", "native + xla", "lax", "none" or "error"
     algorithm: str | None = None
     codec: str | None = None
     bytes_sent: int | None = None  # by a rank, without padding; for XLA, those of a ring
@@ -50,6 +50,13 @@ class Row:
 
 
 def describe(eqn: JaxprEqn, target: Target) -> Iterator[Row]:
+    insists = getattr(eqn.params.get("options"), "implementation", None) == "native"
+    for row in _describe(eqn, target):
+        raises = insists and row.implementation == "xla"
+        yield dataclasses.replace(row, implementation="error") if raises else row
+
+
+def _describe(eqn: JaxprEqn, target: Target) -> Iterator[Row]:
     name, params = eqn.primitive.name, eqn.params
     if name in lax_collectives.OPERATIONS:
         yield _lax(eqn, target)
@@ -76,7 +83,9 @@ def describe(eqn: JaxprEqn, target: Target) -> Iterator[Row]:
         yield _with_choice(row, choice.for_fusion(target, groups, Options()))
     elif operation == "quantize_fp8":
         row = dataclasses.replace(row, shape=_shapes(xs[:1]), algorithm=params["recipe"].scaling)
-        yield _with_choice(row, quantize_rules.choose(target, xs[0], params["options"]))
+        yield _with_choice(
+            row, quantize_rules.choose(target, xs[0], params["recipe"], params["options"])
+        )
     elif operation == "async_input_matmul":
         reason = async_matmul.why_no_kernel(target.platforms[0], xs[0], xs[1], params["product"])
         yield dataclasses.replace(
@@ -104,7 +113,7 @@ def _fused(row: Row, target: Target, xs: Sequence[Any], params: dict[str, Any]) 
         yield _with_traffic(_with_choice(row, place), operation, [x], groups, options, place)
         return
     for part in _collective(row, target, operation, [x], groups, options):
-        implementation = "xla" if part.implementation == "xla" else "native + xla"
+        implementation = "native + xla" if part.implementation == "native" else part.implementation
         reason = part.reason or place.reason
         yield dataclasses.replace(
             part, shape=row.shape, implementation=implementation, reason=reason
@@ -120,7 +129,7 @@ def _collective(
     options: Options,
 ) -> Iterator[Row]:
     if groups.sizes == {1}:
-        yield _with_choice(row, Fallback("a group of one rank sends nothing"))
+        yield _with_choice(row, Fallback("a group of one rank sends nothing", harmless=True))
         return
     for launch in dispatch.plan(target, operation, xs, groups, options):
         operands = [xs[i] for i in launch.operands]
@@ -133,7 +142,7 @@ def _lax(eqn: JaxprEqn, target: Target) -> Row:
     xs = [operand.aval for operand in eqn.invars]
     reason = lax_collectives.why_left(eqn) or "it is lax's own; swap_psum can replace it"
     row = Row(compat.source_line(eqn), operation, _shapes(xs), None, "lax", reason=reason)
-    if not axes:
+    if not axes or not isinstance(_size(xs), int):
         return row
     size = math.prod(lax_collectives.mesh_of(eqn).shape[axis] for axis in axes)
     sizes = {len(group) for group in eqn.params.get("axis_index_groups") or [range(size)]}
@@ -143,7 +152,9 @@ def _lax(eqn: JaxprEqn, target: Target) -> Row:
 
 def _with_choice(row: Row, place: Choice) -> Row:
     if isinstance(place, Fallback):
-        return dataclasses.replace(row, implementation="xla", reason=place.reason)
+        return dataclasses.replace(
+            row, implementation="none" if place.harmless else "xla", reason=place.reason
+        )
     return dataclasses.replace(row, implementation="native + xla" if place.levels else "native")
 
 
@@ -156,6 +167,8 @@ def _with_traffic(
     place: Choice,
 ) -> Row:
     size, ranks = _size(xs), max(groups.sizes)
+    if not isinstance(size, int):  # symbolic
+        return row
     compression = None if operation == "all_gather" else options.compression
     packed = sum(x.size for x in xs) * (4 * options.bits + 2) / codec.BLOCK if compression else size
     if isinstance(place, Native) and place.levels:

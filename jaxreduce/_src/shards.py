@@ -11,11 +11,13 @@ from typing import Any
 import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxreduce._src import compat
 from jaxreduce._src.primitives import Arrays
 from jaxreduce._src.version import __version__
+
+_NO_MESH = AbstractMesh((), ())
 
 
 def described_as(*facts: Any) -> Any:
@@ -26,6 +28,18 @@ def described_as(*facts: Any) -> Any:
     """
     digest = hashlib.sha256(repr((__version__, facts)).encode()).hexdigest()
     return set_xla_metadata(jaxreduce=digest[:32])
+
+
+def on_one_device(
+    function: Callable[..., Any], mesh: AbstractMesh = _NO_MESH
+) -> Callable[..., Any]:
+    """For what a callback runs on a shard. JAX traces that under whatever mesh is current."""
+
+    def traced(*shards: jax.Array) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh), compat.unchecked_vma():
+            return function(*shards)
+
+    return traced
 
 
 def map_shards(
@@ -47,9 +61,7 @@ def map_shards(
     lead_in, lead_out = rank_dimensions
     manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
 
-    def on_shards(*shards: jax.Array) -> Arrays:
-        with jax.sharding.use_abstract_mesh(manual), compat.unchecked_vma():
-            return list(collective(shards))
+    on_shards = on_one_device(lambda *shards: list(collective(shards)), manual)
 
     def partition(_: Any, operands: Any, __: Any) -> Any:
         inputs, outputs = [], []

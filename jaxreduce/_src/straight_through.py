@@ -62,7 +62,9 @@ def _quantized(q: jax.Array, scale: jax.Array, x: jax.Array) -> jax.Array:
 @_quantized.defjvp
 def _quantized_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     q, scale, _ = primals
-    return _quantized(*primals), _warn_p.bind((tangents[2] / scale).astype(q.dtype))
+    return _quantized(*primals), _warn_p.bind(
+        (tangents[2].astype(scale.dtype) / scale).astype(q.dtype)
+    )
 
 
 def _warn(cotangent: Any, _: Any) -> list[Any]:

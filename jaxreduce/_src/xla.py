@@ -28,7 +28,8 @@ def all_reduce(xs: Arrays, groups: Groups, options: Options, *, mean: bool) -> A
     def reduce(x: jax.Array) -> jax.Array:
         if needs_order(x, options):
             return _ordered_all_reduce(exact.settle(x), groups, options, divisor)
-        total = lax.psum(x, **groups.lax_arguments)
+        could_overflow = mean and x.dtype == jnp.float16  # on the way to a mean that doesn't
+        total = lax.psum(exact.widen(x) if could_overflow else x, **groups.lax_arguments)
         return exact.divide(total, divisor).astype(x.dtype) if mean else total
 
     return [reduce(x) for x in xs]

@@ -33,10 +33,14 @@ class Result:
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         plot.check(args.plot)
+        if args.save and args.save.resolve() == args.plot.resolve():
+            raise ValueError("--save and --plot name the same file")
     earlier = _earlier_entries(args.save) if args.save else []
     grid = list(_grid(args))
     if args.save and not any(case.name in tuning.OPERATIONS.values() for case, _, _ in grid):
-        raise ValueError(f"--save needs two devices, and one of {[*tuning.OPERATIONS.values()]}")
+        raise ValueError(
+            f"--save needs a run of one of {[*tuning.OPERATIONS.values()]}, on two or more devices"
+        )
     results: list[Result] = []
     try:
         for case, ranks, size in (bar := tqdm(grid, leave=False, disable=jax.process_index() > 0)):
@@ -69,8 +73,8 @@ def _grid(args: argparse.Namespace) -> Iterator[tuple[Case, int, int]]:
         most = (
             0 if case.name == "barrier" else 256 << 10 if case.multiplies and not on_gpu else 2**40
         )
-        for ranks in (args.ranks or usual) if case.collective else [1]:
-            for size in args.sizes or [size for size in sizes if size <= most] or sizes[:1]:
+        for ranks in dict.fromkeys(args.ranks or usual) if case.collective else [1]:
+            for size in dict.fromkeys(args.sizes or [s for s in sizes if s <= most] or sizes[:1]):
                 yield case, ranks, size
 
 

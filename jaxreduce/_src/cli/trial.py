@@ -46,10 +46,13 @@ class Trial:
 
     def ours(self, variant: Variant) -> tuple[Function, jr.Row]:
         """With the kernels wherever they can run, and what `explain` says of that."""
-        function = functools.partial(self.case.ours, **variant.options, implementation="native")
-        (row,) = jr.explain(self._program(function, 1), *self._operands)
-        if row.implementation == "xla":
-            function = functools.partial(self.case.ours, **variant.options)
+        for implementation in ("native", None):
+            function = functools.partial(
+                self.case.ours, **variant.options, implementation=implementation
+            )
+            (row,) = jr.explain(self._program(function, 1), *self._operands)
+            if row.implementation != "error":
+                break
         return function, row
 
     def check(self, function: Function, tolerance: float = 0) -> None:
