@@ -132,12 +132,13 @@ def if_proven(choice: Choice, options: Options, feature: str) -> Choice:
     return choice
 
 
-def for_operand(choice: Choice, x: Any, *, adds: bool) -> Choice:
-    if isinstance(choice, Native) and adds and x.dtype not in NATIVE_DTYPES:
+def against_operand(x: Any, *, adds: bool) -> Fallback | None:
+    """Why no kernel takes `x`, wherever the call runs."""
+    if adds and x.dtype not in NATIVE_DTYPES:
         return Fallback(f"the kernels add float32, float16 and bfloat16, not {x.dtype}")
     if not all(isinstance(length, int) for length in x.shape):
         return Fallback(f"the shape {x.shape} is symbolic")
-    return choice
+    return None
 
 
 def accept(choice: Choice, options: Options) -> Native | None:

@@ -37,16 +37,16 @@ def plan(
 ) -> list[Launch]:
     adds = operation != "all_gather"
     in_range: list[int] = []
-    others: dict[Choice, list[int]] = {}
+    others: dict[Fallback, list[int]] = {}
     for i, x in enumerate(xs):
-        if isinstance(verdict := choice.for_operand(Native("", []), x, adds=adds), Fallback):
-            others.setdefault(verdict, []).append(i)
+        if fallback := choice.against_operand(x, adds=adds):
+            others.setdefault(fallback, []).append(i)
         elif x.size:
             in_range.append(i)
     launches = [Launch(operands, fallback, options) for fallback, operands in others.items()]
     for bucket in packing.buckets([xs[i] for i in in_range]):
         operands = [in_range[i] for i in bucket]
-        size = sum(xs[i].size * xs[i].dtype.itemsize for i in operands)
+        size = packing.nbytes(xs[i] for i in operands)
         launches.append(Launch(operands, *_choose(target, operation, size, groups, options)))
     return launches
 

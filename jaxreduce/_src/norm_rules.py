@@ -67,7 +67,7 @@ def choose(
     target: Target, x: Any, residual: Any, groups: Groups, options: Options
 ) -> choice.Choice:
     """Whether the fused kernel runs. If not, the sum chooses for itself and XLA does the rest."""
-    place = choice.for_operand(choice.for_fusion(target, groups, options), x, adds=True)
+    place = choice.against_operand(x, adds=True) or choice.for_fusion(target, groups, options)
     if isinstance(place, choice.Fallback):
         return place
     if x.size == 0:

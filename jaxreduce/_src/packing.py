@@ -1,6 +1,7 @@
 """Packs a pytree's small leaves together, so that they share one launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,11 +43,16 @@ def pad(x: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
 
 
+def nbytes(xs: Iterable[Any]) -> int:
+    """Of arrays or their types, together."""
+    return sum(x.size * x.dtype.itemsize for x in xs)
+
+
 def buckets(xs: Sequence[jax.Array]) -> list[list[int]]:
     buckets: list[list[int]] = []
     filling: dict[np.dtype, tuple[list[int], int]] = {}
     for i, x in enumerate(xs):
-        size = x.size * x.dtype.itemsize
+        size = nbytes([x])
         if size > SMALL_BYTES:
             buckets.append([i])
             continue

@@ -27,8 +27,8 @@ def choose(target: Target, x: Any, recipe: Recipe, options: Options) -> choice.C
         return choice.Fallback("the program is lowered for several devices, and not told which")
     if recipe.scaling == "per_token" and target.partitions and x.sharding.spec.partitions[-1]:
         return _SPLIT_TOKENS
-    place = choice.on_one_device(target, options)
-    return choice.for_operand(choice.if_proven(place, options, "FP8 quantization"), x, adds=True)
+    place = choice.against_operand(x, adds=True) or choice.on_one_device(target, options)
+    return choice.if_proven(place, options, "FP8 quantization")
 
 
 def _lower(

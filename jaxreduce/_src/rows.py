@@ -18,7 +18,9 @@ from jaxreduce._src import (
     lax_collectives,
     matmul_rules,
     norm_rules,
+    packing,
     quantize_rules,
+    tuning,
     xla,
 )
 from jaxreduce._src.choice import Choice, Fallback, Native
@@ -27,11 +29,8 @@ from jaxreduce._src.groups import Groups
 from jaxreduce._src.options import Options
 from jaxreduce._src.target import Target
 
-_COLLECTIVES: dict[str, Operation] = {
-    "psum": "all_reduce",
-    "psum_scatter": "reduce_scatter",
-    "all_gather": "all_gather",
-}
+_COLLECTIVES: dict[str, Any] = {name: operation for operation, name in tuning.OPERATIONS.items()}
+_ONLY_RETYPE = ("pvary", "fp8_tangent", "cast")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +60,8 @@ def _describe(eqn: JaxprEqn, target: Target) -> Iterator[Row]:
     if name in lax_collectives.OPERATIONS:
         yield _lax(eqn, target)
         return
-    if name == (operation := name.removeprefix("jaxreduce_")) or operation in (
-        "pvary",
-        "fp8_tangent",
-        "cast",
-    ):
+    operation = name.removeprefix("jaxreduce_")
+    if operation == name or operation in _ONLY_RETYPE:
         return
     xs: list[Any] = [operand.aval for operand in eqn.invars]
     groups: Any = params.get("groups")
@@ -142,11 +138,11 @@ def _lax(eqn: JaxprEqn, target: Target) -> Row:
     xs = [operand.aval for operand in eqn.invars]
     reason = lax_collectives.why_left(eqn) or "it is lax's own; swap_psum can replace it"
     row = Row(compat.source_line(eqn), operation, _shapes(xs), None, "lax", reason=reason)
-    if not axes or not isinstance(_size(xs), int):
+    if not axes or not isinstance(packing.nbytes(xs), int):
         return row
     size = math.prod(lax_collectives.mesh_of(eqn).shape[axis] for axis in axes)
     sizes = {len(group) for group in eqn.params.get("axis_index_groups") or [range(size)]}
-    sent = _bytes_sent(_COLLECTIVES[operation], None, _size(xs), max(sizes))
+    sent = _bytes_sent(_COLLECTIVES[operation], None, packing.nbytes(xs), max(sizes))
     return dataclasses.replace(row, group=_group(axes, sizes), bytes_sent=round(sent))
 
 
@@ -166,7 +162,7 @@ def _with_traffic(
     options: Options,
     place: Choice,
 ) -> Row:
-    size, ranks = _size(xs), max(groups.sizes)
+    size, ranks = packing.nbytes(xs), max(groups.sizes)
     if not isinstance(size, int):  # symbolic
         return row
     compression = None if operation == "all_gather" else options.compression
@@ -187,13 +183,13 @@ def _with_traffic(
 def _algorithm(
     operation: Operation, xs: Sequence[Any], groups: Groups, options: Options, place: Choice
 ) -> Any:
-    size, ranks = _size(xs), max(groups.sizes)
+    size, ranks = packing.nbytes(xs), max(groups.sizes)
     if isinstance(place, Fallback) and not (options.compression or xla.needs_order(xs[0], options)):
         return None
     if operation != "all_reduce" or options.compression or options.algorithm:
         return options.algorithm or "two_shot"
     if isinstance(place, Fallback):
-        return xla.ordered_algorithm(max(_size([x]) for x in xs), ranks)
+        return xla.ordered_algorithm(max(packing.nbytes([x]) for x in xs), ranks)
     backend = backends.load(place.platform)
     return "one_shot" if backend.is_one_shot(size, place.groups[0]) else "two_shot"
 
@@ -202,10 +198,6 @@ def _bytes_sent(operation: Operation, algorithm: str | None, size: float, ranks:
     if operation == "all_gather" or algorithm == "one_shot":
         return size * (ranks - 1)
     return size * (ranks - 1) / ranks * (2 if operation == "all_reduce" else 1)
-
-
-def _size(xs: Sequence[Any]) -> int:
-    return sum(x.size * x.dtype.itemsize for x in xs)
 
 
 def _shapes(xs: Sequence[Any]) -> str:
