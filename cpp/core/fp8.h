@@ -32,8 +32,8 @@ JR_INLINE float DynamicScale(Fp8 type, Scaling scaling, float amax, float cap) {
   return scale < floor ? floor : scale;
 }
 
-// value / scale, with the bits of a division wherever they matter to FP8, at a third of its cost:
-// a product with the reciprocal, corrected once by its exact remainder.
+// value / scale, with the bits of a division wherever they matter to FP8: a product with the
+// reciprocal, corrected once by its exact remainder.
 class DivideBy {
  public:
   JR_INLINE explicit DivideBy(float scale) : scale_(scale), inverse_(1 / scale) {}

@@ -32,10 +32,9 @@ __device__ bool StreamTiles(const Call& call, StreamLink& link) {
   const int rank = call.endpoint.rank, ranks = call.endpoint.ranks;
   for (Tile tile(call); tile; ++tile) {
     const Vector* mine = static_cast<const Vector*>(call.input) + tile.begin();
-    Sweep<1, 4>(
-        tile.size(), 1, [](int) { return true; },
-        [&](uint32_t i, int) { return LoadSlot(mine, i); },
-        [&](uint32_t i, int, Vector vector) {
+    SweepOne<4>(
+        tile.size(), [&](uint32_t i) { return LoadSlot(mine, i); },
+        [&](uint32_t i, Vector vector) {
           JR_UNROLL for (int p = 0; p < kRanks; ++p) {
             if (InGroup<kRanks>(p, ranks) && p != rank) StoreSlot(link.To(p), i, vector);
           }

@@ -1,5 +1,5 @@
 // A mover spreads its traffic over the time that the matmul leaves it. These work that time out for
-// a matmul at its peak rate, which a real one never beats, so the pace holds nothing up.
+// a matmul at its peak rate, which a real one never beats, so the pace errs on the fast side.
 #pragma once
 
 #include <algorithm>

@@ -59,6 +59,14 @@ __device__ void Sweep(uint32_t size, int ranks, Wanted wanted, Load load, Use us
   Sweep<kRanks, kDepth>(size, ranks, wanted, load, use, [](uint32_t) {});
 }
 
+// The same for the units of one piece: use(i, load(i)).
+template <int kDepth, class Load, class Use>
+__device__ void SweepOne(uint32_t size, Load load, Use use) {
+  Sweep<1, kDepth>(
+      size, 1, [](int) { return true; }, [&](uint32_t i, int) { return load(i); },
+      [&](uint32_t i, int, const auto& loaded) { use(i, loaded); });
+}
+
 // Fills this team's share of the first `pieces` pieces of the output with NaN. Where the type has
 // none, any value would pass for a result, so it ends the program instead.
 inline __device__ __noinline__ void Poison(const Call& call, int pieces, int unit_vectors = 1) {

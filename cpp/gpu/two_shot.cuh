@@ -35,10 +35,9 @@ class Shots {
   }
 
   __device__ bool AllGather() {
-    Sweep<1, Codec::kUnitDepth>(
-        tile_.size(), 1, [](int) { return true; },
-        [&](uint32_t i, int) { return Codec::Load(call_.input, tile_.begin() + i); },
-        [&](uint32_t i, int, const Unit& unit) {
+    SweepOne<Codec::kUnitDepth>(
+        tile_.size(), [&](uint32_t i) { return Codec::Load(call_.input, tile_.begin() + i); },
+        [&](uint32_t i, const Unit& unit) {
           mover_.AwaitSending(i);
           Share(i, Codec::Encode(unit));
         });
@@ -60,9 +59,9 @@ class Shots {
     };
     if constexpr (kCodedPair) {  // has no registers to spare for a rank that it skips
       const int peer = 1 - rank();
-      Sweep<1, Codec::kUnitDepth>(
-          tile_.size(), 1, [](int) { return true; }, [&](uint32_t i, int) { return load(i, peer); },
-          [&](uint32_t i, int, const Unit& unit) { send(i, peer, unit); });
+      SweepOne<Codec::kUnitDepth>(
+          tile_.size(), [&](uint32_t i) { return load(i, peer); },
+          [&](uint32_t i, const Unit& unit) { send(i, peer, unit); });
     } else {
       Sweep<kRanks, Codec::kUnitDepth>(
           tile_.size(), ranks(), [&](int p) { return Codec::kLossy || p != rank(); }, load, send);
