@@ -13,12 +13,16 @@ ROOT = Path(__file__).parent.parent
 NAMES = re.findall(r'\{"(\w+)", \w+\}', (ROOT / "tests/native/protocols.cu").read_text())
 
 
-@pytest.fixture(scope="module")
-def outcomes():
-    program = resources.files("jaxreduce") / "_bin" / "protocols"
+def built(name):
+    program = resources.files("jaxreduce") / "_bin" / name
     if not program.is_file():
         pytest.skip("built without JAXREDUCE_NATIVE_TESTS; `make test-gpu` builds with it")
-    result = subprocess.run([str(program)], capture_output=True, text=True, timeout=300)
+    return str(program)
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    result = subprocess.run([built("protocols")], capture_output=True, text=True, timeout=300)
     return dict(line.split(": ", 1) for line in result.stdout.splitlines())
 
 
@@ -26,6 +30,19 @@ def outcomes():
 @pytest.mark.parametrize("name", NAMES)
 def test_protocol(name, outcomes):
     assert outcomes[name] == "ok"
+
+
+@needs_gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_finds_nothing_but_a_planted_overrun():
+    def memcheck(*arguments):
+        command = ["compute-sanitizer", "--tool", "memcheck", built("bounds"), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+    assert "Invalid __global__ write" in memcheck("--overrun").stdout
+    result = memcheck()
+    assert result.returncode == 0, result.stdout
+    assert "ERROR SUMMARY: 0 errors" in result.stdout
 
 
 @pytest.mark.nvcc

@@ -4,4 +4,6 @@ target_compile_definitions(gpu_with_jitter PRIVATE JAXREDUCE_JITTER)
 
 add_executable(protocols protocols.cu)
 target_link_libraries(protocols PRIVATE gpu_with_jitter)
-install(TARGETS protocols RUNTIME DESTINATION jaxreduce/_bin)
+add_executable(bounds bounds.cu)
+target_link_libraries(bounds PRIVATE gpu)
+install(TARGETS protocols bounds RUNTIME DESTINATION jaxreduce/_bin)

@@ -1,0 +1,186 @@
+// Every kind of kernel, on awkward shapes in buffers with no byte to spare, for compute-sanitizer's
+// memcheck. tests/test_protocols.py runs it so. Other tests check the results.
+#include <array>
+#include <string_view>
+
+#include "gpu/async_input.h"
+#include "gpu/matmul.h"
+#include "gpu/norm.h"
+#include "gpu/quantize.h"
+#include "rig.cuh"
+#include "runner.h"
+
+namespace jaxreduce::gpu {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Dtype kHalf = Dtype::kBFloat16;
+constexpr Compression kCodecs[] = {Compression::kNone, Compression::kQ8, Compression::kQ6,
+                                   Compression::kQ4};
+
+// A buffer of one size for each rank. Allocating waits for the card, so it comes before any launch.
+class Buffers {
+ public:
+  Buffers(int ranks, int64_t bytes) {
+    while (ranks--) memory_.push_back(Allocate(bytes, Placement::kDevice, "a buffer"));
+  }
+
+  template <class T = void>
+  T* At(int rank = 0) const {
+    return reinterpret_cast<T*>(memory_[rank].get());
+  }
+
+ private:
+  std::vector<Memory> memory_;
+};
+
+void Finish() { Check(cudaDeviceSynchronize(), "a kernel failed"); }
+
+template <class LaunchKernel>
+void OnEveryRank(Rig& rig, LaunchKernel launch) {
+  for (int rank = 0; rank < rig.ranks(); ++rank) {
+    launch(rank, rig.group().EndpointOf(rank, 1, 30s));
+  }
+  Finish();
+  rig.group().ThrowIfFailed();
+}
+
+void RunCollective(Rig& rig, const Collective& c) {
+  const int64_t piece = c.bytes() / rig.ranks();
+  const Buffers input(rig.ranks(), c.operation == Operation::kAllGather ? piece : c.bytes());
+  const Buffers output(rig.ranks(), c.operation == Operation::kReduceScatter ? piece : c.bytes());
+  OnEveryRank(rig, [&](int r, const Endpoint& endpoint) {
+    Launch(c, MakePlan(c, rig.group()), endpoint, input.At(r), output.At(r), rig.stream(r));
+  });
+}
+
+void Collectives() {
+  for (int ranks : {2, 3, 8}) {
+    Rig rig(ranks, kVectorBytes, {.workspace_bytes = 1 << 20});
+    for (Dtype dtype : kFloatDtypes) {
+      for (int64_t units : {1, 37, 9001}) {
+        for (Compression codec : kCodecs) {
+          const int64_t count = units * GeometryOf(codec, SizeOf(dtype)).unit_bytes / SizeOf(dtype);
+          RunCollective(rig, {dtype, count, Algorithm::kTwoShot, codec});
+          RunCollective(rig, {dtype, ranks * count, {}, codec, Operation::kReduceScatter});
+          if (codec != Compression::kNone) continue;
+          RunCollective(rig, {dtype, count, Algorithm::kOneShot});
+          RunCollective(rig, {dtype, ranks * count, {}, codec, Operation::kAllGather});
+        }
+      }
+    }
+    OnEveryRank(rig, [&](int r, const Endpoint& at) { LaunchBarrier(at, rig.stream(r)); });
+  }
+}
+
+void Norms() {
+  for (int ranks : {2, 5}) {
+    Rig rig(ranks, kVectorBytes);
+    for (int rows : {1, 3, 200}) {
+      for (int width : {8, 1000, 8192}) {
+        for (bool fp8 : {false, true}) {
+          const Norm norm{rows, width, width, 1e-6, /*float32_weight=*/rows == 3, fp8};
+          const Collective c{kHalf, int64_t{rows} * width};
+          const Buffers input(ranks, c.bytes()), total(ranks, c.bytes()),
+              residual(ranks, c.bytes()), weight(ranks, width * (norm.float32_weight ? 4 : 2)),
+              normed(ranks, fp8 ? c.count : c.bytes()), scales(ranks, 4 * rows);
+          OnEveryRank(rig, [&](int r, const Endpoint& endpoint) {
+            LaunchAllReduceNorm(c, norm, rig.group(), endpoint, input.At(r), total.At(r),
+                                {residual.At(r), weight.At(r), normed.At(r), scales.At<float>(r)},
+                                rig.stream(r));
+          });
+        }
+      }
+    }
+  }
+}
+
+void Quantize(Dtype dtype, Scaling scaling, int64_t width, int missing_bytes = 0) {
+  const int64_t rows = scaling == Scaling::kPerToken ? 5 : 1;
+  const Buffers input(1, rows * width * SizeOf(dtype)), codes(1, rows * width - missing_bytes),
+      parameter(1, 4), scales(1, 4 * rows), maxima(1, 4 * kMaxPartialMaxima);
+  LaunchQuantize({dtype, Fp8::kE4M3Fn, scaling, rows, width, input.At(), parameter.At<float>(),
+                  codes.At<uint8_t>(), scales.At<float>()},
+                 maxima.At<float>(), nullptr);
+  Finish();
+}
+
+void Quantizers() {
+  for (Dtype dtype : kFloatDtypes) {
+    for (Scaling scaling : {Scaling::kStatic, Scaling::kPerTensor, Scaling::kPerToken}) {
+      for (int width : {1, 7, 8, 100, 4096, 4099, 70'001, 140'000}) Quantize(dtype, scaling, width);
+    }
+  }
+}
+
+struct Matrices {
+  Matrices(int ranks, int m, int n, int k)
+      : m(m), n(n), k(k), a(ranks, 2L * m * k), b(ranks, 2L * k * n), d(ranks, 2L * m * n) {}
+
+  Product Of(int rank, bool column_major_b) const {
+    return {kHalf, m, n, k, column_major_b, a.At(rank), b.At(rank), d.At(rank)};
+  }
+
+  int m, n, k;
+  Buffers a, b, d;
+};
+
+void AsyncInputs() {
+  constexpr int kChunks = 4;
+  const Buffers raised(1, 4 * kChunks);
+  Fill(raised.At(), 1, 4 * kChunks);
+  for (auto [m, n, k] : {std::array{8, 8, 8}, {1400, 520, 72}, {4096, 1280, 256}}) {
+    const Matrices matrices(1, m, n, k);
+    const Buffers copy(1, 2L * m * k);
+    const sm90::Signals signals = DescribeSignals(raised.At<uint32_t>(), m / kChunks, 30s);
+    LaunchCopyWhenRaised(signals, kChunks, matrices.a.At(), copy.At(), 2L * m * k, nullptr);
+    for (bool column_major : {false, true}) {
+      if (!PrepareMatmuls(0)) break;
+      const int sms = CardAttribute(0, cudaDevAttrMultiProcessorCount);
+      LaunchGemm(PlanAsyncInputMatmul(matrices.Of(0, column_major), signals, 1, sms), nullptr);
+    }
+    Finish();
+    ThrowIfChunkWasLate();
+  }
+}
+
+void CollectiveMatmuls() {
+  if (!PrepareMatmuls(0)) return;
+  for (auto [ranks, rows, n, k] :
+       {std::array{2, 128, 8, 8}, {3, 384, 520, 1000}, {8, 256, 72, 8}}) {
+    Rig rig(ranks, kVectorBytes);
+    const Matrices matrices(ranks, ranks * rows, n, k);
+    const Buffers sent(ranks, 2L * rows * k), received(ranks, 2L * rows * n),
+        counts(ranks, 4 * kMaxProgressCounts);
+    OnEveryRank(rig, [&](int r, const Endpoint& endpoint) {
+      LaunchAllGatherMatmul(rig.group(), endpoint, matrices.Of(r, false), sent.At(r),
+                            counts.At<uint32_t>(r), rig.stream(r));
+    });
+    for (Compression codec : kCodecs) {
+      OnEveryRank(rig, [&](int r, const Endpoint& endpoint) {
+        LaunchMatmulReduceScatter(rig.group(), endpoint, matrices.Of(r, true), codec,
+                                  received.At(r), counts.At<uint32_t>(r), rig.stream(r));
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace jaxreduce::gpu
+
+int main(int argc, char** argv) {
+  using namespace jaxreduce;
+  using namespace jaxreduce::gpu;
+  ConfigureDriver();
+  if (argc == 2 && argv[1] == std::string_view("--overrun")) {  // memcheck has to find this
+    Quantize(Dtype::kFloat32, Scaling::kStatic, 101, /*missing_bytes=*/1);
+    return 0;
+  }
+  return RunTests(argc, argv,
+                  {{"collectives", Collectives},
+                   {"norms", Norms},
+                   {"quantizers", Quantizers},
+                   {"async_inputs", AsyncInputs},
+                   {"collective_matmuls", CollectiveMatmuls}});
+}
