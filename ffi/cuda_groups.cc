@@ -23,6 +23,7 @@ using Handle = std::array<uint8_t, sizeof(cudaIpcMemHandle_t)>;
 
 std::string Name(Connection connection) {
   if (connection == Connection::kSameCard) return "same card";
+  if (connection == Connection::kHidden) return "hidden";
   return connection == Connection::kNvLink ? "nvlink" : "pcie";
 }
 

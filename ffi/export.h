@@ -36,7 +36,7 @@ void Export(nb::module_& module, XLA_FFI_Handler* instantiate,
   }
   module.attr("targets") = targets;
 
-  module.def("set_local_devices", SetLocalDevices);
+  module.def("set_devices", SetDevices);
   module.def("timeout", [] { return std::chrono::duration<double>(Timeout()).count(); });
   module.def("sites", [] { return State::alive.load(); });
 }

@@ -20,11 +20,14 @@ def run_processes(code, devices, environments=None, succeed=True, **environment)
         first = sum(devices[:p])
         own = {"EMULATOR_FIRST_CARD": str(first), "NCCL_SOCKET_IFNAME": "lo", **environment}
         own |= environments[p] if environments else {}
-        ids = None
+        ids, disguise = None, ""
         if ON_GPU and "SPLIT_GPU_COUNT" in os.environ:
             ids = list(range(count))
-            if max(devices) == 1:  # NCCL works without the shim, if it takes them for hosts
-                own["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"].partition(":")[2]
+            if max(devices) == 1:
+                own["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"].partition(":")[2]  # no shim
+                # Any NCCL lets processes share a card if it takes them for hosts. It reads this
+                # later than jaxreduce does, which still sees the hosts that the test has named.
+                disguise = f"jax.devices(); import os; os.environ['NCCL_HOSTID'] = 'process {p}'"
         elif ON_GPU:
             if sum(devices) > jax.device_count():
                 pytest.skip(f"needs {sum(devices)} devices")
@@ -33,7 +36,7 @@ def run_processes(code, devices, environments=None, succeed=True, **environment)
             f"jax.config.update('jax_num_cpu_devices', {count})\n"
             f"jax.distributed.initialize('{address}', {len(devices)}, {p}, {ids}, "
             "initialization_timeout=100, heartbeat_timeout_seconds=20)\n"
-            "from cluster import assert_own_shards"
+            f"{disguise}\nfrom cluster import assert_own_shards"
         )
         processes.append(start_python(code, join, **own))
     with ThreadPoolExecutor(len(processes)) as pool:

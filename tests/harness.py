@@ -1,5 +1,7 @@
 """Runs a function on every rank, and checks which collectives the compiled program holds."""
 
+import contextlib
+import ctypes
 import math
 import os
 import re
@@ -15,6 +17,15 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+
+def nccl_version():
+    """Of the library that JAX has loaded, as in 22809 for 2.28.9."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
+    return version.value
+
+
 DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16]
 ALGORITHMS = ["one_shot", "two_shot"]
 ON_GPU = jax.default_backend() == "gpu"
@@ -25,7 +36,8 @@ needs_cuda = pytest.mark.skipif(not ON_CUDA, reason="needs a GPU or the emulator
 ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an sm_90 GPU")
 needs_xla_collectives = pytest.mark.skipif(
-    "SPLIT_GPU_COUNT" in os.environ, reason="NCCL refuses ranks that share a GPU"
+    "SPLIT_GPU_COUNT" in os.environ and nccl_version() < 23000,
+    reason="NCCL before 2.30 refuses ranks that share a GPU",
 )
 # Options under which the rank-order contract holds.
 NATIVE = {"implementation": "native"}

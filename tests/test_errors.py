@@ -1,4 +1,4 @@
-"""Bad input, broken machines and absent peers."""
+"""Bad input and broken machines."""
 
 import types
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import make_mesh, needs_gpu, normal, on_ranks, run_python
+from harness import make_mesh, needs_gpu, normal, on_ranks
 
 import jaxreduce as jr
 from jaxreduce._src import backends, choice
@@ -168,56 +168,3 @@ def test_a_missing_extension_is_reported(monkeypatch):
     monkeypatch.setattr(backends.importlib.util, "find_spec", lambda _: None)
     with pytest.warns(RuntimeWarning, match="was not built"):
         assert "jaxreduce_" not in lower(lambda x: jr.psum(x, "i")).as_text()
-
-
-@pytest.mark.parametrize("warm", [False, True], ids=["first_run", "replay"])
-def test_a_peer_that_never_calls_is_named(warm):
-    make_mesh(i=2)
-    code = f"""
-        import pytest
-        from jax import lax
-
-        def reduce(x):
-            for _ in range(6):
-                x = jr.pmean(x, "i")
-            return x
-
-        def program(x, calls):
-            return lax.cond(calls, reduce, lambda x: x, jr.pmean(x, "i"))
-
-        compiled = jax.jit(on_ranks(program, make_mesh(i=2), check_vma=False))
-        xs, everyone = np.ones((2, 64), np.float32), np.array([True, True])
-        for _ in range({3 * warm}):
-            assert (np.asarray(compiled(xs, everyone)) == 1).all()
-        jr.check()
-
-        blamed = r"rank 1 \\(device 1\\) did not arrive within JAXREDUCE_TIMEOUT"
-        with pytest.raises((RuntimeError, ValueError), match=blamed):
-            assert np.isnan(np.asarray(compiled(xs, np.array([True, False])))[0]).all()
-            jr.check()
-        with pytest.raises(RuntimeError, match=blamed):
-            jr.check()
-        with pytest.raises((RuntimeError, ValueError), match=blamed):
-            jax.block_until_ready(compiled(xs, everyone))
-
-        jr.release()
-        assert (np.asarray(compiled(xs, everyone)) == 1).all()
-        jr.check()
-    """
-    run_python(code, JAXREDUCE_TIMEOUT="2")
-
-
-def test_a_peer_in_a_different_call_is_named():
-    make_mesh(i=2)
-    code = """
-        import pytest
-
-        def program(x, first):
-            return jax.lax.cond(first, lambda: jr.psum(x, "i"), lambda: jr.pmean(x, "i"))
-
-        xs = np.ones((2, 64), np.float32)
-        with pytest.raises((RuntimeError, ValueError), match="rank [01] .* in a different call"):
-            assert np.isnan(run(program, xs, np.array([True, False]), check_vma=False)).all()
-            jr.check()
-    """
-    run_python(code, JAXREDUCE_TIMEOUT="2")

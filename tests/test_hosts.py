@@ -2,7 +2,7 @@
 
 import pytest
 from cluster import on_hosts, run_processes
-from harness import ON_GPU, needs_xla_collectives
+from harness import ON_GPU, needs_cuda, needs_xla_collectives
 
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.hosts import Levels
@@ -32,8 +32,14 @@ def test_two_processes_keep_the_bits_of_one():
         run_processes(code, [2, 2])
 
 
-@needs_xla_collectives
-def test_groups_that_span_hosts_take_two_levels():
+@pytest.mark.parametrize(
+    ("devices", "hosts"),
+    [
+        pytest.param([2, 2], "ab", marks=needs_xla_collectives, id="a_process_a_host"),
+        pytest.param([1, 1, 1, 1], "aabb", marks=needs_cuda, id="a_process_a_device"),
+    ],
+)
+def test_groups_that_span_hosts_take_two_levels(devices, hosts):
     code = """
         for order in ([0, 1, 2, 3], [2, 0, 1, 3]):
             mesh = Mesh(np.array(jax.devices())[order], ("i",))
@@ -71,7 +77,7 @@ def test_groups_that_span_hosts_take_two_levels():
         expected = oracle.in_groups(oracle.psum, xs, [[0, 1], [2, 3]])
         assert_own_shards(compile_checked(reduce, x)(x), expected)
     """
-    run_processes(code, [2, 2], on_hosts("a", "b"))
+    run_processes(code, devices, on_hosts(*hosts))
 
 
 @pytest.mark.parametrize(
@@ -92,17 +98,17 @@ def test_how_groups_divide(hosts, inside, between):
     )
 
 
-@needs_xla_collectives
 def test_processes_that_differ_all_fall_back_and_say_why_once():
     code = """
-        mesh, xs = make_mesh(i=2, j=2), integers((4, 100), np.float32)
-        program = on_ranks(lambda x: jr.psum(jr.psum(x, "j")[:50], "j"), mesh)
+        mesh, xs = make_mesh(i=2), integers((2, 100), np.float32)
+        program = on_ranks(lambda x: jr.psum(jr.psum(x, "i")[:50] + x[50:], "i"), mesh)
         reason = "'99999' in process 0 and '65536' in process 1"
         with pytest.warns(RuntimeWarning, match=reason) as said:
-            compile_checked(program, place(xs, mesh), native=False)
+            compiled = compile_checked(program, place(xs, mesh), native=False)
         assert len(said) == 1
+        assert_own_shards(compiled(place(xs, mesh)), 2 * xs.sum(0)[:50] + xs.sum(0)[50:])
     """
-    run_processes(code, [2, 2], [{"JAXREDUCE_WORKSPACE_BYTES": n} for n in ("99999", "65536")])
+    run_processes(code, [1, 1], [{"JAXREDUCE_WORKSPACE_BYTES": n} for n in ("99999", "65536")])
 
 
 def test_a_killed_process_ends_the_others_with_an_error():

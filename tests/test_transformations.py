@@ -237,3 +237,14 @@ def test_an_unreduced_value():
     assert_same_bits(run(reduce, xs, mesh=mesh, native=False), oracle.psum(xs))
     with pytest.raises(ValueError, match="Remove deterministic=True"):
         run(functools.partial(reduce, deterministic=True), xs, mesh=mesh)
+
+
+def test_beside_unused_calls_on_empty_arrays():
+    """They make XLA lose the handlers of the FFI calls in their function."""
+
+    def program(x):
+        for _ in range(2):
+            x = jnp.vstack([jr.psum(x, "i"), x[len(x) :]])
+        return x
+
+    assert (run(program, np.ones((2, 4, 8), np.float32), check_vma=False) == 4).all()

@@ -101,7 +101,7 @@ Connection LinkTo(int from, const std::string& bus) {
   int to = 0;
   if (cudaDeviceGetByPCIBusId(&to, bus.c_str()) == cudaSuccess) return KindOfLink(from, to);
   cudaGetLastError();
-  return Connection::kPcie;
+  return Connection::kHidden;
 }
 
 void WritePattern(int card, std::byte* target) {

@@ -27,13 +27,13 @@ inline int CardAttribute(int card, cudaDeviceAttr attribute) {
 }
 
 // From best to worst.
-enum class Connection { kSameCard, kNvLink, kPcie };
+enum class Connection { kSameCard, kNvLink, kPcie, kHidden };
 
 // Lets kernels on card `from` write to card `to`, and proves it once by writing a pattern.
 // Throws an Error with the reason if they can't.
 Connection Connect(int from, int to);
 
-// The same for a card of another process, without the proof. One that we can't see counts as PCIe.
+// The same for a card of another process, without the proof. kHidden is one that we can't see.
 Connection LinkTo(int from, const std::string& bus);
 
 // Some systems claim peer access and then drop the writes (an IOMMU or PCIe ACS in the way).

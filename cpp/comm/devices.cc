@@ -3,17 +3,21 @@
 #include <mutex>
 #include <utility>
 
+#include "core/error.h"
+
 namespace jaxreduce {
 namespace {
 
 std::mutex mutex;
 std::optional<std::map<int, int>> ordinals;
+std::map<int, int> processes;
 
 }  // namespace
 
-void SetLocalDevices(std::map<int, int> ordinals_by_id) {
+void SetDevices(std::map<int, int> local_ordinals_by_id, std::map<int, int> processes_by_id) {
   std::lock_guard lock(mutex);
-  ordinals = std::move(ordinals_by_id);
+  ordinals = std::move(local_ordinals_by_id);
+  processes = std::move(processes_by_id);
 }
 
 std::optional<int> OrdinalOf(int device) {
@@ -21,6 +25,12 @@ std::optional<int> OrdinalOf(int device) {
   if (!ordinals) return device;
   const auto it = ordinals->find(device);
   return it == ordinals->end() ? std::nullopt : std::optional(it->second);
+}
+
+std::string NameOf(int device) {
+  if (OrdinalOf(device)) return Concat("device ", device);
+  std::lock_guard lock(mutex);
+  return Concat("device ", device, ", of process ", processes[device]);
 }
 
 }  // namespace jaxreduce

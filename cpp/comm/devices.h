@@ -4,6 +4,7 @@
 
 #include <map>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace jaxreduce {
@@ -12,9 +13,12 @@ namespace jaxreduce {
 using Devices = std::vector<int>;
 
 // Until this is called, every device is in this process, and its id is its ordinal.
-void SetLocalDevices(std::map<int, int> ordinals_by_id);
+void SetDevices(std::map<int, int> local_ordinals_by_id, std::map<int, int> processes_by_id);
 
 // None for a device of another process.
 std::optional<int> OrdinalOf(int device);
+
+// For messages: "device 5", or "device 5, of process 2" if that is another process.
+std::string NameOf(int device);
 
 }  // namespace jaxreduce

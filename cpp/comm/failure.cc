@@ -31,8 +31,8 @@ Error DescribeLateChunk(int chunk) {
 Error Describe(Failure failure, const Devices& devices) {
   std::string list;
   for (int device : devices) list += Concat(list.empty() ? "" : ", ", device);
-  return Error("the group of devices (", list, ") has failed: rank ", failure.rank, " (device ",
-               devices[failure.rank], ") ", Explain(failure.cause),
+  return Error("the group of devices (", list, ") has failed: rank ", failure.rank, " (",
+               NameOf(devices[failure.rank]), ") ", Explain(failure.cause),
                " The group stays failed until jaxreduce.release() frees it.");
 }
 

@@ -91,7 +91,7 @@ class Group {
   int sms_;
   bool local_;
   std::atomic<bool> closed_ = false;
-  Memory failures_;  // this process's own; a rank elsewhere notices a failure by its deadline
+  Memory failures_;  // this process's own; a rank elsewhere learns of a failure by its News
   Rank ranks_[kMaxRanks];
   std::map<std::pair<int, int>, std::byte*> imports_;  // by the card that sees it, and its rank
 };

@@ -51,6 +51,18 @@ void StartWatchdog() {
   });
 }
 
+// After Python's own exit handlers, in which JAX waits for the other processes: until then, they
+// may need runs that XLA has not yet launched here.
+void CloseSharedGroups() {
+  std::lock_guard lock(TheRegistry().mutex);
+  for (auto& [devices, entry] : TheRegistry().entries) {
+    try {
+      if (entry.group->shared()) entry.group->Close();
+    } catch (const Error&) {  // after a trap, the card answers nothing
+    }
+  }
+}
+
 template <class MemberOf>
 std::shared_ptr<Group> FindOrMake(const Devices& devices, MemberOf member_of) {
   auto& [mutex, entries] = TheRegistry();
@@ -60,7 +72,10 @@ std::shared_ptr<Group> FindOrMake(const Devices& devices, MemberOf member_of) {
     for (int device : devices) members.push_back(member_of(device));
     entries.emplace(devices, Entry{std::make_shared<Group>(devices, std::move(members))});
     static std::once_flag started;
-    std::call_once(started, StartWatchdog);
+    std::call_once(started, [] {
+      StartWatchdog();
+      std::atexit(CloseSharedGroups);
+    });
   }
   return entries.at(devices).group;
 }

@@ -1,6 +1,6 @@
 // The layout of a workspace: the only memory that a rank's peers write to.
 //
-//   | an inbox per channel | two eager buffers per block | two stream buffers per channel |
+//   | an inbox per channel | news | two eager buffers per block | two stream buffers per channel |
 //
 // A channel joins one team of threads to the same team on every other rank. Channels share
 // nothing, so no kernel ever synchronizes across blocks.
@@ -26,6 +26,11 @@ inline constexpr int kEagerStages = 2;    // the shots of two-shot
 // The latest signals of each peer, for even and for odd epochs.
 struct alignas(kLineBytes) Inbox {
   uint64_t signals[2][kMaxRanks];
+};
+
+// Where a peer that gives up says why. One in another process has no other way to.
+struct alignas(kLineBytes) News {
+  Failure failure;
 };
 
 // A channel's epoch in the high half; in the low half, the kernels that have claimed it and not
@@ -65,7 +70,7 @@ struct Layout {
     layout.blocks = std::min<int64_t>(max_blocks, bytes / kLeastBlockBytes);
     const int64_t eager_block_bytes = 2 * EagerBufferBytes(ranks);
     layout.eager_blocks = std::min<int64_t>(layout.blocks, bytes / 3 / eager_block_bytes);
-    layout.eager_offset = layout.channels() * sizeof(Inbox);
+    layout.eager_offset = layout.channels() * sizeof(Inbox) + sizeof(News);
     layout.stream_offset = layout.eager_offset + layout.eager_blocks * eager_block_bytes;
     layout.stream_buffer_bytes =
         RoundDown((bytes - layout.stream_offset) / (2 * layout.channels()), kLineBytes);
@@ -73,6 +78,10 @@ struct Layout {
   }
 
   int channels() const { return blocks * kMaxTeams; }
+
+  JR_INLINE News& NewsIn(std::byte* workspace) const {
+    return reinterpret_cast<News*>(workspace + eager_offset)[-1];
+  }
 };
 
 // All that a kernel knows of its group.

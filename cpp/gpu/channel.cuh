@@ -36,7 +36,11 @@ __device__ inline bool GroupFailed(const Endpoint& e) {
 // Only the first failure is recorded: the later ones follow from it.
 inline __device__ __noinline__ void Fail(const Endpoint& e, Cause cause, int culprit) {
   if (GroupFailed(e)) return;
-  SystemAtomic<Failure>(e.failures[e.rank]).store({cause, static_cast<uint16_t>(culprit)});
+  const Failure failure{cause, static_cast<uint16_t>(culprit)};
+  SystemAtomic<Failure>(e.failures[e.rank]).store(failure);
+  for (int peer = 0; peer < e.ranks; ++peer) {
+    SystemAtomic<Failure>(e.layout.NewsIn(e.workspaces[peer]).failure).store(failure);
+  }
 }
 
 // The deadline of one wait. It costs a counter until the wait has become long.
@@ -58,6 +62,7 @@ class Patience {
   static __device__ __noinline__ uint64_t Check(const Endpoint& e, uint32_t epoch, int peer,
                                                 uint64_t start) {
     if (GroupFailed(e)) return 0;
+    const Failure news = SystemAtomic<Failure>(e.layout.NewsIn(e.own_workspace).failure).load();
     for (int other = e.ranks - 1; other >= 0; --other) {
       if (other == e.rank) continue;
       const uint64_t signal =
@@ -68,6 +73,10 @@ class Patience {
         Fail(e, Cause::kDifferentCall, other);
         return 0;
       }
+    }
+    if (news.cause != Cause::kNone) {
+      Fail(e, news.cause, news.rank);
+      return 0;
     }
     const uint64_t now = Nanoseconds();
     if (start == 0 || now < start) return now;

@@ -73,7 +73,7 @@ def _start(client: Any) -> None:
     }
     trouble = None
     try:
-        load(platform).set_local_devices(ordinals)
+        load(platform).set_devices(ordinals, {d.id: d.process_index for d in client.devices()})
     except (UnavailableError, RuntimeError) as error:  # raised again if a call needs the kernels
         trouble = str(error)
     processes.publish(platform, client.process_index(), trouble)

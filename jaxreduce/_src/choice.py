@@ -9,7 +9,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxreduce._src import backends, processes, sharing
+from jaxreduce._src import backends, compat, processes, sharing
 from jaxreduce._src.conference import RefusalError
 from jaxreduce._src.groups import Groups
 from jaxreduce._src.hosts import Levels
@@ -27,6 +27,10 @@ class Native:
     platform: str
     groups: list[list[int]]  # device ids, in rank order
     levels: Levels | None = None  # if the call spans hosts; `groups` are then the parts on each
+    origin: str = ""  # what tells the call from others like it, for peers in other processes
+
+    def of(self, *facts: Any) -> "Native":
+        return dataclasses.replace(self, origin=f"{self.origin}{facts}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +72,10 @@ def choose(target: Target, groups: Groups, options: Options, *, adds: bool = Tru
         )
     if backends.platform_of(mesh.devices.flat[0].client) != alone.platform:
         return Fallback(f"the mesh's devices are not {alone.platform} devices")
-    if mesh.is_multi_process:
-        return _between_processes(alone.platform, mesh, groups, options, adds)
-    return _on_hosts(alone.platform, groups.devices(mesh), options)
+    if not mesh.is_multi_process:
+        return _on_hosts(alone.platform, groups.devices(mesh), options)
+    place = _between_processes(alone.platform, mesh, groups, options, adds)
+    return place.of(target.program) if isinstance(place, Native) else place
 
 
 def for_fusion(target: Target, groups: Groups, options: Options) -> Choice:
@@ -86,6 +91,8 @@ def for_fusion(target: Target, groups: Groups, options: Options) -> Choice:
 def _between_processes(
     platform: str, mesh: Mesh, groups: Groups, options: Options, adds: bool
 ) -> Choice:
+    if not compat.distributed_store():
+        return Fallback("the mesh has several processes, and jax.distributed is not running")
     timeout = backends.load(platform).timeout()
     indices = frozenset(device.process_index for device in mesh.devices.flat)
     identities = processes.identities(platform, indices, timeout)
@@ -116,6 +123,12 @@ def _on_hosts(platform: str, groups: list[list[Any]], options: Options) -> Choic
         links = sharing.links(backends.load(platform), groups) if platform == "cuda" else ()
     except RefusalError as error:
         return Fallback(str(error), surprising=True)
+    if "hidden" in links and options.implementation != "native":
+        return Fallback(
+            "a process can't see its peers' GPUs, and so not whether NVLink joins them. Leave all "
+            "of a host's GPUs in CUDA_VISIBLE_DEVICES, and choose one with local_device_ids",
+            surprising=True,
+        )
     if "pcie" in links and options.implementation != "native":
         return Fallback("more than two GPUs are joined only by PCIe")
     return Native(platform, [[device.id for device in group] for group in groups])

@@ -17,21 +17,34 @@ import jax
 
 from jaxreduce._src import compat
 
-_held = collections.Counter[str]()
+_held = collections.Counter[str]()  # by name, as in `_erased`
+_erased = collections.Counter[str]()
+
+_SLICE = 1.0  # seconds; Python hears Ctrl-C only between waits
 
 
 class RefusalError(Exception):
     """One process couldn't take a step. All of them get this error, with the same message."""
 
 
+class FatalError(Exception):
+    """The same, if the step's work raises it: for what no fallback should hide."""
+
+
 class Conference:
     def __init__(self, topic: str, processes: Iterable[int], timeout: float, advice: str) -> None:
         """`advice` ends the error that a missing process causes."""
         self._processes, self._timeout, self._advice = sorted(processes), timeout, advice
-        name = hashlib.sha256(f"{topic} {self._processes}".encode()).hexdigest()[:16]
+        if not compat.distributed_store():
+            raise RuntimeError(
+                f"jaxreduce: processes {self._processes} must take this step together, and "
+                "jax.distributed is not running. Take it before jax.distributed.shutdown()."
+            )
+        self._leads = jax.process_index() == self._processes[0]
+        self._name = hashlib.sha256(f"{topic} {self._processes}".encode()).hexdigest()[:16]
         while True:  # skip those that the others held without us, and gave up on
-            _held[name] += 1
-            self._prefix, self._steps = f"jaxreduce/{name}/{_held[name]}", 0
+            _held[self._name] += 1
+            self._prefix, self._steps = f"jaxreduce/{self._name}/{_held[self._name]}", 0
             if _peek(f"{self._prefix}/1/verdict") is None:
                 return
 
@@ -45,23 +58,30 @@ class Conference:
         return self._take(work, merge=True)[1]
 
     def _take(self, work: Callable[[], Any], merge: bool) -> tuple[str, Any]:
-        try:
-            report = {"result": work()}
-        except RuntimeError as error:
-            report = {"error": str(error).removeprefix("jaxreduce: ")}
         self._steps += 1
-        key, store = f"{self._prefix}/{self._steps}", compat.distributed_store()
-        store.key_value_set(f"{key}/{jax.process_index()}", json.dumps(report))
-        deadline = time.monotonic() + self._timeout
-        if jax.process_index() == self._processes[0] or not wait_for(f"{key}/verdict", deadline):
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # another process was first
-                store.key_value_set(f"{key}/verdict", json.dumps(self._judge(key, deadline, merge)))
+        key = f"{self._prefix}/{self._steps}"
+        try:
+            compat.distributed_store().key_value_set(f"{key}/{jax.process_index()}", _report(work))
+            deadline = time.monotonic() + self._timeout
+            if self._leads or not wait_for(f"{key}/verdict", deadline):
+                _offer(key, self._judge(key, deadline, merge))
+        except BaseException:  # Ctrl-C, say. Without a verdict, the next conference would be split.
+            _offer(key, {"missing": jax.process_index()})
+            raise
         verdict = json.loads(_peek(f"{key}/verdict") or '{"missing": 0}')  # 0 serves the store
         if "missing" in verdict:
             raise silence(verdict["missing"], self._advice)
+        self._erase_earlier_ones()
         if "error" in verdict:
-            raise RefusalError(verdict["error"])
+            raise (FatalError if verdict["fatal"] else RefusalError)(verdict["error"])
         return key, verdict["union"]
+
+    def _erase_earlier_ones(self) -> None:
+        """Once all have come to this one."""
+        while self._leads and _erased[self._name] + 1 < _held[self._name]:
+            _erased[self._name] += 1
+            key = f"jaxreduce/{self._name}/{_erased[self._name]}"
+            compat.distributed_store().key_value_delete(key)
 
     def _judge(self, key: str, deadline: float, merge: bool) -> dict[str, Any]:
         reports = {}
@@ -71,16 +91,31 @@ class Conference:
             reports[process] = json.loads(text)
         for process, report in reports.items():
             if "error" in report:
-                return {"error": f"in process {process}, {report['error']}"}
+                return report | {"error": f"in process {process}, {report['error']}"}
         return {"union": merge and sorted({x for r in reports.values() for x in r["result"]})}
+
+
+def _report(work: Callable[[], Any]) -> str:
+    try:
+        return json.dumps({"result": work()})
+    except (RuntimeError, FatalError) as error:
+        text = str(error).removeprefix("jaxreduce: ")
+        return json.dumps({"error": text, "fatal": isinstance(error, FatalError)})
+
+
+def _offer(key: str, verdict: dict[str, Any]) -> None:
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # another process was first
+        compat.distributed_store().key_value_set(f"{key}/verdict", json.dumps(verdict))
 
 
 def wait_for(key: str, deadline: float) -> Any:
     """The key's text, or None if it isn't there by the deadline."""
-    milliseconds = min(round((deadline - time.monotonic()) * 1000), 2**31 - 1)
-    if milliseconds > 0:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
+    while (milliseconds := round(min(deadline - time.monotonic(), _SLICE) * 1000)) > 0:
+        try:
             return compat.distributed_store().blocking_key_value_get(key, milliseconds)
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                break
     return _peek(key)
 
 

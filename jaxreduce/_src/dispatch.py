@@ -92,7 +92,8 @@ def lower(
             module = xla if not place else two_level if place.levels else native
             indices = [i for i in launch.operands if results[i] is None]
             operands = [xs[i] for i in indices]
-            ys = getattr(module, operation)(operands, place or groups, launch.options, **arguments)
+            where = place.of(*(x.shape for x in operands)) if place else groups
+            ys = getattr(module, operation)(operands, where, launch.options, **arguments)
             for i, y in zip(indices, ys, strict=True):
                 results[i] = y
         return results

@@ -1,5 +1,6 @@
 """The calls to the native kernels, as they are traced during lowering."""
 
+import functools
 import zlib
 from typing import Any
 
@@ -165,7 +166,8 @@ def _call(name: str, results: Any, place: Native | None, **ffi_options: Any) -> 
     }
 
     def call(*operands: jax.Array, **attributes: Any) -> Any:
-        kind = name, [(x.shape, x.dtype.name) for x in operands], [*map(str, attributes.values())]
+        types = [(x.shape, x.dtype.name) for x in operands]
+        kind = place and place.origin, name, types, [*map(str, attributes.values())]
         attributes["fingerprint"] = np.uint32(zlib.crc32(repr(kind).encode()))
         if place and place.platform == "cuda":
             # See Gate in ffi/cuda_module.cc. XLA merges equal calls only if they have an operand.
@@ -174,4 +176,6 @@ def _call(name: str, results: Any, place: Native | None, **ffi_options: Any) -> 
         target = jax.ffi.ffi_call(f"jaxreduce_{name}", results, **ffi_options)
         return target(*operands, **groups, **attributes)
 
-    return call
+    # In a function with unused calls on empty arrays, XLA takes every FFI call for an untyped one,
+    # and finds no handler. So ours get a function of their own.
+    return lambda *operands, **attributes: jax.jit(functools.partial(call, **attributes))(*operands)

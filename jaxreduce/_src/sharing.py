@@ -1,8 +1,6 @@
 """Workspaces that the processes of one host share by CUDA IPC."""
 
-import atexit
 import collections
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxreduce._src.conference import Conference, RefusalError
+from jaxreduce._src.conference import Conference, FatalError, RefusalError
 
 Ids = tuple[int, ...]
 
@@ -25,10 +23,16 @@ class _Agreement:
     refusal: str | None = None
 
 
+@dataclasses.dataclass
+class _Circle:
+    """What some processes have opened together. They change it only together, too."""
+
+    agreements: dict[tuple[Ids, ...], _Agreement] = dataclasses.field(default_factory=dict)
+    groups: set[Ids] = dataclasses.field(default_factory=set)  # those with a rank in this process
+
+
 _lock = threading.Lock()
-_agreements: dict[tuple[Ids, ...], _Agreement] = {}
-_open: dict[Ids, frozenset[int]] = {}  # this process's shared groups, and their processes
-_circles: set[frozenset[int]] = set()  # processes that have opened groups together
+_circles: dict[frozenset[int], _Circle] = {}
 
 
 def links(backend: Any, groups: Sequence[Sequence[Any]]) -> frozenset[str]:
@@ -47,31 +51,31 @@ def links(backend: Any, groups: Sequence[Sequence[Any]]) -> frozenset[str]:
         except RuntimeError as error:
             raise RefusalError(str(error).removeprefix("jaxreduce: ")) from error
     with _lock:
-        if key not in _agreements:
-            _agreements[key] = _agree(backend, groups, processes)
-            _circles.add(processes)
-        agreement = _agreements[key]
-    if agreement.refusal:
-        raise RefusalError(agreement.refusal)
+        circle = _circles.get(processes, _Circle())
+        if key not in circle.agreements:
+            circle.agreements[key] = _agree(backend, groups, processes)
+            _circles[processes] = circle
+        agreement = circle.agreements[key]
+        if agreement.refusal:
+            raise RefusalError(agreement.refusal)
+        circle.groups |= {_ids(group) for group in groups if _is_shared(group)}
     return agreement.links
 
 
 def _agree(backend: Any, groups: Sequence[Sequence[Any]], processes: frozenset[int]) -> _Agreement:
     advice = "Every process of the mesh must lower the same programs, in the same order"
     conference = Conference(str([*map(_ids, groups)]), processes, backend.timeout(), advice)
-    new = [g for g in groups if 0 < len(_own(g)) < len(g) and _ids(g) not in _open]
+    new = [group for group in groups if _is_shared(group) and not _is_open(_ids(group))]
     try:
-        found = _open_groups(backend, conference, groups, new)
-    except RefusalError as refusal:
+        return _Agreement(_open_groups(backend, conference, groups, new))
+    except (RefusalError, FatalError) as error:
         _free(backend, conference, [_ids(group) for group in new])
-        return _Agreement(refusal=str(refusal))
+        if isinstance(error, FatalError):
+            raise RuntimeError(f"jaxreduce: {error}") from None
+        return _Agreement(refusal=str(error))
     except BaseException:  # a process is missing, and may never unmap; keep our memory for it
         _close(backend, [_ids(group) for group in new])
         raise
-    for group in new:
-        _open[_ids(group)] = frozenset(device.process_index for device in group)
-    _close_at_exit(backend)
-    return _Agreement(found)
 
 
 def _open_groups(
@@ -90,16 +94,10 @@ def _open_groups(
     }
 
     def export() -> dict[str, Any]:
+        list(_connect(backend, groups, cards))  # a refusal, which must not pass for a fatal error
         handles: dict[str, Any] = {}
         for group in new:
-            members = {cards[device.id] for device in group}
-            sharers = collections.Counter[str]()
-            for card in members:
-                sharers[card.bus] += card.devices
-            backend.drop_group(_ids(group))  # what an attempt that timed out has left
-            backend.add_shared_group(
-                _ids(group), max(sharers.values()), min(c.sms for c in members)
-            )
+            _allocate(backend, _ids(group), {cards[device.id] for device in group})
             handles |= {str(d.id): backend.export_workspace(_ids(group), r) for r, d in _own(group)}
         return handles
 
@@ -129,6 +127,17 @@ class _Card:
     devices: int  # how many of that process's devices it is
 
 
+def _allocate(backend: Any, ids: Ids, cards: set[_Card]) -> None:
+    sharers = collections.Counter[str]()
+    for card in cards:
+        sharers[card.bus] += card.devices
+    backend.drop_group(ids)  # what an attempt that timed out has left
+    try:
+        backend.add_shared_group(ids, max(sharers.values()), min(card.sms for card in cards))
+    except RuntimeError as error:
+        raise FatalError(str(error)) from error
+
+
 def _connect(
     backend: Any, groups: Sequence[Sequence[Any]], cards: dict[int, _Card]
 ) -> Iterator[str]:
@@ -144,23 +153,28 @@ def _connect(
 
 def release(backend: Any) -> None:
     """Frees the groups that no process uses. All that have opened one together take part."""
-    advice = "Every process must call jaxreduce.release()"
     with _lock:
-        for processes in sorted(_circles, key=sorted):
-            conference = Conference("release", processes, backend.timeout(), advice)
-            used = conference.union(lambda: [str(ids) for ids, held, _ in backend.groups() if held])
-            _agreements.clear()
-            idle = [ids for ids in _open if _open[ids] <= processes and str([*ids]) not in used]
-            _free(backend, conference, idle)
         for ids, _, _ in backend.groups():
-            if tuple(ids) not in _open:
+            if not _is_open(tuple(ids)):
                 backend.drop_group(ids)
+        for processes in sorted(_circles, key=sorted):
+            _release_together(backend, processes)
+
+
+def _release_together(backend: Any, processes: frozenset[int]) -> None:
+    advice = "Every process must call jaxreduce.release()"
+    conference = Conference("release", processes, backend.timeout(), advice)
+    groups = _circles[processes].groups
+    held = groups & {tuple(ids) for ids, in_use, _ in backend.groups() if in_use}
+    used = conference.union(lambda: [*map(str, held)])
+    del _circles[processes]
+    if used:
+        _circles[processes] = _Circle(groups={ids for ids in groups if str(ids) in used})
+    _free(backend, conference, [ids for ids in groups if not _is_open(ids)])
 
 
 def _free(backend: Any, conference: Conference, groups: Sequence[Ids]) -> None:
     """Memory may be freed only once no other process has it mapped."""
-    for ids in groups:
-        _open.pop(ids, None)
     conference.step(lambda: _close(backend, groups))
     for ids in groups:
         backend.drop_group(ids)
@@ -172,12 +186,12 @@ def _close(backend: Any, groups: Sequence[Ids]) -> None:
             backend.close_group(ids)
 
 
-@functools.cache
-def _close_at_exit(backend: Any) -> None:
-    @atexit.register
-    def close() -> None:
-        with contextlib.suppress(RuntimeError):  # after a trap, the card answers nothing
-            _close(backend, list(_open))
+def _is_open(ids: Ids) -> bool:
+    return any(ids in circle.groups for circle in _circles.values())
+
+
+def _is_shared(group: Sequence[Any]) -> bool:
+    return 0 < len(_own(group)) < len(group)
 
 
 def _ids(group: Sequence[Any]) -> Ids:

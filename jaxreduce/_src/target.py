@@ -15,19 +15,27 @@ class Target:
     has_devices: bool = True  # False if a program for several devices doesn't know which
     mesh: Mesh | AbstractMesh | None = None  # of the enclosing shard_map
     manual_axes: frozenset[Hashable] = frozenset()
+    program: str = ""  # the name of the jitted function
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "Target":
         platforms = tuple(ctx.platforms or ctx.module_context.platforms)
         context: Any = ctx.module_context.axis_context
+        program = str(ctx.module_context.module.operation.attributes["sym_name"])
         if hasattr(context, "mesh"):
-            return cls(platforms, 1).within(context.mesh, context.manual_axes)
-        return cls(platforms, context.num_devices, context.device_assignment is not None)
+            return cls(platforms, 1, program=program).within(context.mesh, context.manual_axes)
+        has_devices = context.device_assignment is not None
+        return cls(platforms, context.num_devices, has_devices, program=program)
 
     def within(self, mesh: Mesh | AbstractMesh, manual_axes: frozenset[Hashable]) -> "Target":
         """Inside a `shard_map`."""
-        manual_axes = self.manual_axes | frozenset(manual_axes)
-        return Target(self.platforms, mesh.size, isinstance(mesh, Mesh), mesh, manual_axes)
+        return dataclasses.replace(
+            self,
+            device_count=mesh.size,
+            has_devices=isinstance(mesh, Mesh),
+            mesh=mesh,
+            manual_axes=self.manual_axes | frozenset(manual_axes),
+        )
 
     @property
     def automatic_axes(self) -> list[Hashable]:

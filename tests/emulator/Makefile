@@ -3,7 +3,7 @@ PYTHON ?= python3
 BUILD ?= ../../build/emulator
 JOBS ?= $(shell nproc)
 PYTEST_ARGS ?= tests/test_sums.py tests/test_halves.py tests/test_compression.py \
-  tests/test_fp8.py tests/test_norm.py tests/test_processes.py tests/test_lifetimes.py \
+  tests/test_fp8.py tests/test_norm.py tests/test_process*.py tests/test_lifetimes.py \
   tests/test_stress.py tests/test_explain.py tests/test_ordering.py \
   -m "not large" -k "not xla and not fallback and not beyond_eight and not thousand and not replays and not threads"
 

@@ -79,16 +79,15 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int car
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int card) {
-  std::snprintf(id, length, "0000:%02X:00.0", kFirstCard + card);
+  std::snprintf(id, length, "0000:%02X:00.0", (kFirstCard + card) % kHostCards);
   return Validate(card);
 }
 
 cudaError_t cudaDeviceGetByPCIBusId(int* card, const char* id) {
   unsigned bus;
   if (std::sscanf(id, "%*x:%x:", &bus) != 1) return Report(cudaErrorInvalidValue);
-  if (const cudaError_t error = Validate(bus - kFirstCard)) return error;
-  *card = bus - kFirstCard;
-  return cudaSuccess;
+  *card = (bus + kHostCards - kFirstCard) % kHostCards;
+  return Validate(*card);
 }
 
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int from, int to) {

@@ -11,7 +11,8 @@ inline int64_t Setting(const char* name, int64_t fallback) {
   return value ? std::atoll(value) : fallback;
 }
 
-inline const int kCards = Setting("EMULATOR_CARDS", 12);
+inline constexpr int kHostCards = 12;
+inline const int kCards = Setting("EMULATOR_CARDS", kHostCards);
 inline const int kFirstCard = Setting("EMULATOR_FIRST_CARD", 0);
 inline const int kDevicesPerCard = Setting("EMULATOR_DEVICES_PER_CARD", 1);
 inline const int kSms = Setting("EMULATOR_SMS", 8);

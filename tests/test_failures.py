@@ -1,0 +1,127 @@
+"""A rank that is absent or in another call: every operation names it, and gives no wrong number."""
+
+import pytest
+from harness import ON_GPU, finish, make_mesh, needs_gpu, run_python, start_python
+
+# Each takes a matrix of ones to a matrix of ones, on two ranks. On a GPU they use every kernel that
+# waits for a peer, but the barrier.
+OPERATIONS = """
+        import functools
+        from jax import lax
+
+        def on_first(rows, function):
+            def operation(x):
+                y = function(x[:rows])
+                return jnp.vstack([y, x[len(y) :]])
+
+            return operation
+
+        def mean(rows, **options):
+            return on_first(rows, lambda x: jr.pmean(x, "i", **options, **NATIVE))
+
+        def scatter(rows, **options):
+            halve = functools.partial(jr.psum_scatter, tiled=True, **options, **NATIVE)
+            return on_first(rows, lambda x: halve(x, "i") / 2)
+
+        def norm(x):
+            return jr.psum_rms_norm(x, x, x[0], "i", **NATIVE)[0]
+
+        def fp8_norm(x):
+            (q, scale), _ = jr.psum_rms_norm(x, x, x[0], "i", fp8=True, **NATIVE)
+            return jr.dequantize_fp8(q, scale, x.dtype)
+
+        def gather(x):
+            return jr.all_gather(x[:128], "i", tiled=True, **NATIVE)
+
+        def gather_matmul(x):
+            return jr.all_gather_matmul(x[:128], jnp.ones((WIDTH, WIDTH), x.dtype), "i") / WIDTH
+
+        def matmul_scatter(x):
+            half = jr.matmul_psum_scatter(x, jnp.ones((WIDTH, WIDTH), x.dtype), "i") / (2 * WIDTH)
+            return jnp.vstack([half, half])
+
+        WIDTH = 2048 if ON_GPU else 32
+        operations = [
+            *(mean(rows, algorithm=name) for rows in (1, 256) for name in ALGORITHMS),
+            mean(256, compression="q8"),
+            *(scatter(2), scatter(256), scatter(256, compression="q4"), gather),
+            *(on_first(1, norm), on_first(1, fp8_norm), norm, gather_matmul, matmul_scatter),
+        ]
+        mesh = make_mesh(i=2)
+        xs = place(np.ones((2, 256, WIDTH), jnp.bfloat16), mesh)
+
+        def compiled(program):
+            return jax.jit(on_ranks(program, mesh, check_vma=False))
+
+        def assert_fails(call, blamed):
+            with pytest.raises((RuntimeError, ValueError), match=blamed):
+                result = np.asarray(call()[0].addressable_data(0), np.float32)
+                assert np.isnan(result).any()
+                assert (result[~np.isnan(result)] == 1).all()
+                jr.check()
+            with pytest.raises(RuntimeError, match=blamed):
+                jr.check()
+"""
+
+
+@pytest.mark.parametrize("warm", [False, True], ids=["first_run", "replay"])
+def test_a_peer_that_never_calls_is_named(warm):
+    make_mesh(i=2)
+    code = f"""{OPERATIONS}
+        def program(operation, x, calls):
+            def chain(x):  # long enough for XLA to make a CUDA graph of it
+                return functools.reduce(lambda x, _: operation(x), range(6), x)
+
+            return [lax.cond(calls, chain, lambda x: x, jr.pmean(x, "i"))]
+
+        blamed = r"rank 1 \\(device 1\\) did not arrive within JAXREDUCE_TIMEOUT"
+        everyone, only_first = np.array([True, True]), np.array([True, False])
+        for operation in operations:
+            step = compiled(functools.partial(program, operation))
+            for _ in range({3 * warm}):
+                assert (np.asarray(step(xs, everyone)[0]) == 1).all()
+            jr.check()
+            assert_fails(lambda: step(xs, only_first), blamed)
+            with pytest.raises((RuntimeError, ValueError), match=blamed):
+                jax.block_until_ready(step(xs, everyone))
+            jr.release()
+
+        assert (np.asarray(step(xs, everyone)[0]) == 1).all()
+        jr.check()
+    """
+    run_python(code, JAXREDUCE_TIMEOUT="2" if ON_GPU else "1")
+
+
+def test_a_peer_in_a_different_call_is_named():
+    make_mesh(i=2)
+    code = f"""{OPERATIONS}
+        for operation in operations:
+            step = compiled(lambda x, first: [lax.cond(first, operation, mean(2), x)])
+            assert_fails(lambda: step(xs, np.array([True, False])), "rank [01] .* different call")
+            jr.release()
+    """
+    run_python(code, JAXREDUCE_TIMEOUT="1")
+
+
+@needs_gpu
+@pytest.mark.parametrize("call", ['jr.barrier(x, "i")', 'jr.all_gather(x, "i").sum(0)'])
+def test_where_no_nan_fits_the_program_ends(call):
+    make_mesh(i=2)
+    code = f"""
+        def chain(x):
+            for _ in range(6):
+                x = {call} // 2
+            return x
+
+        def program(x, calls):
+            return jax.lax.cond(calls, chain, lambda x: x, jr.barrier(x, "i"))
+
+        step = jax.jit(on_ranks(program, make_mesh(i=2), check_vma=False))
+        for calls in [[True, True]] * 3 + [[True, False]]:
+            np.asarray(step(np.ones((2, 64), np.int32), np.array(calls)))
+            print("finished", flush=True)
+    """
+    result = finish(start_python(code, JAXREDUCE_TIMEOUT="2"))
+    assert result.returncode != 0
+    assert result.stdout.count("finished") == 3
+    assert "rank 1 (device 1) did not arrive" in result.stderr
