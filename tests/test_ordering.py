@@ -110,7 +110,8 @@ def test_concurrent_command_buffers_are_right_or_refused():
         reduce = jax.jit(on_ranks(lambda xs: [jr.psum(x * 2, "i") for x in xs], mesh))
         try:
             for _ in range(50):
-                for result, xs in zip(jax.device_get(reduce(inputs)), inputs):
+                # A device_get that raises leaves copies running, which can abort JAX's exit.
+                for result, xs in zip(map(np.asarray, reduce(inputs)), inputs):
                     assert ((result == oracle.psum(xs * 2)) | np.isnan(result)).all()
                     if np.isnan(result).any():
                         jr.check()

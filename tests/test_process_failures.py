@@ -92,7 +92,8 @@ def test_a_process_in_a_different_call_is_named(name, call):
         with pytest.raises(RuntimeError, match=f"rank {{1 - jax.process_index()}} .* different"):
             jr.check()
     """
-    run_processes(code, [1, 1])
+    # XLA's processes tune a program together, and would wait for each other in the compiler.
+    run_processes(code, [1, 1], XLA_FLAGS="--xla_gpu_shard_autotuning=false")
 
 
 def test_a_killed_process_is_named():
