@@ -107,7 +107,7 @@ def _measure(case: Case, ranks: int, size: int, quick: bool) -> Iterator[Result]
 
 def _conditions() -> str:
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    sharing = "" if trial.xla_collectives_run() else " that share a card, where NCCL can't run"
+    sharing = "" if trial.xla_collectives_run() else " that share a card, so without NCCL"
     return f"jaxreduce {jr.__version__}, jax {jax.__version__}; {cases.DTYPE} on {devices}{sharing}"
 
 

@@ -25,7 +25,7 @@ class WrongResultError(RuntimeError):
 
 
 def xla_collectives_run() -> bool:
-    """NCCL refuses ranks that share a card."""
+    """NCCL refuses ranks that share a card, unless a recent one is specially set up."""
     if not (cuda := backends.loaded().get("cuda")) or jax.default_backend() != "gpu":
         return True
     return len({cuda.card(d.id)[0] for d in jax.local_devices()}) == jax.local_device_count()
