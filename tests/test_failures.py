@@ -10,11 +10,7 @@ OPERATIONS = """
         from jax import lax
 
         def on_first(rows, function):
-            def operation(x):
-                y = function(x[:rows])
-                return jnp.vstack([y, x[len(y) :]])
-
-            return operation
+            return lambda x: jnp.resize(function(x[:rows]), x.shape)
 
         def mean(rows, **options):
             return on_first(rows, lambda x: jr.pmean(x, "i", **options, **NATIVE))
@@ -48,16 +44,17 @@ OPERATIONS = """
             *(on_first(1, norm), on_first(1, fp8_norm), norm, gather_matmul, matmul_scatter),
         ]
         mesh = make_mesh(i=2)
-        xs = place(np.ones((2, 256, WIDTH), jnp.bfloat16), mesh)
+        xs, threes = (place(np.full((2, 256, WIDTH), x, jnp.bfloat16), mesh) for x in (1, 3))
 
         def compiled(program):
             return jax.jit(on_ranks(program, mesh, check_vma=False))
 
-        def assert_fails(call, blamed):
+        def assert_fails(step, operation, callers, blamed):
             with pytest.raises((RuntimeError, ValueError), match=blamed):
-                result = np.asarray(call()[0].addressable_data(0), np.float32)
-                assert np.isnan(result).any()
-                assert (result[~np.isnan(result)] == 1).all()
+                results = np.asarray(step(threes, np.array([True, False]))[0], np.float32)[:callers]
+                if operation in (gather, gather_matmul):  # rank 0's own rows need no peer
+                    results[0, :128][results[0, :128] == 3] = np.nan
+                assert np.isnan(results).all(), operations.index(operation)
                 jr.check()
             with pytest.raises(RuntimeError, match=blamed):
                 jr.check()
@@ -75,13 +72,13 @@ def test_a_peer_that_never_calls_is_named(warm):
             return [lax.cond(calls, chain, lambda x: x, jr.pmean(x, "i"))]
 
         blamed = r"rank 1 \\(device 1\\) did not arrive within JAXREDUCE_TIMEOUT"
-        everyone, only_first = np.array([True, True]), np.array([True, False])
+        everyone = np.array([True, True])
         for operation in operations:
             step = compiled(functools.partial(program, operation))
             for _ in range({3 * warm}):
                 assert (np.asarray(step(xs, everyone)[0]) == 1).all()
             jr.check()
-            assert_fails(lambda: step(xs, only_first), blamed)
+            assert_fails(step, operation, 1, blamed)
             with pytest.raises((RuntimeError, ValueError), match=blamed):
                 jax.block_until_ready(step(xs, everyone))
             jr.release()
@@ -97,7 +94,7 @@ def test_a_peer_in_a_different_call_is_named():
     code = f"""{OPERATIONS}
         for operation in operations:
             step = compiled(lambda x, first: [lax.cond(first, operation, mean(2), x)])
-            assert_fails(lambda: step(xs, np.array([True, False])), "rank [01] .* different call")
+            assert_fails(step, operation, 2, "rank [01] .* different call")
             jr.release()
     """
     run_python(code, JAXREDUCE_TIMEOUT="1")

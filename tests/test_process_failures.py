@@ -50,6 +50,44 @@ def test_an_interrupted_process_stops_waiting_and_both_can_go_on():
     run_processes(code, [1, 1], JAXREDUCE_TIMEOUT="1000")
 
 
+def test_an_interruption_just_after_any_step_leaves_the_processes_agreed():
+    code = """
+        import contextlib, itertools
+        from jaxreduce._src import backends, conference
+
+        def interrupt_after(step, wait=conference.wait_for):
+            counts = itertools.count(1)
+
+            def wait_and_interrupt(key, *arguments):
+                verdict = wait(key, *arguments)
+                if key.endswith("verdict") and next(counts) == step:
+                    raise KeyboardInterrupt
+                return verdict
+
+            conference.wait_for = wait_and_interrupt
+
+        mesh, xs = make_mesh(i=2), normal((2, 8))
+        reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
+        for step in range(1, 7):  # four to share the workspaces, and two to free them
+            if jax.process_index() == 1:
+                interrupt_after(step)
+                outcome = pytest.raises(KeyboardInterrupt)
+            elif step in (4, 6):
+                outcome = contextlib.nullcontext()
+            else:
+                outcome = pytest.raises(RuntimeError, match="process 1 did not answer")
+            with outcome:
+                reduce.lower(place(xs, mesh))
+                if step > 4:
+                    jr.release()
+            del outcome  # its traceback holds the program
+            assert_own_shards(reduce(place(xs, mesh)), oracle.psum(xs))
+            assert jr.release() > 0
+            assert backends.load("cuda").groups() == []
+    """
+    run_processes(code, [1, 1], JAXREDUCE_TIMEOUT="1000")
+
+
 def test_a_late_process_is_named_by_all_and_release_recovers():
     code = """
         from jaxreduce._src import compat

@@ -11,7 +11,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -32,6 +32,12 @@ class FatalError(Exception):
 
 
 class Conference:
+    """A context manager. An interruption, by Ctrl-C say, fails a step in every process.
+
+    One that comes too late for that is put off until the next step or the end of the `with` block,
+    so that the processes still agree on what has been done.
+    """
+
     def __init__(self, topic: str, processes: Iterable[int], timeout: float, advice: str) -> None:
         """`advice` ends the error that a missing process causes."""
         self._processes, self._timeout, self._advice = sorted(processes), timeout, advice
@@ -40,6 +46,7 @@ class Conference:
                 f"jaxreduce: processes {self._processes} must take this step together, and "
                 "jax.distributed is not running. Take it before jax.distributed.shutdown()."
             )
+        self._interruption: BaseException | None = None
         self._leads = jax.process_index() == self._processes[0]
         self._name = hashlib.sha256(f"{topic} {self._processes}".encode()).hexdigest()[:16]
         while True:  # skip those that the others held without us, and gave up on
@@ -47,6 +54,12 @@ class Conference:
             self._prefix, self._steps = f"jaxreduce/{self._name}/{_held[self._name]}", 0
             if _peek(f"{self._prefix}/1/verdict") is None:
                 return
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._raise_interruption()
 
     def step(self, work: Callable[[], Any]) -> Callable[[int], Any]:
         """Returns once all have done their `work`, with a way to read each one's result as JSON."""
@@ -61,20 +74,27 @@ class Conference:
         self._steps += 1
         key = f"{self._prefix}/{self._steps}"
         try:
+            self._raise_interruption()
             compat.distributed_store().key_value_set(f"{key}/{jax.process_index()}", _report(work))
             deadline = time.monotonic() + self._timeout
             if self._leads or not wait_for(f"{key}/verdict", deadline):
                 _offer(key, self._judge(key, deadline, merge))
-        except BaseException:  # Ctrl-C, say. Without a verdict, the next conference would be split.
+        except BaseException as interruption:
+            self._interruption = interruption
             _offer(key, {"missing": jax.process_index()})
-            raise
         verdict = json.loads(_peek(f"{key}/verdict") or '{"missing": 0}')  # 0 serves the store
         if "missing" in verdict:
+            self._raise_interruption()
             raise silence(verdict["missing"], self._advice)
         self._erase_earlier_ones()
         if "error" in verdict:
             raise (FatalError if verdict["fatal"] else RefusalError)(verdict["error"])
         return key, verdict["union"]
+
+    def _raise_interruption(self) -> None:
+        interruption, self._interruption = self._interruption, None
+        if interruption:
+            raise interruption
 
     def _erase_earlier_ones(self) -> None:
         """Once all have come to this one."""
@@ -86,7 +106,7 @@ class Conference:
     def _judge(self, key: str, deadline: float, merge: bool) -> dict[str, Any]:
         reports = {}
         for process in self._processes:
-            if (text := wait_for(f"{key}/{process}", deadline)) is None:
+            if (text := wait_for(f"{key}/{process}", deadline, f"{key}/verdict")) is None:
                 return {"missing": process}
             reports[process] = json.loads(text)
         for process, report in reports.items():
@@ -108,13 +128,13 @@ def _offer(key: str, verdict: dict[str, Any]) -> None:
         compat.distributed_store().key_value_set(f"{key}/verdict", json.dumps(verdict))
 
 
-def wait_for(key: str, deadline: float) -> Any:
-    """The key's text, or None if it isn't there by the deadline."""
+def wait_for(key: str, deadline: float, unless: str | None = None) -> Any:
+    """The key's text, or None if it isn't there by the deadline, or once the key `unless` is."""
     while (milliseconds := round(min(deadline - time.monotonic(), _SLICE) * 1000)) > 0:
         try:
             return compat.distributed_store().blocking_key_value_get(key, milliseconds)
         except jax.errors.JaxRuntimeError as error:
-            if "DEADLINE_EXCEEDED" not in str(error):
+            if "DEADLINE_EXCEEDED" not in str(error) or (unless and _peek(unless)):
                 break
     return _peek(key)
 

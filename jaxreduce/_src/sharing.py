@@ -53,18 +53,19 @@ def links(backend: Any, groups: Sequence[Sequence[Any]]) -> frozenset[str]:
     with _lock:
         circle = _circles.get(processes, _Circle())
         if key not in circle.agreements:
-            circle.agreements[key] = _agree(backend, groups, processes)
-            _circles[processes] = circle
+            advice = "Every process of the mesh must lower the same programs, in the same order"
+            with Conference(str(key), processes, backend.timeout(), advice) as conference:
+                circle.agreements[key] = _agree(backend, conference, groups)
+                if not circle.agreements[key].refusal:
+                    circle.groups |= {_ids(group) for group in groups if _is_shared(group)}
+                _circles[processes] = circle
         agreement = circle.agreements[key]
-        if agreement.refusal:
-            raise RefusalError(agreement.refusal)
-        circle.groups |= {_ids(group) for group in groups if _is_shared(group)}
+    if agreement.refusal:
+        raise RefusalError(agreement.refusal)
     return agreement.links
 
 
-def _agree(backend: Any, groups: Sequence[Sequence[Any]], processes: frozenset[int]) -> _Agreement:
-    advice = "Every process of the mesh must lower the same programs, in the same order"
-    conference = Conference(str([*map(_ids, groups)]), processes, backend.timeout(), advice)
+def _agree(backend: Any, conference: Conference, groups: Sequence[Sequence[Any]]) -> _Agreement:
     new = [group for group in groups if _is_shared(group) and not _is_open(_ids(group))]
     try:
         return _Agreement(_open_groups(backend, conference, groups, new))
@@ -154,28 +155,29 @@ def _connect(
 def release(backend: Any) -> None:
     """Frees the groups that no process uses. All that have opened one together take part."""
     with _lock:
-        for ids, _, _ in backend.groups():
-            if not _is_open(tuple(ids)):
-                backend.drop_group(ids)
         for processes in sorted(_circles, key=sorted):
             _release_together(backend, processes)
+        for ids, _, _ in backend.groups():  # this process's own, and what failed attempts left
+            if not _is_open(tuple(ids)):
+                backend.drop_group(ids)
 
 
 def _release_together(backend: Any, processes: frozenset[int]) -> None:
     advice = "Every process must call jaxreduce.release()"
-    conference = Conference("release", processes, backend.timeout(), advice)
     groups = _circles[processes].groups
     held = groups & {tuple(ids) for ids, in_use, _ in backend.groups() if in_use}
-    used = conference.union(lambda: [*map(str, held)])
-    del _circles[processes]
-    if used:
+    with Conference("release", processes, backend.timeout(), advice) as conference:
+        used = conference.union(lambda: [*map(str, held)])
         _circles[processes] = _Circle(groups={ids for ids in groups if str(ids) in used})
-    _free(backend, conference, [ids for ids in groups if not _is_open(ids)])
+        _free(backend, conference, [ids for ids in groups if not _is_open(ids)])
+        if not used:
+            del _circles[processes]
 
 
 def _free(backend: Any, conference: Conference, groups: Sequence[Ids]) -> None:
     """Memory may be freed only once no other process has it mapped."""
-    conference.step(lambda: _close(backend, groups))
+    _close(backend, groups)
+    conference.step(lambda: None)
     for ids in groups:
         backend.drop_group(ids)
 
