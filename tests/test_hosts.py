@@ -98,17 +98,26 @@ def test_how_groups_divide(hosts, inside, between):
     )
 
 
-def test_processes_that_differ_all_fall_back_and_say_why_once():
+@pytest.mark.parametrize(
+    "devices",
+    [
+        pytest.param([1, 1], id="a_group_across_them"),
+        pytest.param([2, 2], marks=needs_xla_collectives, id="a_group_in_each"),
+    ],
+)
+def test_processes_that_differ_all_fall_back_and_say_why_once(devices):
     code = """
-        mesh, xs = make_mesh(i=2), integers((2, 100), np.float32)
-        program = on_ranks(lambda x: jr.psum(jr.psum(x, "i")[:50] + x[50:], "i"), mesh)
+        mesh = make_mesh(i=jax.local_device_count(), j=2)
+        xs = integers((mesh.size, 100), np.float32)
+        program = on_ranks(lambda x: jr.psum(jr.psum(x, "j")[:50] + x[50:], "j"), mesh)
         reason = "'99999' in process 0 and '65536' in process 1"
         with pytest.warns(RuntimeWarning, match=reason) as said:
             compiled = compile_checked(program, place(xs, mesh), native=False)
         assert len(said) == 1
-        assert_own_shards(compiled(place(xs, mesh)), 2 * xs.sum(0)[:50] + xs.sum(0)[50:])
+        sums = xs.reshape(-1, 2, 100).sum(1).repeat(2, 0)
+        assert_own_shards(compiled(place(xs, mesh)), 2 * sums[:, :50] + sums[:, 50:])
     """
-    run_processes(code, [1, 1], [{"JAXREDUCE_WORKSPACE_BYTES": n} for n in ("99999", "65536")])
+    run_processes(code, devices, [{"JAXREDUCE_WORKSPACE_BYTES": n} for n in ("99999", "65536")])
 
 
 def test_a_killed_process_ends_the_others_with_an_error():
