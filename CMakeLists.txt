@@ -19,18 +19,19 @@ include(cmake/python.cmake)
 function(add_extension name library)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_DOMAIN jaxreduce ${ARGN})
   target_include_directories(${name} SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}")
   target_link_libraries(${name} PRIVATE ${library})
   install(TARGETS ${name} LIBRARY DESTINATION jaxreduce/_src)
 endfunction()
 
-add_library(common STATIC cpp/comm/devices.cc cpp/comm/failure.cc cpp/comm/settings.cc)
+add_library(common STATIC cpp/runtime/devices.cc cpp/runtime/failure.cc cpp/runtime/settings.cc)
 target_include_directories(common PUBLIC cpp)
 target_link_libraries(common PUBLIC Threads::Threads)
 
-add_library(cpu STATIC cpp/comm/rendezvous.cc cpp/cpu/collectives.cc cpp/cpu/compressed.cc
+add_library(cpu STATIC cpp/cpu/rendezvous.cc cpp/cpu/collectives.cc cpp/cpu/compressed.cc
   cpp/cpu/norm.cc cpp/cpu/quantize.cc cpp/cpu/sum.cc)
 target_link_libraries(cpu PUBLIC common)
-add_extension(_cpu cpu ffi/cpu_module.cc)
+add_extension(_cpu cpu ffi/cpu/module.cc)
 
 if(JAXREDUCE_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
@@ -52,7 +53,7 @@ find_library(CUDA_CUDART cudart_static PATHS "${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT
 find_package(CUDAToolkit 12.3 REQUIRED)
 
 find_python_package(CUTLASS_DIR cutlass_library)
-add_library(sm90 STATIC cpp/gpu/sm90/gemm.cu)
+add_library(sm90 STATIC cpp/gpu/gemm/sm90/gemm.cu)
 set_target_properties(sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_include_directories(sm90 SYSTEM PRIVATE "${CUTLASS_DIR}/source/include")
 target_compile_options(sm90 PRIVATE --expt-relaxed-constexpr)
@@ -60,15 +61,15 @@ target_link_libraries(sm90 PUBLIC common CUDA::cudart_static)
 
 function(add_gpu_library name)
   set(sources
-    comm/cards.cu comm/group.cc comm/meeting.cc comm/registry.cc
-    gpu/async_input.cu gpu/barrier.cu gpu/compressed.cu gpu/graph_memory.cu gpu/launch.cc
-    gpu/matmul.cc gpu/norm.cu gpu/one_shot.cu gpu/plan.cc gpu/quantize.cu gpu/two_shot.cu)
+    gpu/transport/topology.cu gpu/comm/communicator.cc gpu/comm/host_barrier.cc gpu/comm/registry.cc
+    gpu/gemm/async_input.cu gpu/collectives/barrier.cu gpu/collectives/compressed.cu platform/graph_memory.cu gpu/collectives/launch.cc
+    gpu/fused/collective_matmul.cc gpu/fused/all_reduce_rms_norm.cu gpu/collectives/one_shot.cu gpu/collectives/plan.cc gpu/quantize/quantize.cu gpu/collectives/two_shot.cu)
   list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/cpp/")
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC sm90)
 endfunction()
 add_gpu_library(gpu)
-add_extension(_cuda gpu ffi/cuda_groups.cc ffi/cuda_matmul.cc ffi/cuda_module.cc)
+add_extension(_cuda gpu ffi/gpu/communicators.cc ffi/gpu/matmul.cc ffi/gpu/module.cc)
 # Our copy of the CUDA runtime stays out of the way of XLA's.
 target_link_options(_cuda PRIVATE -Wl,--exclude-libs,ALL)
 

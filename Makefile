@@ -33,7 +33,7 @@ test-emulator: $(VENV)/builders
 	$(MAKE) -C tests/emulator PYTHON=$(abspath $(BIN))/python BUILD=$(abspath $(VENV))/emulator
 
 stress: $(VENV)/installed
-	$(ON_DEVICES) $(BIN)/python tests/stress.py $(STRESS_FLAGS)
+	PYTHONPATH=tests $(ON_DEVICES) $(BIN)/python tests/support/stress.py $(STRESS_FLAGS)
 
 dist: $(VENV)/builders
 	$(BIN)/python -m build

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <cstdio>
 
-#include "gpu/norm.h"
+#include "gpu/fused/all_reduce_rms_norm.h"
 #include "peers.cuh"
 #include "timer.cuh"
 

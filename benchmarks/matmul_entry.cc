@@ -1,6 +1,6 @@
 // A C entry to the async-input matmul, so that matmul.py can time it with PyTorch's timer.
-#include "gpu/async_input.h"
-#include "gpu/matmul.h"
+#include "gpu/fused/collective_matmul.h"
+#include "gpu/gemm/async_input.h"
 
 extern "C" __attribute__((visibility("default"))) void async_input_matmul(
     const void* a, const void* b, void* d, int m, int n, int k, const uint32_t* signals, int chunks,

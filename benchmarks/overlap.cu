@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "gpu/matmul.h"
+#include "gpu/fused/collective_matmul.h"
 #include "timer.cuh"
 
 namespace jaxreduce::gpu {

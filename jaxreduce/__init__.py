@@ -1,16 +1,16 @@
 """Fast, reproducible collectives for JAX on GPU meshes."""
 
-from jaxreduce._src.async_matmul import async_input_matmul
-from jaxreduce._src.barrier import barrier
-from jaxreduce._src.dot_general import all_gather_dot_general, psum_dot_general
-from jaxreduce._src.explain import Explanation, Row, explain
-from jaxreduce._src.halves import all_gather, psum_scatter
-from jaxreduce._src.matmul import all_gather_matmul, matmul_psum_scatter
-from jaxreduce._src.norm import psum_rms_norm
-from jaxreduce._src.psum import pmean, psum, pvary
-from jaxreduce._src.quantize import dequantize_fp8, quantize_fp8
-from jaxreduce._src.swap.api import swap_psum
-from jaxreduce._src.upkeep import check, release
+from jaxreduce._src.ops.collectives.all_reduce import pmean, psum, pvary
+from jaxreduce._src.ops.collectives.barrier import barrier
+from jaxreduce._src.ops.collectives.gather_scatter import all_gather, psum_scatter
+from jaxreduce._src.ops.matmul.api import all_gather_matmul, matmul_psum_scatter
+from jaxreduce._src.ops.matmul.async_input import async_input_matmul
+from jaxreduce._src.ops.matmul.dot_general import all_gather_dot_general, psum_dot_general
+from jaxreduce._src.ops.quantize.api import dequantize_fp8, quantize_fp8
+from jaxreduce._src.ops.rms_norm.api import psum_rms_norm
+from jaxreduce._src.passes.jaxpr.api import swap_psum
+from jaxreduce._src.runtime.lifecycle import check, release
+from jaxreduce._src.tools.explain import Explanation, Row, explain
 from jaxreduce._src.version import __version__
 
 __all__ = [

@@ -1,5 +1,5 @@
 import sys
 
-from jaxreduce._src.cli.main import main
+from jaxreduce._src.tools.cli.main import main
 
 sys.exit(main())

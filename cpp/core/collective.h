@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "core/format.h"
-#include "core/portable.h"
+#include "core/dtype.h"
+#include "platform/portable.h"
 
 namespace jaxreduce {
 

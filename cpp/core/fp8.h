@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/format.h"
-#include "core/portable.h"
+#include "core/dtype.h"
+#include "platform/portable.h"
 
 namespace jaxreduce {
 

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/portable.h"
+#include "platform/portable.h"
 
 namespace jaxreduce {
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <thread>
 
-#include "comm/failure.h"
+#include "runtime/failure.h"
 
 namespace jaxreduce::cpu {
 

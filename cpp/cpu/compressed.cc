@@ -1,7 +1,7 @@
 // CPU devices share memory, so nothing is saved here. It gives a GPU's bits without a GPU.
 #include "cpu/compressed.h"
 
-#include "core/codec.h"
+#include "core/codecs/block_int.h"
 
 namespace jaxreduce::cpu {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "core/format.h"
+#include "core/dtype.h"
 #include "core/norm.h"
 
 namespace jaxreduce::cpu {

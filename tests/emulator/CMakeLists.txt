@@ -20,7 +20,7 @@ add_compile_options(--param=asan-use-after-return=0)
 set(ON_FIBERS --param=tsan-instrument-func-entry-exit=0 -Wno-tsan)
 find_package(Threads REQUIRED)
 
-# It has the driver's name, so that cpp/comm/cards.cu finds it already loaded.
+# It has the driver's name, so that cpp/gpu/transport/topology.cu finds it already loaded.
 file(GLOB sources CONFIGURE_DEPENDS runtime/*.cc)
 add_library(cuda SHARED ${sources})
 set_target_properties(cuda PROPERTIES SOVERSION 1)
@@ -30,9 +30,10 @@ target_link_libraries(cuda PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(cuda INTERFACE -fsanitize=alignment)
 
 # Every CUDA source has a copy in plain C++ under TRANSLATED.
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${ROOT}" "${ROOT}cpp/*/*.cu" "${ROOT}cpp/*/*.cuh"
-  "${ROOT}tests/*/*.cu" "${ROOT}tests/*/*.cuh")
-list(REMOVE_ITEM sources cpp/gpu/graph_memory.cu)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${ROOT}" "${ROOT}cpp/*.cu" "${ROOT}cpp/*.cuh"
+  "${ROOT}tests/native/*.cu" "${ROOT}tests/native/*.cuh" "${ROOT}tests/emulator/*.cu")
+list(FILTER sources EXCLUDE REGEX "/sm90/")
+list(REMOVE_ITEM sources cpp/platform/graph_memory.cu)
 foreach(source IN LISTS sources)
   set(copy "${TRANSLATED}/${source}")
   cmake_path(GET copy PARENT_PATH folder)
@@ -47,7 +48,7 @@ list(FILTER copies INCLUDE REGEX "\\.cu$")
 set(like_nvcc -include emulator/nvcc.h -fsanitize=alignment ${ON_FIBERS})
 set_source_files_properties(${copies} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${like_nvcc}")
 
-file(GLOB sources CONFIGURE_DEPENDS "${ROOT}cpp/*/*.cc")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${ROOT}cpp/*.cc")
 list(FILTER copies INCLUDE REGEX "/translated/cpp/")
 add_library(product STATIC ${copies} ${sources} stand_ins.cc)
 target_link_libraries(product PUBLIC cuda)
@@ -79,14 +80,15 @@ function(add_mutant name header edit)
   add_program(${name} "${mutated}" ${ARGN})
   target_include_directories(${name} BEFORE PRIVATE "${PROJECT_BINARY_DIR}/mutated/${name}")
 endfunction()
-add_mutant(protocols_without_sync gpu/stream_link.cuh "/bool Exchange/,/}/s/channel_.Sync()//"
-  $<TARGET_OBJECTS:protocol_tests> "${TRANSLATED}/cpp/gpu/one_shot.cu")
+add_mutant(protocols_without_sync gpu/protocol/simple.cuh "/bool Exchange/,/}/s/channel_.Sync()//"
+  $<TARGET_OBJECTS:protocol_tests> "${TRANSLATED}/cpp/gpu/collectives/one_shot.cu")
 add_mutant(host_without_wait cpu/job.h "s/unfinished_.wait()//" "${ROOT}tests/native/host.cc")
 
 include("${ROOT}cmake/python.cmake")
 
-file(GLOB sources CONFIGURE_DEPENDS "${ROOT}ffi/cuda_*.cc")
+file(GLOB sources CONFIGURE_DEPENDS "${ROOT}ffi/gpu/*.cc")
 nanobind_add_module(_cuda NOMINSIZE NOSTRIP NB_DOMAIN jaxreduce_emulator ${sources})
 target_include_directories(_cuda SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+target_include_directories(_cuda PRIVATE "${ROOT}")
 target_compile_options(_cuda PRIVATE -O0)  # it only decodes, and XLA's templates are slow to optimize
 target_link_libraries(_cuda PRIVATE product)

@@ -2,9 +2,9 @@
 PYTHON ?= python3
 BUILD ?= ../../build/emulator
 JOBS ?= $(shell nproc)
-PYTEST_ARGS ?= tests/test_sums.py tests/test_halves.py tests/test_compression.py \
-  tests/test_fp8.py tests/test_norm.py tests/test_process*.py tests/test_lifetimes.py \
-  tests/test_stress.py tests/test_explain.py tests/test_ordering.py \
+PYTEST_ARGS ?= tests/ops/collectives/test_all_reduce.py tests/ops/collectives/test_gather_scatter.py tests/ops/collectives/test_compression.py \
+  tests/ops/quantize/test_fp8.py tests/ops/rms_norm/test_rms_norm.py tests/runtime/test_process*.py tests/runtime/test_lifetimes.py \
+  tests/runtime/test_stress.py tests/tools/test_explain.py tests/runtime/test_ordering.py \
   -m "not large" -k "not xla and not fallback and not beyond_eight and not thousand and not replays and not threads"
 
 ROOT := $(abspath ../..)

@@ -10,8 +10,8 @@ from pathlib import Path
 import jax
 from jax._src import compiler
 
-from jaxreduce._src import backends
-from jaxreduce._src.target import Target
+from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.runtime import backends
 
 from . import ordering
 

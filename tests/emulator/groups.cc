@@ -1,9 +1,9 @@
 // The GPU's host code with a thread for each rank, as under XLA, on several emulated cards.
 #include <algorithm>
 
-#include "comm/meeting.h"
-#include "comm/registry.h"
-#include "gpu/launch.h"
+#include "gpu/collectives/launch.h"
+#include "gpu/comm/host_barrier.h"
+#include "gpu/comm/registry.h"
 #include "runner.h"
 
 namespace jaxreduce::gpu {

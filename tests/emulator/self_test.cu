@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "comm/memory.h"
+#include "platform/memory.h"
 #include "runner.h"
 
 namespace jaxreduce::gpu {

@@ -1,7 +1,7 @@
 // For the sources that the emulator can't build.
-#include "core/error.h"
-#include "gpu/graph_memory.h"
-#include "gpu/sm90/gemm.h"
+#include "gpu/gemm/gemm.h"
+#include "platform/error.h"
+#include "platform/graph_memory.h"
 
 namespace jaxreduce::gpu {
 

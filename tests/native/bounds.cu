@@ -1,12 +1,12 @@
 // Every kind of kernel, on awkward shapes in buffers with no byte to spare, for compute-sanitizer's
-// memcheck. tests/test_protocols.py runs it so. Other tests check the results.
+// memcheck. tests/native/test_protocols.py runs it so. Other tests check the results.
 #include <array>
 #include <string_view>
 
-#include "gpu/async_input.h"
-#include "gpu/matmul.h"
-#include "gpu/norm.h"
-#include "gpu/quantize.h"
+#include "gpu/fused/all_reduce_rms_norm.h"
+#include "gpu/fused/collective_matmul.h"
+#include "gpu/gemm/async_input.h"
+#include "gpu/quantize/quantize.h"
 #include "rig.cuh"
 #include "runner.h"
 

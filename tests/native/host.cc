@@ -5,9 +5,9 @@
 #include <random>
 #include <thread>
 
-#include "comm/rendezvous.h"
 #include "core/partition.h"
 #include "cpu/collectives.h"
+#include "cpu/rendezvous.h"
 #include "runner.h"
 
 namespace jaxreduce::cpu {

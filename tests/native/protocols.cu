@@ -1,4 +1,5 @@
-// Tests of the signalling that need more control than JAX gives. tests/test_protocols.py runs this.
+// Tests of the signalling that need more control than JAX gives. tests/native/test_protocols.py
+// runs this.
 #include <random>
 #include <string>
 #include <thread>

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <vector>
 
-#include "gpu/launch.h"
+#include "gpu/collectives/launch.h"
 
 namespace jaxreduce::gpu {
 

@@ -1,7 +1,7 @@
 // Stands in for CUDA's bfloat16, with the conversions of the CPU back end.
 #pragma once
 
-#include "core/format.h"
+#include "core/dtype.h"
 
 struct alignas(4) __nv_bfloat162 {
   uint16_t x, y;

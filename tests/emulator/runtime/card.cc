@@ -44,7 +44,7 @@ void Card::Serve(unsigned seed) {
 
 using namespace emulator;
 
-// The driver's two functions that cpp/comm/cards.cu looks up.
+// The driver's two functions that cpp/gpu/transport/topology.cu looks up.
 extern "C" int cuDeviceGetCount(int* count) {
   *count = kCards * kDevicesPerCard;
   return 0;

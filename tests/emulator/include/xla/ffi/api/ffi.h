@@ -9,7 +9,7 @@
 #include <memory>
 #include <mutex>
 
-#include "comm/cards.h"
+#include "gpu/transport/topology.h"
 #include_next "xla/ffi/api/ffi.h"
 
 namespace emulator {

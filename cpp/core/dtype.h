@@ -1,0 +1,100 @@
+// The number formats. Conversions round to nearest even and keep subnormals, signed zeros and NaN.
+// The host versions have no branches, so that loops over them vectorize.
+#pragma once
+
+#include <cstdint>
+
+#include "platform/portable.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
+
+namespace jaxreduce {
+
+// kByte stands for any type that is only moved.
+enum class Dtype { kFloat32, kFloat16, kBFloat16, kByte };
+inline constexpr Dtype kFloatDtypes[] = {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16};
+
+struct Float32 {
+  using Bits = uint32_t;
+  static constexpr float kMax = 0x1.fffffep127f;
+  static JR_INLINE float Widen(Bits bits) { return BitCast<float>(bits); }
+  static JR_INLINE Bits Round(float value) { return BitCast<Bits>(value); }
+};
+
+struct BFloat16 {
+  using Bits = uint16_t;
+  static constexpr float kMax = 0x1.fep127f;
+  static JR_INLINE float Widen(Bits bits) { return BitCast<float>(uint32_t{bits} << 16); }
+
+  static JR_INLINE Bits Round(float value) {
+#ifdef __CUDA_ARCH__
+    return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+#else
+    const auto bits = BitCast<uint32_t>(value);
+    const uint32_t rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return static_cast<Bits>((value != value ? 0x7fffffff : rounded) >> 16);
+#endif
+  }
+};
+
+struct Float16 {
+  using Bits = uint16_t;
+  static constexpr float kMax = 65504;
+
+  static JR_INLINE float Widen(Bits bits) {
+#ifdef __CUDA_ARCH__
+    return __half2float(__ushort_as_half(bits));
+#else
+    const int32_t magnitude = bits & 0x7fff;
+    const int32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias : kRebias);
+    const auto subnormal = BitCast<int32_t>(static_cast<float>(magnitude) * 0x1p-24f);
+    return BitCast<float>((magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000u) << 16);
+#endif
+  }
+
+  static JR_INLINE Bits Round(float value) {
+#ifdef __CUDA_ARCH__
+    return __half_as_ushort(__float2half_rn(value));
+#else
+    const auto bits = BitCast<uint32_t>(value);
+    const int32_t magnitude = bits & 0x7fffffff;
+    const int32_t normal = (magnitude - kRebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    // Floats next to 0.5 are 2^-24 apart, as subnormal halves are, so the addition rounds for us.
+    const int32_t subnormal = BitCast<int32_t>(BitCast<float>(magnitude) + 0.5f) - 0x3f000000;
+    const int32_t finite = magnitude < 0x38800000 ? subnormal : normal;
+    const int32_t half = magnitude > 0x7f800000 ? 0x7fff : finite < 0x7c00 ? finite : 0x7c00;
+    return static_cast<Bits>(half | (bits >> 16 & 0x8000));
+#endif
+  }
+
+ private:
+  static constexpr int32_t kRebias = (127 - 15) << 23;
+};
+
+// Calls `visit` with a value of the format that `dtype` names.
+template <class Visit>
+auto WithFormat(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::kFloat32) return visit(Float32{});
+  if (dtype == Dtype::kFloat16) return visit(Float16{});
+  return visit(BFloat16{});
+}
+
+constexpr int SizeOf(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kByte ? 1 : 2;
+}
+
+// One instruction on host and device. If `a` is NaN, it gives `b`.
+JR_INLINE float Least(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return fminf(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
+JR_INLINE float Clip(float x, float limit) { return -Least(-Least(x, limit), limit); }
+
+}  // namespace jaxreduce

@@ -1,0 +1,68 @@
+// The order in which a persistent matmul computes its tiles.
+//
+// Rows of tiles are put in the order in which their data arrives or is wanted. Two consecutive rows
+// make a pair, computed by the two blocks of a cluster, which share their tile of B. An item is one
+// column of one pair. Items go down a band of pairs before they move to the next column, so that
+// the tiles in work at one time share their operands in the L2 cache.
+#pragma once
+
+#include "platform/portable.h"
+
+namespace jaxreduce {
+
+enum class RowOrder {
+  kFromPivot,    // from row `first` on, wrapping round
+  kOwnFirst,     // the piece `first`; then a row of each other piece in turn
+  kInterleaved,  // a row of each piece in turn
+};
+
+struct Schedule {
+  RowOrder order;
+  int rows;  // of tiles
+  int columns;
+  int band;    // in pairs
+  int first;   // see RowOrder
+  int pieces;  // the rows are this many equal pieces, one for each rank
+
+  struct Tile {
+    int row;  // `rows` for the second half of an odd last pair
+    int column;
+  };
+
+  JR_INLINE int pairs() const { return (rows + 1) / 2; }
+  JR_INLINE int items() const { return pairs() * columns; }
+  JR_INLINE int piece_rows() const { return rows / pieces; }
+
+  // The tile of `item` that is the `half`-th of its pair.
+  JR_INLINE Tile At(int item, int half) const {
+    const int first_pair = item / (band * columns) * band;
+    const int height = pairs() - first_pair < band ? pairs() - first_pair : band;
+    const int within = item - first_pair * columns;
+    return {Row(2 * (first_pair + within % height) + half), within / height};
+  }
+
+  // With kOwnFirst: the first item that reads this row of another rank's piece.
+  JR_INLINE int FirstReader(int row) const {
+    const int pair = (piece_rows() + row * (pieces - 1)) / 2;
+    return pair / band * band * columns + pair % band;
+  }
+
+  // With kInterleaved: how many items it takes to finish the first `count` rows of every piece.
+  JR_INLINE int ItemsFor(int count) const {
+    const int bands = (count * pieces + 2 * band - 1) / (2 * band);
+    return (bands * band < pairs() ? bands * band : pairs()) * columns;
+  }
+
+ private:
+  JR_INLINE int Row(int position) const {
+    if (position >= rows) return rows;
+    if (order == RowOrder::kFromPivot) return (first + position) % rows;
+    if (order == RowOrder::kInterleaved)
+      return position % pieces * piece_rows() + position / pieces;
+    if (position < piece_rows()) return first * piece_rows() + position;
+    const int later = position - piece_rows(), peers = pieces - 1;
+    return (first + 1 + later % peers) % pieces * piece_rows() + later / peers;
+  }
+};
+
+}  // namespace jaxreduce

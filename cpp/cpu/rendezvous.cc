@@ -1,0 +1,117 @@
+#include "cpu/rendezvous.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace jaxreduce::cpu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::milliseconds kWatchdogPeriod{50};
+
+struct PendingCall {
+  Devices devices;
+  Clock::time_point deadline;
+  Arrivals arrivals;
+
+  size_t FirstMissing() const { return std::ranges::find(arrivals, nullptr) - arrivals.begin(); }
+};
+
+class Rendezvous {
+ public:
+  // Never destroyed: the watchdog and XLA's threads may outlive static destructors.
+  static Rendezvous& Get() {
+    static auto* const instance = new Rendezvous;
+    return *instance;
+  }
+
+  Arrivals Arrive(CallKey key, const Devices& devices, int rank, std::shared_ptr<Arrival> arrival,
+                  std::chrono::nanoseconds timeout) {
+    std::call_once(started_, [this] { std::thread(&Rendezvous::Watch, this).detach(); });
+    std::lock_guard lock(mutex_);
+    if (auto it = failures_.find(devices); it != failures_.end()) {
+      throw Describe(it->second, devices);
+    }
+    auto [it, first] = pending_.try_emplace(key);
+    PendingCall& call = it->second;
+    if (first) call = {devices, Clock::now() + timeout, Arrivals(devices.size())};
+    if (call.arrivals[rank]) {
+      throw Describe(failures_[devices] = {Cause::kOverlap, static_cast<uint16_t>(rank)}, devices);
+    }
+    call.arrivals[rank] = std::move(arrival);
+    if (call.FirstMissing() < devices.size()) return {};
+    return std::move(pending_.extract(it).mapped().arrivals);
+  }
+
+  void Check() {
+    std::lock_guard lock(mutex_);
+    if (!failures_.empty()) throw Describe(failures_.begin()->second, failures_.begin()->first);
+  }
+
+  void ForgetFailures() {
+    std::lock_guard lock(mutex_);
+    std::erase_if(failures_, [&](const auto& failure) {
+      return std::ranges::none_of(
+          pending_, [&](const auto& call) { return call.second.devices == failure.first; });
+    });
+  }
+
+ private:
+  void Watch() {
+    while (true) {
+      std::this_thread::sleep_for(kWatchdogPeriod);
+      for (auto& [call, error] : TakeFailedCalls()) {
+        for (const auto& arrival : call.arrivals) {
+          if (arrival) arrival->Fail(error);
+        }
+      }
+    }
+  }
+
+  // Until the deadline, a rank that waits elsewhere may just be running calls in another order.
+  Failure Blame(const PendingCall& late) const {
+    const auto rank = static_cast<uint16_t>(late.FirstMissing());
+    const bool elsewhere = std::ranges::any_of(pending_, [&](const auto& other) {
+      return other.second.devices == late.devices && other.second.arrivals[rank];
+    });
+    return {elsewhere ? Cause::kDifferentCall : Cause::kTimeout, rank};
+  }
+
+  std::vector<std::pair<PendingCall, Error>> TakeFailedCalls() {
+    std::lock_guard lock(mutex_);
+    std::vector<std::pair<PendingCall, Error>> failed;
+    for (auto it = pending_.begin(); it != pending_.end();) {
+      PendingCall& call = it->second;
+      if (call.deadline <= Clock::now()) failures_.try_emplace(call.devices, Blame(call));
+      if (auto failure = failures_.find(call.devices); failure != failures_.end()) {
+        failed.emplace_back(std::move(call), Describe(failure->second, failure->first));
+        it = pending_.erase(it);
+      } else {
+        ++it;
+      }
+    }
+    return failed;
+  }
+
+  std::once_flag started_;
+  std::mutex mutex_;
+  std::map<CallKey, PendingCall> pending_;
+  std::map<Devices, Failure> failures_;
+};
+
+}  // namespace
+
+Arrivals Arrive(CallKey key, const Devices& devices, int rank, std::shared_ptr<Arrival> arrival,
+                std::chrono::nanoseconds timeout) {
+  return Rendezvous::Get().Arrive(key, devices, rank, std::move(arrival), timeout);
+}
+
+void CheckGroups() { Rendezvous::Get().Check(); }
+
+void ForgetFailures() { Rendezvous::Get().ForgetFailures(); }
+
+}  // namespace jaxreduce::cpu

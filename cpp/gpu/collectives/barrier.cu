@@ -1,0 +1,22 @@
+// The kernels without data: the barrier, which is one empty round, and the start of a run.
+#include "gpu/collectives/kernels.h"
+#include "gpu/protocol/simple.cuh"
+
+namespace jaxreduce::gpu {
+namespace {
+
+__global__ void Barrier(const __grid_constant__ Call call) {
+  StreamLink link(call.endpoint, 0);
+  // There is no output to turn into NaN, and going on would look like success.
+  if (!link.Open() || !link.Exchange()) __trap();
+  link.Close();
+}
+
+__global__ void BeginRun(const __grid_constant__ Call call) { *call.endpoint.run = call.length; }
+
+}  // namespace
+
+Kernel BarrierKernel() { return Barrier; }
+Kernel BeginRunKernel() { return BeginRun; }
+
+}  // namespace jaxreduce::gpu

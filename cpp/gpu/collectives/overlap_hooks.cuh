@@ -1,0 +1,72 @@
+// What a streaming kernel does when it runs beside a matmul. Otherwise these do nothing.
+#pragma once
+
+#include "gpu/collectives/tiles.cuh"
+#include "gpu/protocol/progress.cuh"
+
+namespace jaxreduce::gpu {
+
+template <Operation kOperation>
+class Mover {
+ public:
+  __device__ explicit Mover(const Call& call) : overlap_(call.overlap) {
+    if (Feeds()) BeginProducing(overlap_.progress, threadIdx.x == 0, Worker());
+  }
+
+  __device__ void Before(const Tile& tile) {
+    if (Follows()) {
+      const int rows = (tile.begin() + tile.size() - 1) / overlap_.row_units + 1;
+      AwaitItems(overlap_.progress, overlap_.schedule.ItemsFor(rows), threadIdx.x, blockDim.x);
+      TeamSync(threadIdx.y);
+    }
+    paced_ = (Feeds() || Follows()) && tile.begin() < overlap_.pace.length;
+    BeginPass();
+  }
+
+  // A pass over a tile sends it, or reads what has arrived. These hold back its unit i until its
+  // time: accesses that come faster than the link takes them fill the card's own queues, and the
+  // matmul's loads wait behind them.
+  __device__ void BeginPass() { began_ = paced_ ? Cycles() : 0; }
+  __device__ void AwaitSending(uint32_t i) const { AwaitTurn(i, overlap_.pace.sending_cycles); }
+  __device__ void AwaitReading(uint32_t i) const { AwaitTurn(i, overlap_.pace.reading_cycles); }
+
+  __device__ void After() { Announce(++finished_); }
+
+  // After a failure the output is NaN by now, which the matmul carries into its result.
+  __device__ void End() const {
+    Announce(kAllFinished);
+    if (Follows()) EndConsuming();
+  }
+
+ private:
+  static constexpr float kLongestPassCycles = 1 << 24;  // far below where the count wraps round
+
+  __device__ bool Feeds() const {
+    return kOperation == Operation::kAllGather && overlap_.progress.counts;
+  }
+  __device__ bool Follows() const {
+    return kOperation == Operation::kReduceScatter && overlap_.progress.counts;
+  }
+  __device__ static uint32_t Cycles() { return clock64(); }
+  __device__ static int Worker() { return threadIdx.y * gridDim.x + blockIdx.x; }  // as in Tile
+
+  __device__ void AwaitTurn(uint32_t i, float cycles_per_unit) const {
+    if (!paced_) return;
+    const uint32_t due = fminf(i / kWarp * kWarp * cycles_per_unit, kLongestPassCycles);
+    while (Cycles() - began_ < due) __nanosleep(20);
+  }
+
+  __device__ void Announce(uint32_t count) const {
+    if (!Feeds()) return;
+    TeamSync(threadIdx.y);
+    if (threadIdx.x == 0)
+      Count(overlap_.progress, Worker()).store(count, cuda::memory_order_release);
+  }
+
+  const Overlap& overlap_;
+  uint32_t finished_ = 0;
+  bool paced_ = false;
+  uint32_t began_ = 0;
+};
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,50 @@
+#include <atomic>
+
+#include "gpu/gemm/async_input.cuh"
+#include "gpu/gemm/async_input.h"
+#include "platform/memory.h"
+#include "runtime/failure.h"
+
+namespace jaxreduce::gpu {
+namespace {
+
+std::atomic<uint32_t*> late_chunk = nullptr;  // host memory, allocated on first use
+
+// Every float type is a whole number of 16-bit words, and NaN when all bits are set.
+__global__ void CopyWhenRaised(sm90::Signals signals, int chunks, const uint16_t* input,
+                               uint16_t* output, int64_t words) {
+  const bool ok = __syncthreads_and(AwaitChunks(signals, threadIdx.x, chunks - 1, blockDim.x));
+  const int64_t first = blockIdx.x * blockDim.x + threadIdx.x, step = gridDim.x * blockDim.x;
+  const int64_t vectors = ok ? words / 8 : 0;
+  for (int64_t i = first; i < vectors; i += step) {
+    reinterpret_cast<Vector*>(output)[i] = __ldcg(reinterpret_cast<const Vector*>(input) + i);
+  }
+  for (int64_t i = vectors * 8 + first; i < words; i += step) {
+    output[i] = ok ? __ldcg(input + i) : 0xffff;
+  }
+}
+
+}  // namespace
+
+sm90::Signals DescribeSignals(const uint32_t* raised, int chunk_rows,
+                              std::chrono::nanoseconds timeout) {
+  static auto* const record = late_chunk = reinterpret_cast<uint32_t*>(
+      Allocate(sizeof(uint32_t), Placement::kPinnedHost, "a failure record").release());
+  return {raised, chunk_rows, static_cast<uint64_t>(timeout.count()), record};
+}
+
+void ThrowIfChunkWasLate() {
+  uint32_t* record = late_chunk;
+  const uint32_t late = record ? std::atomic_ref(*record).exchange(0) : 0;
+  if (late != 0) throw DescribeLateChunk(late - 1);
+}
+
+void LaunchCopyWhenRaised(const sm90::Signals& signals, int chunks, const void* input, void* output,
+                          int64_t bytes, cudaStream_t stream) {
+  constexpr int kBlocks = 32;  // leaves most SMs to the producer
+  CopyWhenRaised<<<kBlocks, 1024, 0, stream>>>(signals, chunks, static_cast<const uint16_t*>(input),
+                                               static_cast<uint16_t*>(output), bytes / 2);
+  Check(cudaGetLastError(), "can't launch a kernel");
+}
+
+}  // namespace jaxreduce::gpu

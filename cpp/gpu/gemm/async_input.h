@@ -1,0 +1,23 @@
+// Input that a producer of the caller's own is still writing, in chunks, each with a signal.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <chrono>
+#include <cstdint>
+
+#include "gpu/gemm/gemm.h"
+
+namespace jaxreduce::gpu {
+
+sm90::Signals DescribeSignals(const uint32_t* raised, int chunk_rows,
+                              std::chrono::nanoseconds timeout);
+
+// Throws, once, if a kernel has given up on a signal since the last time.
+void ThrowIfChunkWasLate();
+
+// For a matmul that can't wait by itself: copies the input once all signals are raised.
+void LaunchCopyWhenRaised(const sm90::Signals& signals, int chunks, const void* input, void* output,
+                          int64_t bytes, cudaStream_t stream);
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,65 @@
+// A persistent matmul for sm_90 that starts on each row of A as it arrives. No CUTLASS in here.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "core/tile_scheduler.h"
+#include "gpu/protocol/progress.h"
+
+namespace jaxreduce::gpu::sm90 {
+
+// D = A B in float16 or bfloat16, summed in float32. A and D are row-major. All rows, and columns
+// of a column-major B, must start at multiples of 16 bytes.
+struct Product {
+  Dtype dtype;
+  int m, n, k;
+  bool column_major_b;
+  const void* a;
+  const void* b;
+  void* d;
+};
+
+enum class TileShape { k128x256, k256x160, k128x128 };
+inline constexpr TileShape kTileShapes[] = {TileShape::k128x256, TileShape::k256x160,
+                                            TileShape::k128x128};
+
+constexpr int TileRows(TileShape shape) { return shape == TileShape::k256x160 ? 256 : 128; }
+constexpr int TileColumns(TileShape shape) {
+  return shape == TileShape::k128x256 ? 256 : shape == TileShape::k256x160 ? 160 : 128;
+}
+
+// A's rows come in equal chunks. A chunk is read once its signal is not zero.
+struct Signals {
+  const uint32_t* raised = nullptr;
+  int chunk_rows;
+  uint64_t timeout_ns;
+  uint32_t* late_chunk;  // in host memory: one more than a chunk that didn't come
+};
+
+// A's pieces are being gathered, but for the rank's own, which is at `own_piece`.
+struct Gathering {
+  Progress progress;
+  const void* own_piece;
+  int item_bytes;  // how much of each piece one item of the progress brings
+};
+
+// At most one of `signals`, `gathering` and `departure` is set.
+struct Gemm {
+  Product product;
+  TileShape shape;
+  Schedule schedule;
+  int clusters;  // of two blocks
+  Signals signals;
+  Gathering gathering;
+  Progress departure;  // counts the finished items of the schedule
+};
+
+// For the current card. Call before the first launch.
+void LoadGemms();
+
+void LaunchGemm(const Gemm& gemm, cudaStream_t stream);
+
+}  // namespace jaxreduce::gpu::sm90

@@ -1,0 +1,182 @@
+// The matmul kernel: CUTLASS's TMA and wgmma main loop, under our schedule. Of a block's three warp
+// groups, one warp of the first loads, and the other two groups multiply.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for a wgmma that is 160 wide
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/tensor.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+
+#include "gpu/gemm/sm90/arrival.cuh"
+#include "gpu/gemm/sm90/epilogue.cuh"
+#include "platform/check.h"
+#include "platform/launch.h"
+
+namespace jaxreduce::gpu::sm90 {
+
+template <class Format, TileShape kShape, bool kColumnMajorB>
+struct GemmKernel {
+  static constexpr int kTileM = TileRows(kShape), kTileN = TileColumns(kShape), kTileK = 64;
+  static constexpr int kWarpGroup = 128, kConsumers = 2 * kWarpGroup;
+  static constexpr int kThreads = kWarpGroup + kConsumers;
+  static constexpr int kStages = kShape == TileShape::k128x128 ? 6 : 4;
+
+  using Element =
+      std::conditional_t<std::is_same_v<Format, Float16>, cutlass::half_t, cutlass::bfloat16_t>;
+  using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
+  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element, cutlass::layout::RowMajor, 8,
+      Element,
+      std::conditional_t<kColumnMajorB, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>, 8,
+      float, cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::Int<kTileK>>, Cluster,
+      cutlass::gemm::collective::StageCount<kStages>,
+      cutlass::gemm::KernelTmaWarpSpecializedCooperative>::CollectiveOp;
+  using Pipeline = typename Mainloop::MainloopPipeline;
+  using Output = Epilogue<Format, kShape == TileShape::k256x160 ? 2 : 4>;
+
+  struct Params {
+    typename Mainloop::Params operands;
+    typename Mainloop::Params own_piece;
+    alignas(128) cute::TmaDescriptor d;
+    Gemm gemm;
+  };
+
+  struct Shared {
+    typename Mainloop::TensorStorage operands;
+    typename Output::Staging staging[kConsumers / 32];
+    typename Mainloop::PipelineStorage pipeline;
+    volatile bool poisoned;
+  };
+
+  static Params Describe(const Gemm& gemm) {
+    const Product& p = gemm.product;
+    auto operands = [&](const void* a, int m) {
+      typename Mainloop::Arguments arguments{
+          static_cast<const Element*>(a), {}, static_cast<const Element*>(p.b), {}};
+      cute::get<0>(arguments.dA) = p.k;
+      cute::get<kColumnMajorB ? 0 : 1>(arguments.dB) = kColumnMajorB ? p.k : p.n;
+      return Mainloop::to_underlying_arguments(cute::make_shape(m, p.n, p.k, 1), arguments,
+                                               nullptr);
+    };
+    const auto all = operands(p.a, p.m);
+    const void* own = gemm.gathering.own_piece;
+    return {all, own ? operands(own, p.m / gemm.schedule.pieces) : all,
+            Output::Describe(p.d, p.m, p.n), gemm};
+  }
+
+  __device__ static void Run(const Params& params, Shared& shared) {
+    const Gemm& gemm = params.gemm;
+    if (gemm.departure.counts) BeginProducing(gemm.departure, threadIdx.x == 0, blockIdx.x);
+    const int group = cutlass::canonical_warp_group_idx();
+    const bool loads = cutlass::canonical_warp_idx_sync() == 0;
+    typename Pipeline::Params roles;
+    if (loads) roles.role = Pipeline::ThreadCategory::Producer;
+    if (group != 0) roles.role = Pipeline::ThreadCategory::Consumer;
+    roles.is_leader = threadIdx.x % kWarpGroup == 0;
+    roles.num_consumers = kConsumers;
+    roles.transaction_bytes = Mainloop::TmaTransactionBytes;
+    Pipeline pipeline(shared.pipeline, roles, Cluster{});
+    if (threadIdx.x == 0) shared.poisoned = false;
+    cute::cluster_sync();
+
+    if (group == 0) {
+      cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (loads) Load(params, pipeline, shared);
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<232>();
+      Multiply(params, pipeline, shared);
+    }
+  }
+
+ private:
+  __device__ static int Steps(const Gemm& gemm) { return (gemm.product.k + kTileK - 1) / kTileK; }
+
+  __device__ static void Load(const Params& params, Pipeline pipeline, Shared& shared) {
+    const Gemm& gemm = params.gemm;
+    const Schedule& schedule = gemm.schedule;
+    const auto shape = cute::make_shape(gemm.product.m, gemm.product.n, gemm.product.k, 1);
+    const int half = blockIdx.x % 2, steps = Steps(gemm);
+    Mainloop mainloop;
+    Arrival arrival(gemm);
+    auto state = cutlass::make_producer_start_state<Pipeline>();
+    for (int item = blockIdx.x / 2; item < schedule.items(); item += gemm.clusters) {
+      const auto [row, column] = schedule.At(item, half);
+      if (!arrival.Await(row)) shared.poisoned = true;
+      const bool own = arrival.IsOwnPiece(row);
+      const auto& source = own ? params.own_piece : params.operands;
+      mainloop.load(source, pipeline, state, mainloop.load_init(shape, source),
+                    cute::make_coord(own ? row % schedule.piece_rows() : row, column, cute::_, 0),
+                    cute::make_coord_iterator(steps), steps, threadIdx.x, half, shared.operands);
+      state.advance(steps);
+    }
+    mainloop.load_tail(pipeline, state);
+    if (gemm.gathering.progress.counts) EndConsuming();
+  }
+
+  __device__ static void Multiply(const Params& params, Pipeline pipeline, Shared& shared) {
+    const Gemm& gemm = params.gemm;
+    const int thread = threadIdx.x - kWarpGroup, warp = thread / 32, steps = Steps(gemm);
+    Mainloop mainloop;
+    Output output(params.d, shared.staging[warp]);
+    typename Mainloop::PipelineState state;
+    uint32_t stored = 0;
+    auto announce = [&] {
+      output.Drain();
+      asm volatile("barrier.sync 1, %0;" ::"n"(kConsumers) : "memory");
+      if (thread == 0) Count(gemm.departure, blockIdx.x).store(stored, cuda::memory_order_release);
+    };
+    for (int item = blockIdx.x / 2; item < gemm.schedule.items(); item += gemm.clusters) {
+      auto sums = cute::partition_fragment_C(typename Mainloop::TiledMma{},
+                                             cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>>{});
+      static_assert(decltype(cute::size<2>(sums))::value == 1, "one wgmma must span the tile");
+      mainloop.mma(pipeline, state, sums, steps, thread, shared.operands, params.operands);
+      mainloop.mma_tail(pipeline, state, steps);
+      state.advance(steps);
+      // The tile before this one was stored long ago, so announcing it now costs no wait.
+      if (gemm.departure.counts) announce();
+      const auto [row, column] = gemm.schedule.At(item, blockIdx.x % 2);
+      const bool poisoned = shared.poisoned;
+      JR_UNROLL for (int part = 0; part < kTileM / 128; ++part) {
+        output.Store(sums(cute::_, part, 0), row * kTileM + part * 128 + warp * Output::kRows,
+                     column * kTileN, poisoned);
+      }
+      ++stored;
+    }
+    gemm.departure.counts ? announce() : output.Drain();
+  }
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
+    RunGemm(const __grid_constant__ typename Kernel::Params params) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) std::byte memory[];
+  Kernel::Run(params, *reinterpret_cast<typename Kernel::Shared*>(memory));
+#else
+  __trap();
+#endif
+}
+
+// Loads the kernel if `gemm` is null, and launches it otherwise.
+template <class Format, TileShape kShape, bool kColumnMajorB>
+void Use(const Gemm* gemm, cudaStream_t stream) {
+  using Kernel = GemmKernel<Format, kShape, kColumnMajorB>;
+  const auto* function = reinterpret_cast<const void*>(RunGemm<Kernel>);
+  constexpr int kSharedBytes = sizeof(typename Kernel::Shared);
+  static_assert(kSharedBytes <= 227 << 10);
+  if (gemm == nullptr) {
+    return Check(
+        cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+        "can't load a matmul kernel");
+  }
+  Enqueue(RunGemm<Kernel>, Kernel::Describe(*gemm), stream,
+          {.grid = 2 * gemm->clusters,
+           .block = Kernel::kThreads,
+           .shared_bytes = kSharedBytes,
+           .in_pairs = true,
+           .beside_previous = gemm->gathering.progress.counts != nullptr});
+}
+
+}  // namespace jaxreduce::gpu::sm90

@@ -1,0 +1,91 @@
+// The protocol for small messages: the data is its own flag, so there is no fence to wait for.
+//
+// An empty slot has all bits set, which is NaN in every format. In each atomic half of a vector the
+// sender replaces a first word of that pattern by another NaN, and the receiver polls until both
+// those words differ from it.
+//
+// Why a slot is never overwritten early: a call is one round. The receiver empties its slot before
+// its kernel ends, and signals the next round from a later kernel. A peer returns to this buffer
+// two rounds on, and only after it has seen that signal.
+#pragma once
+
+#include "gpu/protocol/channel.cuh"
+
+namespace jaxreduce::gpu {
+
+// For one team a block, in which a thread has at most one vector for each rank.
+template <int kRanks>
+class EagerLink {
+ public:
+  static constexpr int kThreads = EagerThreads(kRanks);
+
+  __device__ explicit EagerLink(const Endpoint& endpoint) : e_(endpoint), channel_(endpoint, 0) {}
+
+  __device__ bool Open() {
+    ok_ = channel_.Open();
+    if (ok_) channel_.Signal(cuda::memory_order_relaxed);
+    return ok_;
+  }
+
+  // Sends vectors[p] to each peer p, and replaces it by what p sent us. Once for each stage.
+  __device__ void Exchange(int stage, Vector (&vectors)[kRanks]) {
+    const uint32_t offset = e_.layout.eager_offset + threadIdx.x * kVectorBytes +
+                            (blockIdx.x * 2 + (channel_.epoch() & 1)) * kBufferBytes;
+    auto slot = [&](std::byte* workspace, int from) {
+      return reinterpret_cast<Vector*>(workspace + offset) + (stage * kRanks + from) * kThreads;
+    };
+    Jitter();
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      vectors[p].x = min(vectors[p].x, kEmpty - 1);
+      vectors[p].z = min(vectors[p].z, kEmpty - 1);
+      // What follows from a failed stage would pass for a result with a peer that comes late.
+      if (ok_ && IsPeer(p)) StoreRelaxed(slot(e_.workspaces[p], e_.rank), vectors[p]);
+    }
+    Jitter();
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      if (IsPeer(p)) vectors[p] = LoadRelaxed(slot(e_.own_workspace, p));
+    }
+    for (Patience patience; ok_ && AnyEmpty(vectors);) {
+      JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+        if (IsEmpty(vectors[p])) vectors[p] = LoadRelaxed(slot(e_.own_workspace, p));
+      }
+      ok_ = patience.Remains(e_, channel_.epoch(), [&] { return LastEmpty(vectors); });
+    }
+    Jitter();
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      if (IsPeer(p)) StoreRelaxed(slot(e_.own_workspace, p), {kEmpty, kEmpty, kEmpty, kEmpty});
+    }
+  }
+
+  // Whether all that was received came from this call. If not, the output must be poisoned.
+  __device__ bool Close() {
+    const bool ok = channel_.Await(cuda::memory_order_relaxed, ok_);
+    if (ok) channel_.Close();
+    return ok;
+  }
+
+ private:
+  static constexpr uint32_t kEmpty = ~0u;
+  static constexpr uint32_t kBufferBytes = EagerBufferBytes(kRanks);
+
+  __device__ bool IsPeer(int p) const { return InGroup<kRanks>(p, e_.ranks) && p != e_.rank; }
+  __device__ static bool IsEmpty(Vector vector) { return max(vector.x, vector.z) == kEmpty; }
+
+  __device__ static bool AnyEmpty(const Vector (&vectors)[kRanks]) {
+    bool any = false;
+    JR_UNROLL for (const Vector& vector : vectors) any |= IsEmpty(vector);
+    return any;
+  }
+
+  __device__ static int LastEmpty(const Vector (&vectors)[kRanks]) {
+    int last = 0;
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) last = IsEmpty(vectors[p]) ? p : last;
+    return last;
+  }
+
+  const Endpoint& e_;
+  Channel channel_;
+  bool ok_;
+};
+
+}  // namespace jaxreduce::gpu

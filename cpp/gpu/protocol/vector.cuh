@@ -1,0 +1,97 @@
+// Moving and summing 16 bytes at a time.
+#pragma once
+
+#include <type_traits>
+
+#include "core/collective.h"
+#include "gpu/comm/workspace.h"
+#include "platform/ptx.cuh"
+
+namespace jaxreduce::gpu {
+
+// Operands pass through once, so they are first to leave the L2 cache; workspaces stay in it.
+__device__ inline Vector LoadOperand(const void* base, int64_t i) {
+  return __ldcs(static_cast<const Vector*>(base) + i);
+}
+
+__device__ inline void StoreOperand(void* base, int64_t i, Vector value) {
+  __stcs(static_cast<Vector*>(base) + i, value);
+}
+
+template <class Word = Vector>
+__device__ Word LoadSlot(const void* slot, uint32_t i) {
+  return __ldcg(static_cast<const Word*>(slot) + i);
+}
+
+template <class Word>
+__device__ void StoreSlot(void* slot, uint32_t i, Word value) {
+  __stcg(static_cast<Word*>(slot) + i, value);
+}
+
+template <class Format>
+inline constexpr int kValuesPerVector = sizeof(Vector) / sizeof(typename Format::Bits);
+
+template <class Format>
+__device__ void Widen(Vector vector, float* values) {
+  const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+  JR_UNROLL for (int i = 0; i < 4; ++i) {
+    if constexpr (kValuesPerVector<Format> == 4) {
+      values[i] = Format::Widen(words[i]);
+    } else {
+      values[2 * i] = Format::Widen(words[i] & 0xffff);
+      values[2 * i + 1] = Format::Widen(words[i] >> 16);
+    }
+  }
+}
+
+template <class Format>
+__device__ Vector Round(const float* values) {
+  uint32_t words[4];
+  JR_UNROLL for (int i = 0; i < 4; ++i) {
+    // One instruction rounds a pair.
+    if constexpr (std::is_same_v<Format, BFloat16>) {
+      words[i] = BitCast<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
+    } else if constexpr (std::is_same_v<Format, Float16>) {
+      words[i] = BitCast<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
+    } else {
+      words[i] = Format::Round(values[i]);
+    }
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+// The running float32 sums of a vector's values.
+template <class Format>
+class VectorSum {
+ public:
+  __device__ VectorSum() { JR_UNROLL for (float& sum : sums_) sum = kEmptySum; }
+
+  __device__ void Add(Vector vector) {
+    float values[kValues];
+    Widen<Format>(vector, values);
+    JR_UNROLL for (int i = 0; i < kValues; ++i) sums_[i] += values[i];
+  }
+
+  // Returns the result, and starts over.
+  __device__ Vector Take(const Divisor& divisor) {
+    divisor.Apply(sums_, kValues);
+    const Vector result = Round<Format>(sums_);
+    *this = {};
+    return result;
+  }
+
+ private:
+  static constexpr int kValues = kValuesPerVector<Format>;
+  float sums_[kValues];
+};
+
+template <class Format, int kRanks>
+__device__ Vector SumInOrder(const Vector (&vectors)[kRanks], int ranks, const Divisor& divisor) {
+  VectorSum<Format> sum;
+  JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+    if (InGroup<kRanks>(p, ranks)) sum.Add(vectors[p]);
+  }
+  return sum.Take(divisor);
+}
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,34 @@
+#include <vector>
+
+#include "gpu/collectives/params.h"
+#include "platform/check.h"
+#include "platform/graph_memory.h"
+
+namespace jaxreduce::gpu {
+namespace {
+
+// Many small graphs, because a large one gets memory of its own.
+constexpr int kGraphsPerRank = 200;
+constexpr int kKernelsPerGraph = 10;
+
+__global__ void DoNothing(Call) {}
+
+}  // namespace
+
+void ReserveGraphMemory(int sharers) {
+  auto check = [](cudaError_t status) { Check(status, "can't reserve memory for CUDA graphs"); };
+  const cudaStream_t stream = cudaStreamPerThread;
+  cudaGraph_t graph;
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+  for (int i = 0; i < kKernelsPerGraph; ++i) DoNothing<<<1, 1, 0, stream>>>({});
+  check(cudaStreamEndCapture(stream, &graph));
+
+  std::vector<cudaGraphExec_t> copies(sharers * kGraphsPerRank);
+  for (cudaGraphExec_t& copy : copies) check(cudaGraphInstantiate(&copy, graph));
+  for (cudaGraphExec_t copy : copies) check(cudaGraphLaunch(copy, stream));
+  check(cudaStreamSynchronize(stream));
+  for (cudaGraphExec_t copy : copies) check(cudaGraphExecDestroy(copy));
+  check(cudaGraphDestroy(graph));
+}
+
+}  // namespace jaxreduce::gpu

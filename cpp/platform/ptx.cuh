@@ -1,0 +1,75 @@
+// Every instruction by which ranks talk to each other. A port to another
+// vendor starts here. Signals are system-scope: a peer is another GPU, even if a test's is not.
+#pragma once
+
+#include <cstdint>
+#include <cuda/atomic>
+
+#include "platform/portable.h"
+
+namespace jaxreduce::gpu {
+
+// What a thread moves with one instruction.
+using Vector = uint4;
+
+template <class Word>
+using SystemAtomic = cuda::atomic_ref<Word, cuda::thread_scope_system>;
+
+// A vector can tear. These move it as two 8-byte scalars, (x, y) and (z, w), each of them atomic.
+__device__ inline void StoreRelaxed(Vector* target, Vector value) {
+  const auto halves = BitCast<ulonglong2>(value);
+  asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(target), "l"(halves.x),
+               "l"(halves.y)
+               : "memory");
+}
+
+__device__ inline Vector LoadRelaxed(const Vector* source) {
+  ulonglong2 halves;
+  asm volatile("ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2];"
+               : "=l"(halves.x), "=l"(halves.y)
+               : "l"(source)
+               : "memory");
+  return BitCast<Vector>(halves);
+}
+
+// Drops a line from the L2 cache without writing it back. To the memory model this is a store.
+__device__ inline void DiscardLine(void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
+__device__ inline void Prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+__device__ inline uint64_t Nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// A barrier for one team: the threads with the same threadIdx.y.
+__device__ inline void TeamSync(int team) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(team), "r"(blockDim.x) : "memory");
+}
+
+// The same, returning whether every thread passed true.
+__device__ inline bool TeamAll(int team, bool ok) {
+  uint32_t all;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, %2, %3, p;"
+      " selp.u32 %0, 1, 0, p; }"
+      : "=r"(all)
+      : "r"(uint32_t{ok}), "r"(team), "r"(blockDim.x)
+      : "memory");
+  return all;
+}
+
+// Marks a place where timing must not matter. The protocol tests stall warps here at random.
+__device__ inline void Jitter() {
+#ifdef JAXREDUCE_JITTER
+  const uint32_t dice = (static_cast<uint32_t>(clock64()) * 0x9e3779b9u) >> 16;
+  if (dice % 256 == 0) __nanosleep(dice);
+#endif
+}
+
+}  // namespace jaxreduce::gpu

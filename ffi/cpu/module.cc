@@ -1,0 +1,136 @@
+// jaxreduce._src._cpu: the XLA handlers for CPU devices.
+#include <cstring>
+
+#include "cpu/async_input.h"
+#include "cpu/collectives.h"
+#include "cpu/quantize.h"
+#include "cpu/rendezvous.h"
+#include "ffi/common/decode.h"
+#include "ffi/common/export.h"
+#include "ffi/cpu/handoff.h"
+
+namespace jaxreduce::cpu {
+namespace {
+
+struct CpuSite : Site {
+  using Site::Site;
+  static inline ffi::TypeId id = {};
+};
+
+// Adds this rank to the call. The last one to arrive offers `make_job(buffers)` to all of them.
+template <class MakeJob>
+ffi::Future Join(const CpuSite& site, ffi::RunId run, int device, ffi::ThreadPool& pool,
+                 const Operands& operands, MakeJob make_job) {
+  const auto own = std::make_shared<Handoff>(operands);
+  ffi::Future future = own->future();
+  Arrivals all = {own};
+  try {
+    const auto [group, rank] = site.Find(device);
+    const Devices& devices = site.groups[group];
+    all = Arrive({run.run_id, site.serial, devices.front()}, devices, rank, own, site.timeout);
+    Buffers buffers;
+    for (const auto& arrival : all) {
+      const Operands& theirs = static_cast<Handoff&>(*arrival).operands;
+      buffers.inputs.push_back(theirs.input);
+      buffers.outputs.push_back(theirs.output);
+      buffers.norms.push_back(theirs.norm);
+    }
+    const std::shared_ptr<Job> job = all.empty() ? nullptr : make_job(std::move(buffers));
+    for (const auto& arrival : all) static_cast<Handoff&>(*arrival).Offer(job, pool);
+  } catch (const std::exception& error) {
+    for (const auto& arrival : all) arrival->Fail(error);
+    return future;
+  }
+  own->Linger();
+  return future;
+}
+
+template <Operation kOperation>
+ffi::Future Execute(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+                    ffi::Dictionary attributes, Buffer input, Result output) {
+  return Join(*site, run, device, pool, {input.untyped_data(), output->untyped_data()},
+              [&](Buffers buffers) {
+                const int ranks = static_cast<int>(buffers.inputs.size());
+                return MakeJob(DecodeCollective(kOperation, ranks, attributes, input, *output),
+                               std::move(buffers));
+              });
+}
+
+ffi::Future AllReduceNorm(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+                          ffi::Dictionary attributes, Buffer input, Buffer residual, Buffer weight,
+                          Result total, Result normed, Result scales) {
+  const Operands operands{input.untyped_data(), total->untyped_data(),
+                          DecodeNormBuffers(residual, weight, *normed, *scales)};
+  return Join(*site, run, device, pool, operands, [&](Buffers buffers) {
+    const int ranks = static_cast<int>(buffers.inputs.size());
+    return MakeNormJob(DecodeCollective(Operation::kAllReduce, ranks, attributes, input, *total),
+                       DecodeNorm(attributes, input, residual, weight, *normed, *scales),
+                       std::move(buffers));
+  });
+}
+
+ffi::Error QuantizeFp8(CpuSite*, ffi::RunId, int32_t, ffi::ThreadPool pool,
+                       ffi::Dictionary attributes, Buffer input, Buffer parameter, Result codes,
+                       Result scales, Result /*maxima*/) {
+  auto finish = [&](std::shared_ptr<Job> job) {
+    for (int64_t thread = 1; thread < std::min(job->chunks(), pool.num_threads()); ++thread) {
+      pool.Schedule([job] { job->Finish(); });
+    }
+    job->Finish();
+  };
+  return Guard(
+      [&] { Quantize(DecodeQuantization(attributes, input, parameter, *codes, *scales), finish); });
+}
+
+// The results are aliases of the operands, so there is nothing to copy.
+ffi::Future Barrier(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+                    ffi::Dictionary, ffi::RemainingArgs, ffi::RemainingRets) {
+  return Join(*site, run, device, pool, {},
+              [](Buffers) { return std::make_shared<Job>(0, nullptr); });
+}
+
+ffi::Error CopyWhenRaised(CpuSite* site, ffi::RunId, int32_t, ffi::ThreadPool, ffi::Dictionary,
+                          Buffer input, ffi::Buffer<ffi::U32> signals, Result output) {
+  return Guard([&] {
+    AwaitChunks({signals.typed_data(), signals.element_count()}, site->timeout);
+    std::memcpy(output->untyped_data(), input.untyped_data(), input.size_bytes());
+  });
+}
+
+auto Bind() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::State<CpuSite>>()
+      .Ctx<ffi::RunId>()
+      .Ctx<ffi::DeviceOrdinal>()
+      .Ctx<ffi::ThreadPool>()
+      .Attrs();
+}
+
+XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<CpuSite>, ffi::Ffi::BindInstantiate().Attrs());
+XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, (WithBuffers<1, 1>(Bind())));
+XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>,
+                       (WithBuffers<1, 1>(Bind())));
+XLA_FFI_DEFINE_HANDLER(kAllGather, Execute<Operation::kAllGather>, (WithBuffers<1, 1>(Bind())));
+XLA_FFI_DEFINE_HANDLER(kCopyWhenRaised, CopyWhenRaised,
+                       Bind().Arg<Buffer>().Arg<ffi::Buffer<ffi::U32>>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER(kAllReduceNorm, AllReduceNorm, (WithBuffers<3, 3>(Bind())));
+XLA_FFI_DEFINE_HANDLER(kQuantizeFp8, QuantizeFp8, (WithBuffers<2, 3>(Bind())));
+XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, Bind().RemainingArgs().RemainingRets());
+
+}  // namespace
+
+NB_MODULE(_cpu, module) {
+  Export<CpuSite>(module, kInstantiate,
+                  {{"jaxreduce_all_reduce", kAllReduce},
+                   {"jaxreduce_reduce_scatter", kReduceScatter},
+                   {"jaxreduce_all_gather", kAllGather},
+                   {"jaxreduce_all_reduce_norm", kAllReduceNorm},
+                   {"jaxreduce_quantize_fp8", kQuantizeFp8},
+                   {"jaxreduce_copy_when_raised", kCopyWhenRaised},
+                   {"jaxreduce_barrier", kBarrier}});
+  module.def("check", CheckGroups);
+  module.def("is_one_shot", [](int64_t, nb::handle) { return false; });  // see MakeJob
+  module.def("forget_failures", ForgetFailures);
+}
+
+}  // namespace jaxreduce::cpu

@@ -1,0 +1,114 @@
+#include "ffi/gpu/matmul.h"
+
+#include "ffi/gpu/call_site.h"
+#include "gpu/gemm/async_input.h"
+#include "platform/launch.h"
+
+namespace jaxreduce::gpu {
+namespace {
+
+using Words = ffi::Buffer<ffi::U32>;
+
+// XLA lays B out as the attribute says.
+Product DecodeProduct(const ffi::Dictionary& attributes, const Buffer& a, const Buffer& b,
+                      const Buffer& d) {
+  auto width = [](const Buffer& x) { return x.dimensions().size() ? x.dimensions().back() : 0; };
+  const Dtype dtype = DecodeDtype(b.element_type());
+  const int64_t k = width(a), n = width(d);
+  const int64_t m = k ? a.element_count() / k : 0;
+  if (dtype == Dtype::kFloat32 || m * n == 0 || k % 8 || n % 8 || std::max({m, n, k}) > INT32_MAX ||
+      static_cast<int64_t>(d.element_count()) != m * n ||
+      static_cast<int64_t>(b.element_count()) != k * n) {
+    throw Error("the matmul kernel can't tile m = ", m, ", k = ", k, ", n = ", n);
+  }
+  RequireAligned(a.untyped_data(), b.untyped_data(), d.untyped_data());
+  return {dtype,
+          static_cast<int>(m),
+          static_cast<int>(n),
+          static_cast<int>(k),
+          Attribute<bool>(attributes, "column_major_b"),
+          a.untyped_data(),
+          b.untyped_data(),
+          d.untyped_data()};
+}
+
+uint32_t* DecodeCounts(const Words& counts) {
+  if (counts.element_count() < kMaxProgressCounts) throw Error("a matmul lacks scratch memory");
+  return counts.typed_data();
+}
+
+void RequireKernels(int card) {
+  if (!PrepareMatmuls(card))
+    throw Error("a program with sm_90 matmuls runs on another kind of GPU");
+}
+
+ffi::Error AllGatherMatmul(GpuSite* site, ffi::RunId run, int32_t device,
+                           ffi::Dictionary attributes, cudaStream_t stream, Buffer piece, Buffer b,
+                           Buffer /*gate*/, Result d, Result gathered, ffi::Result<Words> counts) {
+  return Run(*site, run, device, stream, [&](const Group& group, const Endpoint& endpoint) {
+    RequireKernels(group.card(endpoint.rank));
+    LaunchAllGatherMatmul(group, endpoint, DecodeProduct(attributes, *gathered, b, *d),
+                          piece.untyped_data(), DecodeCounts(*counts), stream);
+  });
+}
+
+ffi::Error MatmulReduceScatter(GpuSite* site, ffi::RunId run, int32_t device,
+                               ffi::Dictionary attributes, cudaStream_t stream, Buffer a, Buffer b,
+                               Buffer /*gate*/, Result piece, Result d, ffi::Result<Words> counts) {
+  return Run(*site, run, device, stream, [&](const Group& group, const Endpoint& endpoint) {
+    RequireKernels(group.card(endpoint.rank));
+    LaunchMatmulReduceScatter(
+        group, endpoint, DecodeProduct(attributes, a, b, *d),
+        DecodeCompression(Attribute<std::string_view>(attributes, "compression")),
+        piece->untyped_data(), DecodeCounts(*counts), stream);
+  });
+}
+
+// These two stay out of graphs, so that every call can raise an earlier one's failure.
+ffi::Error AsyncInputMatmul(GpuSite* site, ffi::RunId, int32_t device, ffi::Dictionary attributes,
+                            cudaStream_t stream, Buffer a, Buffer b, Words signals, Result d) {
+  return Guard([&] {
+    ThrowIfChunkWasLate();
+    const int card = CardOfOrdinal(device);
+    RequireKernels(card);
+    const Product product = DecodeProduct(attributes, a, b, *d);
+    const int chunk_rows = product.m / signals.element_count();
+    sm90::LaunchGemm(PlanAsyncInputMatmul(
+                         product, DescribeSignals(signals.typed_data(), chunk_rows, site->timeout),
+                         Attribute<int32_t>(attributes, "pivot"),
+                         CardAttribute(card, cudaDevAttrMultiProcessorCount)),
+                     stream);
+  });
+}
+
+ffi::Error CopyWhenRaised(GpuSite* site, ffi::RunId, int32_t, ffi::Dictionary, cudaStream_t stream,
+                          Buffer input, Words signals, Result output) {
+  return Guard([&] {
+    ThrowIfChunkWasLate();
+    RequireAligned(input.untyped_data());
+    LaunchCopyWhenRaised(DescribeSignals(signals.typed_data(), 0, site->timeout),
+                         signals.element_count(), input.untyped_data(), output->untyped_data(),
+                         input.size_bytes(), stream);
+  });
+}
+
+auto BindCollectiveMatmul() { return WithBuffers<3, 2>(BindStream()).Ret<Words>(); }
+
+XLA_FFI_DEFINE_HANDLER(kAllGatherMatmul, AllGatherMatmul, BindCollectiveMatmul(), {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kMatmulReduceScatter, MatmulReduceScatter, BindCollectiveMatmul(),
+                       {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kAsyncInputMatmul, AsyncInputMatmul,
+                       BindStream().Arg<Buffer>().Arg<Buffer>().Arg<Words>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER(kCopyWhenRaised, CopyWhenRaised,
+                       BindStream().Arg<Buffer>().Arg<Words>().Ret<Buffer>());
+
+}  // namespace
+
+std::vector<Target> MatmulTargets() {
+  return {{"jaxreduce_all_gather_matmul", kAllGatherMatmul},
+          {"jaxreduce_matmul_reduce_scatter", kMatmulReduceScatter},
+          {"jaxreduce_async_input_matmul", kAsyncInputMatmul},
+          {"jaxreduce_copy_when_raised", kCopyWhenRaised}};
+}
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,40 @@
+"""FP8 quantization in JAX, for the `xla` implementation. It gives the bytes of cpp/core/fp8.h."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreduce._src.numerics import rounding as exact
+
+TOPS = {np.dtype(jnp.float8_e4m3fn): 448, np.dtype(jnp.float8_e4m3fnuz): 224}
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    scaling: Literal["static", "per_tensor", "per_token"]
+    dtype: np.dtype
+
+    def scale(self, x: jax.Array, parameter: jax.Array) -> jax.Array:
+        """`parameter` is the static scale, or else the cap on the maximum."""
+        if self.scaling == "static":
+            return parameter
+        top, per_token = TOPS[self.dtype], self.scaling == "per_token"
+        magnitudes = jnp.where(jnp.isnan(x), 0, abs(x))
+        amax = magnitudes.max(-1 if per_token else None, initial=0, keepdims=per_token)
+        floor = np.float32(1 / (top * 512) if per_token else 2.0**-126)
+        return jnp.maximum(exact.divide(jnp.minimum(exact.widen(amax), parameter), top), floor)
+
+    def codes(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+        x, top = exact.widen(x), TOPS[self.dtype]
+        if self.scaling == "per_token":
+            scaled = exact.divide_rows(x, scale)
+        else:
+            scaled = x * exact.reciprocal(scale)
+        return jnp.where(jnp.isnan(scaled), jnp.nan, jnp.clip(scaled, -top, top)).astype(self.dtype)
+
+    def quantize(self, x: jax.Array, parameter: jax.Array) -> list[jax.Array]:
+        scale = self.scale(x, parameter)
+        return [self.codes(x, scale), scale]

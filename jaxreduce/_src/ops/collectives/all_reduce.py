@@ -1,0 +1,252 @@
+"""`psum`, `pmean` and `pvary`. The first and the last are each other's transpose."""
+
+import functools
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import mlir
+
+from jaxreduce._src import compat
+from jaxreduce._src.core import primitives
+from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
+from jaxreduce._src.core.primitives import Arrays, Dims, map_where, with_varying
+from jaxreduce._src.core.replica_groups import AxisName, Groups, IndexGroups
+from jaxreduce._src.lowering import dispatch
+from jaxreduce._src.lowering import xla_fallback as xla
+from jaxreduce._src.ops.collectives import vmap_rules as batches
+
+
+def psum(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    axis_index_groups: IndexGroups | None = None,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Algorithm | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Sums `x` over the ranks along `axis_name`, like `jax.lax.psum`.
+
+    A native call adds in float32, in rank order, and rounds once, so its bits never vary.
+
+    Args:
+      x: an array or a pytree of arrays. Small leaves share a launch.
+      axis_name: an axis of the enclosing `shard_map`, or a tuple of them.
+      axis_index_groups: lists of indices along the axis; each list is summed on its own.
+      compression: "q8", "q6" or "q4" quantizes what crosses the link to that many bits.
+      deterministic: keep the rank-order sum even where the call falls back to XLA.
+      algorithm: "one_shot" or "two_shot". None picks by size. The bits are the same.
+      implementation: "native" raises instead of falling back; "xla" always falls back.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    return reduce(x, Groups.over("psum", axis_name, axis_index_groups), options, mean=False)
+
+
+def pmean(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    axis_index_groups: IndexGroups | None = None,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Algorithm | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Averages `x` over the ranks along `axis_name`, like `jax.lax.pmean`.
+
+    The arguments are those of `psum`. The float32 sum is divided before it is rounded.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    return reduce(x, Groups.over("pmean", axis_name, axis_index_groups), options, mean=True)
+
+
+def pvary(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Algorithm | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Marks `x` as varying along `axis_name`, like `jax.lax.pcast(..., to="varying")`.
+
+    Its gradient is `psum` with these options. Where JAX marks a value by itself, the gradient is
+    XLA's all-reduce; so mark replicated parameters and activations before you use them.
+
+    Under `check_vma=False` every value varies already. This then returns `x`, and sums nothing.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    groups = Groups.over("pvary", axis_name)
+    if options.given() and not compat.checks_vma():
+        warnings.warn(
+            f"jaxreduce.pvary has no gradient sum under check_vma=False, so {options.given()} "
+            "has no effect. Use check_vma=True, or call jaxreduce.psum on the gradient.",
+            stacklevel=2,
+        )
+    leaves, tree = jax.tree.flatten(x)
+    options.check_operands("pvary", leaves)
+    axes = groups.typed_axes()
+    for leaf in leaves:
+        if axes & (jax.typeof(leaf).mat.varying | jax.typeof(leaf).mat.unreduced):
+            raise ValueError(
+                f"jaxreduce.pvary: a value of type {jax.typeof(leaf)} is not invariant along "
+                f"{groups.axes}. Mark it before its first use, or name only the other axes."
+            )
+    return jax.tree.unflatten(tree, vary(leaves, groups, options))
+
+
+def vary(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
+    """Marks each of `xs` along those of the axes that it doesn't vary over yet."""
+    typed = groups.typed_axes()
+    # The gradient of a `reduced` value stays unsummed.
+    xs = [
+        lax.pcast(x, tuple(axes), to="varying")
+        if (axes := typed & jax.typeof(x).mat.reduced)
+        else x
+        for x in xs
+    ]
+    missing = [tuple(a for a in groups.axes if a in typed - jax.typeof(x).mat.varying) for x in xs]
+
+    def mark(xs: list[Any], axes: tuple[Hashable, ...]) -> list[Any]:
+        params = {"groups": Groups.over("pvary", axes), "options": options}
+        return map_where([m == axes for m in missing], lambda ys: pvary_p.bind(*ys, **params), xs)
+
+    for axes in dict.fromkeys(filter(None, missing)):
+        xs = mark(xs, axes)
+    return xs
+
+
+def vary_alike(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
+    """Gives the operands of a product one type before JAX does, so their gradients' sums are ours.
+
+    The options are not for the mesh's other axes.
+    """
+    xs = [jnp.asarray(x) for x in xs]
+    varying = {axis for x in xs for axis in jax.typeof(x).mat.varying} - set(groups.axes)
+    others = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in varying)
+    return vary(vary(xs, Groups.over("pvary", others), Options()), groups, options)
+
+
+def reduce(x: Any, groups: Groups, options: Options, *, mean: bool) -> Any:
+    if not groups.axes:
+        return x
+
+    def with_lax(xs: list[Any]) -> Any:
+        return (lax.pmean if mean else lax.psum)(xs, **groups.lax_arguments)
+
+    def with_primitive(xs: list[Any]) -> list[Any]:
+        xs = [x.astype(jnp.int32) if x.dtype == bool else x for x in map(jnp.asarray, xs)]
+        xs = vary(xs, groups, options)
+        # The mean of integers is a float, so it can't be taken inside the sum.
+        inside = [mean and jnp.issubdtype(x.dtype, jnp.inexact) for x in xs]
+        outside = [not i for i in inside]
+        xs = map_where(inside, lambda ys: _bind(ys, groups, options, mean=True), xs)
+        xs = map_where(outside, lambda ys: _bind(ys, groups, options, mean=False), xs)
+        if mean:
+            xs = map_where(outside, lambda ys: [y / groups.own_size() for y in ys], xs)
+        return xs
+
+    leaves, tree = jax.tree.flatten(x)
+    options.check_operands("pmean" if mean else "psum", leaves)
+    for_lax = [_is_for_lax(leaf, groups, options) for leaf in leaves]
+    leaves = map_where(for_lax, with_lax, leaves)
+    return jax.tree.unflatten(tree, map_where([not f for f in for_lax], with_primitive, leaves))
+
+
+def _is_for_lax(x: Any, groups: Groups, options: Options) -> bool:
+    if not isinstance(x, jax.core.Tracer):
+        # The sum of a constant is a constant, as in the idiom `psum(1, axis)`.
+        # An array of floats is summed like any other, for the same bits.
+        exact = isinstance(x, float) or not jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+        return exact and len(groups.sizes) == 1
+    if not jax.typeof(x).mat.unreduced & set(groups.axes):
+        return False
+    if options not in (Options(), Options(implementation="xla")):
+        raise ValueError(
+            f"jaxreduce: only XLA sums a value of the unreduced type {jax.typeof(x)}. "
+            f"Remove {options.given()}, or pass a varying value."
+        )
+    return True
+
+
+def _bind(xs: Arrays, groups: Groups, options: Options, *, mean: bool) -> Arrays:
+    # Sums within index groups still differ from group to group.
+    equalized = groups.typed_axes() if groups.indices is None else frozenset()
+    return psum_p.bind(*xs, groups=groups, options=options, mean=mean, equalized=equalized)
+
+
+def _transpose_psum(
+    cts: Arrays, *, groups: Groups, options: Options, mean: bool, equalized: frozenset[Hashable]
+) -> Arrays:
+    if not equalized:
+        return psum_p.bind(*cts, groups=groups, options=options, mean=mean, equalized=equalized)
+    return vary([ct / groups.size for ct in cts] if mean else cts, groups, options)
+
+
+def _batch_psum(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Dims]:
+    groups, options, mean = params["groups"], params["options"], params["mean"]
+    if axis.name not in groups.axes:
+        return batches.batch_sum(lambda ys: psum_p.bind(*ys, **params), xs, dims, options)
+    fallback = functools.partial(xla.all_reduce, groups=groups, options=options, mean=mean)
+    ys = batches.over_vmap_axis(axis, xs, dims, options, fallback)
+    return [y[0] for y in ys], [None] * len(xs)
+
+
+def _lower_psum(
+    ctx: mlir.LoweringRuleContext,
+    xs: Arrays,
+    *,
+    groups: Groups,
+    options: Options,
+    mean: bool,
+    **_: Any,
+) -> Arrays:
+    if groups.sizes == {1}:
+        return xs
+    return dispatch.lower(ctx, "all_reduce", xs, groups, options, mean=mean)
+
+
+psum_p: Any = primitives.define(
+    "psum",
+    result_type=lambda x, *, equalized, **_: with_varying(x, x.mat.varying - equalized),
+    transpose=_transpose_psum,
+    batch=_batch_psum,
+    lower=_lower_psum,
+)
+
+
+def _varying_type(x: Any, *, groups: Groups, **_: Any) -> Any:
+    x = x.update(sharding=x.sharding.update(mesh=jax.sharding.get_abstract_mesh()))
+    return with_varying(x, x.mat.varying | set(groups.axes))
+
+
+pvary_p: Any = primitives.define(
+    "pvary",
+    result_type=_varying_type,
+    transpose=lambda cts, *, groups, options: psum_p.bind(
+        *cts, groups=groups, options=options, mean=False, equalized=frozenset(groups.axes)
+    ),
+    batch=lambda axis, xs, dims, **params: (pvary_p.bind(*xs, **params), dims),
+    lower=lambda ctx, xs, **_: xs,
+)

@@ -1,0 +1,269 @@
+"""`psum_scatter` and `all_gather`: the halves of two-shot, and each other's transpose.
+
+The primitives scatter from and gather to a new first dimension. The functions reshape around them.
+"""
+
+import functools
+import operator
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import mlir
+
+from jaxreduce._src import compat
+from jaxreduce._src.core import primitives
+from jaxreduce._src.core.options import Compression, Implementation, Options
+from jaxreduce._src.core.primitives import Arrays, Dims, map_where
+from jaxreduce._src.core.replica_groups import AxisName, Groups, IndexGroups
+from jaxreduce._src.lowering import dispatch
+from jaxreduce._src.lowering import xla_fallback as xla
+from jaxreduce._src.ops.collectives import vmap_rules as batches
+from jaxreduce._src.ops.collectives.all_reduce import vary
+
+To = Literal["varying", "invarying", "reduced"]
+
+
+def psum_scatter(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    scatter_dimension: int = 0,
+    axis_index_groups: IndexGroups | None = None,
+    tiled: bool = False,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Literal["two_shot"] | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Sums `x` and leaves each rank its own part, like `jax.lax.psum_scatter`.
+
+    Without compression, the parts have the bits of `psum`. With it, values are quantized once.
+
+    Args:
+      scatter_dimension: the dimension that is divided among the ranks.
+      tiled: if False, that dimension has one entry a rank, and is removed. If True, it is split.
+
+    The other arguments are those of `psum`.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    groups = Groups.over("psum_scatter", axis_name, axis_index_groups)
+    leaves, tree = jax.tree.flatten(x)
+    ranks = validate("psum_scatter", leaves, groups, options)
+    if not groups.axes or not leaves:
+        return x
+
+    def to_pieces(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        d = canonical("scatter_dimension", scatter_dimension, leaf.ndim)
+        length = leaf.shape[d]
+        if leaf.dtype == bool:
+            raise TypeError("jaxreduce.psum_scatter takes numbers. Cast booleans to an integer.")
+        if length % ranks if tiled else length != ranks:
+            raise ValueError(
+                f"jaxreduce.psum_scatter: with {tiled=}, dimension {d} of the shape {leaf.shape} "
+                f"must be {'divisible by' if tiled else 'equal to'} the group's size, {ranks}."
+            )
+        return split(leaf, d, ranks) if tiled else jnp.moveaxis(leaf, d, 0)
+
+    pieces = [to_pieces(leaf) for leaf in leaves]
+    unreduced = [bool(jax.typeof(p).mat.unreduced & set(groups.axes)) for p in pieces]
+    if any(unreduced) and groups.indices is not None:
+        raise ValueError("jaxreduce.psum_scatter: an unreduced value takes no axis_index_groups.")
+    pieces = map_where(unreduced, lambda ps: scatter(ps, groups, options, "reduced"), pieces)
+    return jax.tree.unflatten(
+        tree,
+        map_where(
+            [not u for u in unreduced],
+            lambda ps: scatter(vary(ps, groups, options), groups, options, "varying"),
+            pieces,
+        ),
+    )
+
+
+def all_gather(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    axis_index_groups: IndexGroups | None = None,
+    axis: int = 0,
+    tiled: bool = False,
+    to: To = "varying",
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Literal["two_shot"] | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Gives every rank the `x` of all ranks, of any dtype, like `jax.lax.all_gather`.
+
+    Values arrive unchanged. `compression` and `deterministic` apply to the gradient, which is a
+    `psum_scatter`.
+
+    Args:
+      axis: where the ranks' values go.
+      tiled: if False, they are stacked along a new dimension. If True, they are concatenated.
+      to: the type of the result along `axis_name`: "varying", "invarying" or "reduced".
+
+    The other arguments are those of `psum`.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    groups = Groups.over("all_gather", axis_name, axis_index_groups)
+    if to not in get_args(To):
+        raise ValueError(f"jaxreduce.all_gather: {to=} is not accepted. Use one of {get_args(To)}.")
+    if to != "varying" and groups.indices is not None:
+        raise ValueError(f"jaxreduce.all_gather: index groups differ, so {to=} can't be promised.")
+    leaves, tree = jax.tree.flatten(x)
+    validate("all_gather", leaves, groups, options)
+    if not groups.axes or not leaves:
+        return x
+
+    def from_rows(rows: jax.Array) -> jax.Array:
+        d = canonical("axis", axis, rows.ndim - tiled)
+        return join(rows, d) if tiled else jnp.moveaxis(rows, 0, d)
+
+    leaves = vary([jnp.asarray(leaf) for leaf in leaves], groups, options)
+    if not groups.typed_axes() and not (
+        to == "invarying" and compat.unchecked_gather_stays_invarying()
+    ):
+        to = "varying"
+    return jax.tree.unflatten(tree, map(from_rows, gather(leaves, groups, options, to)))
+
+
+def validate(function: str, leaves: Arrays, groups: Groups, options: Options) -> int:
+    """Returns the size of the groups."""
+    options.check_operands(function, leaves)
+    if options.algorithm == "one_shot":
+        raise ValueError(f"jaxreduce.{function} is half of two-shot. Remove algorithm='one_shot'.")
+    if len(groups.sizes) > 1:
+        raise ValueError(f"jaxreduce.{function}: axis_index_groups must all be the same size.")
+    return max(groups.sizes)
+
+
+def split(x: jax.Array, d: int, ranks: int) -> jax.Array:
+    """Cuts dimension `d` into a piece for each rank, and stacks them in front."""
+    shape = (*x.shape[:d], ranks, x.shape[d] // ranks, *x.shape[d + 1 :])
+    spec = jax.typeof(x).sharding.spec.partitions
+    return jnp.moveaxis(_reshape(x, shape, (*spec[:d], None, *spec[d:])), d, 0)
+
+
+def join(pieces: jax.Array, d: int) -> jax.Array:
+    """The inverse of `split`."""
+    shape, spec = list(pieces.shape[1:]), jax.typeof(pieces).sharding.spec.partitions[1:]
+    shape[d] *= len(pieces)
+    return _reshape(jnp.moveaxis(pieces, 0, d), tuple(shape), spec)
+
+
+def _reshape(x: jax.Array, shape: tuple[int, ...], spec: tuple[Any, ...]) -> jax.Array:
+    """JAX has to be told what becomes of a dimension that an Explicit axis shards."""
+    sharding = jax.typeof(x).sharding
+    return lax.reshape(
+        x, shape, out_sharding=sharding.spec.update(partitions=spec) if any(spec) else None
+    )
+
+
+def canonical(name: str, dimension: int, ndim: int) -> int:
+    if not -ndim <= operator.index(dimension) < ndim:
+        raise ValueError(f"jaxreduce: {name}={dimension} is out of bounds for {ndim} dimensions.")
+    return dimension % ndim
+
+
+# `to` is the type of the gathered side; a scatter from "reduced" takes its unreduced cotangent.
+def scatter(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
+    return scatter_p.bind(*xs, groups=groups, options=options, to=to)
+
+
+def gather(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
+    return gather_p.bind(*xs, groups=groups, options=options, to=to)
+
+
+def _retype(x: Any, shape: tuple[int, ...], spec: tuple[Any, ...], **axes: Any) -> Any:
+    sharding = x.sharding.update(spec=x.sharding.spec.update(partitions=spec))
+    kept = {name: getattr(x.mat, name) for name in ("varying", "unreduced", "reduced")}
+    mat = jax.sharding.ManualAxisType(**kept | axes)
+    return x.update(shape=shape, sharding=sharding, manual_axis_type=mat)
+
+
+def _scattered_type(x: Any, *, groups: Groups, to: To, **_: Any) -> Any:
+    retype = functools.partial(_retype, x, x.shape[1:], x.sharding.spec.partitions[1:])
+    if to == "varying":
+        return retype()
+    axes = groups.typed_axes()
+    return retype(varying=x.mat.varying | axes, unreduced=x.mat.unreduced - axes)
+
+
+def _gathered_type(x: Any, *, groups: Groups, to: To, **_: Any) -> Any:
+    shape, spec = (max(groups.sizes), *x.shape), (None, *x.sharding.spec.partitions)
+    axes = groups.typed_axes() if to != "varying" else frozenset()
+    reduced = x.mat.reduced | axes if to == "reduced" else x.mat.reduced
+    return _retype(x, shape, spec, varying=x.mat.varying - axes, reduced=reduced)
+
+
+def _transpose_gather(cts: Arrays, *, groups: Groups, options: Options, to: To) -> Arrays:
+    if to != "invarying":
+        return scatter(cts, groups, options, to)
+    rank = lax.axis_index(groups.axes)
+    return [lax.dynamic_index_in_dim(ct, rank, keepdims=False) for ct in vary(cts, groups, options)]
+
+
+def _batch_scatter(
+    axis: Any, xs: Arrays, dims: Dims, *, groups: Groups, options: Options, to: To
+) -> tuple[Arrays, Dims]:
+    if axis.name not in groups.axes:
+        return batches.batch_sum(lambda ys: scatter(ys, groups, options, to), xs, dims, options, 1)
+    fallback = functools.partial(xla.reduce_scatter, groups=groups, options=options)
+    return batches.over_vmap_axis(axis, xs, dims, options, fallback), [0] * len(xs)
+
+
+def _batch_gather(
+    axis: Any, xs: Arrays, dims: Dims, *, groups: Groups, options: Options, to: To
+) -> tuple[Arrays, Dims]:
+    if axis.name not in groups.axes:
+        return gather(xs, groups, options, to), [None if d is None else d + 1 for d in dims]
+    fallback = functools.partial(xla.all_gather, groups=groups, options=options)
+    ys = batches.over_vmap_axis(axis, xs, dims, options, fallback)
+    return [y[0] for y in ys], [None] * len(xs)
+
+
+def _lower_scatter(
+    ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: Groups, options: Options, **_: Any
+) -> Arrays:
+    if groups.sizes == {1}:
+        return [x[0] for x in xs]
+    return dispatch.lower(ctx, "reduce_scatter", xs, groups, options)
+
+
+def _lower_gather(
+    ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: Groups, options: Options, **_: Any
+) -> Arrays:
+    if groups.sizes == {1}:
+        return [x[None] for x in xs]
+    return primitives.on_key_data(
+        lambda ys: dispatch.lower(ctx, "all_gather", ys, groups, options), xs
+    )
+
+
+scatter_p: Any = primitives.define(
+    "psum_scatter",
+    result_type=_scattered_type,
+    transpose=gather,
+    batch=_batch_scatter,
+    lower=_lower_scatter,
+)
+gather_p: Any = primitives.define(
+    "all_gather",
+    result_type=_gathered_type,
+    transpose=_transpose_gather,
+    batch=_batch_gather,
+    lower=_lower_gather,
+)

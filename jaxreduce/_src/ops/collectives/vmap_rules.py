@@ -1,0 +1,55 @@
+"""What the collectives do under `vmap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+from jaxreduce._src.core import packing
+from jaxreduce._src.core.options import Options
+from jaxreduce._src.core.primitives import Arrays, Dims
+from jaxreduce._src.lowering import selection as choice
+from jaxreduce._src.numerics.codecs import block_int as codec
+
+
+def over_vmap_axis(
+    axis: Any, xs: Arrays, dims: Dims, options: Options, xla: Callable[[Arrays], Arrays]
+) -> Arrays:
+    """Runs a collective along the axis of a vmap. The results are batched in front."""
+    choice.accept(choice.Fallback(f"{axis.name!r} is an axis of vmap, not of a mesh"), options)
+    if options.compression:
+        raise ValueError(
+            f"jaxreduce: compression={options.compression!r} needs mesh axes, and {axis.name!r} "
+            "is an axis of vmap, along which nothing is sent. Sum over it in a call of its own."
+        )
+    stacked = [batching.bdim_at_front(x, d, axis.size) for x, d in zip(xs, dims, strict=True)]
+    return jax.vmap(xla, axis_name=axis.name)(stacked)
+
+
+def batch_sum(
+    reduce: Callable[[Arrays], Arrays],
+    xs: Arrays,
+    dims: Dims,
+    options: Options,
+    rank_dimensions: int = 0,
+) -> tuple[Arrays, Dims]:
+    """Runs a sum on batches. Each example starts a new block, as it would in a loop."""
+    xs = [
+        x if d is None else jnp.moveaxis(x, d, rank_dimensions)
+        for x, d in zip(xs, dims, strict=True)
+    ]
+    result_dims = [None if d is None else 0 for d in dims]
+    if not options.compression:
+        return reduce(xs), result_dims
+    lead = rank_dimensions + 1
+    batched = [d is not None and x.size > 0 for x, d in zip(xs, dims, strict=True)]
+    rows = [
+        packing.pad(x.reshape(*x.shape[:lead], -1), codec.BLOCK) if b else x
+        for x, b in zip(xs, batched, strict=True)
+    ]
+    return [
+        y[:, : x[(0,) * lead].size].reshape(x.shape[rank_dimensions:]) if b else y
+        for x, y, b in zip(xs, reduce(rows), batched, strict=True)
+    ], result_dims

@@ -1,0 +1,140 @@
+"""`all_gather_matmul` and `matmul_psum_scatter`: their arguments, and the shapes around them."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxreduce._src.core import dot_config as products
+from jaxreduce._src.core.dot_config import Product
+from jaxreduce._src.core.options import Compression, Implementation, Options
+from jaxreduce._src.core.replica_groups import AxisName, Groups
+from jaxreduce._src.ops.collectives import gather_scatter as halves
+from jaxreduce._src.ops.collectives.all_reduce import vary_alike
+from jaxreduce._src.ops.matmul.rules import (
+    gather_matmul_p,
+    gather_then_multiply,
+    matmul_scatter_p,
+    multiply_then_scatter,
+)
+
+
+def all_gather_matmul(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    axis_name: AxisName,
+    *,
+    axis: int = 0,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Literal["two_shot"] | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`all_gather(lhs, axis_name, axis=axis, tiled=True) @ rhs`, multiplying while it gathers.
+
+    Args:
+      lhs: this rank's shard, `[..., k]`.
+      rhs: `[k, n]`, of the same dtype.
+      axis: the dimension of `lhs` that is sharded; any but the last.
+
+    `precision` and `preferred_element_type` are those of `jnp.matmul`. The options are those of
+    `all_gather`: `compression` and `deterministic` apply to the gradient of `lhs`.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    groups = Groups.over("all_gather_matmul", axis_name)
+    lhs, rhs, d = _prepare("all_gather_matmul", lhs, rhs, ("axis", axis), groups, options)
+    product = _describe(lhs, precision, preferred_element_type)
+    if not groups.axes:
+        return product(lhs, rhs)
+    gather = gather_then_multiply if _leaves_explicit_axes() else gather_matmul_p.bind
+    results, _ = gather(lhs, rhs, groups=groups, options=options, product=product)
+    return halves.join(results, d)
+
+
+def matmul_psum_scatter(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    axis_name: AxisName,
+    *,
+    scatter_dimension: int = 0,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Literal["two_shot"] | None = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """`psum_scatter(lhs @ rhs, axis_name, tiled=True)`, sending rows while it computes later ones.
+
+    Args:
+      lhs: `[..., k]`.
+      rhs: `[k, n]`, of the same dtype.
+      scatter_dimension: the dimension of the product that is divided among the ranks; any but the
+        last.
+
+    `precision` and `preferred_element_type` are those of `jnp.matmul`, and the options are those
+    of `psum_scatter`. Each rank's product is rounded to the result's type before the sum.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    groups = Groups.over("matmul_psum_scatter", axis_name)
+    dimension = ("scatter_dimension", scatter_dimension)
+    lhs, rhs, d = _prepare("matmul_psum_scatter", lhs, rhs, dimension, groups, options)
+    product = _describe(lhs, precision, preferred_element_type)
+    options.check_operands("matmul_psum_scatter", [np.zeros((), product.dtype)])
+    if not groups.axes:
+        return product(lhs, rhs)
+    if lhs.shape[d] % groups.size:
+        raise ValueError(
+            f"jaxreduce.matmul_psum_scatter: dimension {d} must be divisible by the group's size, "
+            f"{groups.size}. Got the shapes {lhs.shape} and {rhs.shape}."
+        )
+    pieces = halves.split(lhs, d, groups.size)
+    scatter = multiply_then_scatter if _leaves_explicit_axes() else matmul_scatter_p.bind
+    return scatter(pieces, rhs, groups=groups, options=options, product=product)[0]
+
+
+def _leaves_explicit_axes() -> bool:
+    """Then nothing overlaps, and JAX's own rules know how to shard the product's gradients."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return any(mesh.shape[axis] > 1 for axis in mesh.explicit_axes)
+
+
+def _prepare(
+    function: str, lhs: Any, rhs: Any, dimension: tuple[str, int], groups: Groups, options: Options
+) -> tuple[jax.Array, jax.Array, int]:
+    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    products.check_operands(function, lhs, rhs)
+    halves.validate(function, [lhs], groups, options)
+    d = halves.canonical(*dimension, lhs.ndim)
+    if d == lhs.ndim - 1:
+        raise ValueError(
+            f"jaxreduce.{function}: {dimension[0]} can be any dimension of lhs but the last. "
+            f"Got {dimension[1]} for the shapes {lhs.shape} and {rhs.shape}."
+        )
+    lhs, rhs = vary_alike([lhs, rhs], groups, options)
+    return lhs, rhs, d
+
+
+def _describe(lhs: jax.Array, precision: Any, preferred_element_type: DTypeLike | None) -> Product:
+    # JAX checks the arguments, and decides on the result's type.
+    result = jax.eval_shape(
+        lambda x: jnp.matmul(
+            x, x, precision=precision, preferred_element_type=preferred_element_type
+        ),
+        jax.ShapeDtypeStruct((1, 1), lhs.dtype),
+    )
+    return Product(result.dtype, tuple(precision) if isinstance(precision, list) else precision)

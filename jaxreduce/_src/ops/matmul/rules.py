@@ -1,0 +1,191 @@
+"""The primitives behind the collective matmuls. Each one's transpose is the other.
+
+gather_matmul_p takes `[..., k]` and `[k, n]`, and returns the products `[ranks, ..., n]` and the
+gathered operand `[ranks, ..., k]`, which a gradient would otherwise gather again.
+
+matmul_scatter_p takes pairs of `[ranks, ..., k]` and `[k, n]`, and returns a rank's part `[..., n]`
+of the sum of their products. A derivative has two pairs, so that it too is one collective.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad, mlir
+from jax.sharding import Mesh
+
+from jaxreduce._src.core import dot_config as products
+from jaxreduce._src.core import primitives
+from jaxreduce._src.core.dot_config import Product
+from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.core.options import Options
+from jaxreduce._src.core.primitives import Arrays, Dims
+from jaxreduce._src.core.replica_groups import Groups
+from jaxreduce._src.lowering import custom_calls as native
+from jaxreduce._src.lowering import selection as choice
+from jaxreduce._src.ops.collectives import gather_scatter as halves
+
+
+def gather_then_multiply(
+    lhs: jax.Array, rhs: jax.Array, *, groups: Groups, options: Options, product: Product
+) -> Arrays:
+    (gathered,) = halves.gather([lhs], groups, options, "varying")
+    return [product(gathered, rhs), gathered]
+
+
+def multiply_then_scatter(
+    *pairs: jax.Array, groups: Groups, options: Options, product: Product
+) -> Arrays:
+    return halves.scatter([product(*_as_one_pair(pairs))], groups, options, "varying")
+
+
+def _as_one_pair(pairs: Arrays) -> tuple[jax.Array, jax.Array]:
+    return jnp.concatenate(pairs[::2], -1), jnp.concatenate(pairs[1::2], 0)
+
+
+def _gather_jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    (lhs, rhs), (d_lhs, d_rhs) = primals, tangents
+    results = gather_matmul_p.bind(lhs, rhs, **params)
+    if isinstance(d_lhs, ad.Zero):
+        d_products, d_gathered = (ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results)
+    else:
+        d_products, d_gathered = gather_matmul_p.bind(d_lhs, rhs, **params)
+    if not isinstance(d_rhs, ad.Zero):
+        d_products = ad.add_tangents(d_products, params["product"](results[1], d_rhs))
+    return results, [d_products, d_gathered]
+
+
+def _scatter_jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    pairs = []
+    for i, tangent in enumerate(tangents):
+        if not isinstance(tangent, ad.Zero):
+            pairs += [primals[i - 1], tangent] if i % 2 else [tangent, primals[i + 1]]
+    return matmul_scatter_p.bind(*primals, **params), matmul_scatter_p.bind(*pairs, **params)
+
+
+def _gather_transpose(
+    cts: Sequence[Any], lhs: Any, rhs: Any, *, groups: Groups, options: Options, product: Product
+) -> list[Any]:
+    ct, ct_gathered = cts
+    if not ad.is_undefined_primal(lhs):
+        (gathered,) = halves.gather([lhs], groups, options, "varying")
+        return [None, _rhs_cotangent(gathered, ad.instantiate_zeros(ct), rhs.aval.dtype, product)]
+    total = ad.Zero(lhs.aval.to_ct_aval())
+    if not isinstance(ct, ad.Zero):
+        params = {
+            "groups": groups,
+            "options": options,
+            "product": product.transposed(lhs.aval.dtype),
+        }
+        (total,) = matmul_scatter_p.bind(ct, rhs.T.astype(ct.dtype), **params)
+    if not isinstance(ct_gathered, ad.Zero):
+        total = ad.add_tangents(total, *halves.scatter([ct_gathered], groups, options, "varying"))
+    return [total, None]
+
+
+def _scatter_transpose(
+    cotangents: Sequence[Any], *pairs: Any, groups: Groups, options: Options, product: Product
+) -> list[Any]:
+    ct = ad.instantiate_zeros(cotangents[0])
+    cts: list[Any] = [None] * len(pairs)
+    gathered = None
+    for i in range(0, len(pairs), 2):
+        if ad.is_undefined_primal(pairs[i]):
+            transposed = product.transposed(pairs[i].aval.dtype)
+            cts[i], gathered = gather_matmul_p.bind(
+                ct,
+                pairs[i + 1].T.astype(ct.dtype),
+                groups=groups,
+                options=options,
+                product=transposed,
+            )
+    for i in range(1, len(pairs), 2):
+        if ad.is_undefined_primal(pairs[i]):
+            if gathered is None:
+                (gathered,) = halves.gather([ct], groups, options, "varying")
+            cts[i] = _rhs_cotangent(pairs[i - 1], gathered, pairs[i].aval.dtype, product)
+    return cts
+
+
+def _rhs_cotangent(lhs: jax.Array, ct: jax.Array, dtype: Any, product: Product) -> jax.Array:
+    rows = tuple(range(lhs.ndim - 1))
+    dimensions = (rows, rows), ((), ())
+    return lax.dot_general(lhs, ct, dimensions, product.precision, ct.dtype).astype(dtype)
+
+
+def _only_adds_rows(axis: Any, dims: Dims, groups: Groups) -> bool:
+    """Whether a vmap just makes every left operand taller, which leaves it one matmul."""
+    return axis.name not in groups.axes and None not in dims[::2] and set(dims[1::2]) == {None}
+
+
+def _gather_batch(axis: Any, xs: Arrays, dims: Any, **params: Any) -> tuple[Arrays, Dims]:
+    if set(dims) == {None} and axis.name not in params["groups"].axes:
+        return gather_matmul_p.bind(*xs, **params), [None, None]
+    if _only_adds_rows(axis, dims, params["groups"]):
+        return gather_matmul_p.bind(jnp.moveaxis(xs[0], dims[0], 0), xs[1], **params), [1, 1]
+    return primitives.vmap(axis, partial(gather_then_multiply, **params), xs, dims), [0, 0]
+
+
+def _scatter_batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Dims]:
+    if set(dims) == {None} and axis.name not in params["groups"].axes:
+        return matmul_scatter_p.bind(*xs, **params), [None]
+    # With compression each example starts a new block, which rows of a multiple of 32 do anyway.
+    blocks_align = not params["options"].compression or xs[1].shape[-1] % 32 == 0
+    if _only_adds_rows(axis, dims, params["groups"]) and blocks_align:
+        xs = [x if d is None else jnp.moveaxis(x, d, 1) for x, d in zip(xs, dims, strict=True)]
+        return matmul_scatter_p.bind(*xs, **params), [0]
+    return primitives.vmap(axis, partial(multiply_then_scatter, **params), xs, dims), [0]
+
+
+def choose(
+    target: Target,
+    lhs: Any,
+    rhs: Any,
+    rows: int,
+    groups: Groups,
+    options: Options,
+    product: Product,
+) -> choice.Choice:
+    """Whether the overlapping kernel runs. If not, the collective chooses for itself."""
+    place = choice.for_fusion(target, groups, options)
+    if isinstance(place, choice.Fallback):
+        return place
+    assert isinstance(target.mesh, Mesh)
+    reasons = (products.why_no_kernel(d, lhs, rhs, product, rows) for d in target.mesh.devices.flat)
+    return next((choice.Fallback(reason) for reason in reasons if reason), place)
+
+
+def _lower_gather(
+    ctx: mlir.LoweringRuleContext, lhs: jax.Array, rhs: jax.Array, **params: Any
+) -> Arrays:
+    place = choose(Target.of(ctx), lhs, rhs, math.prod(lhs.shape[:-1]), **params)
+    if isinstance(place, choice.Native):
+        return native.all_gather_matmul(lhs, rhs, place, params["product"])
+    return gather_then_multiply(lhs, rhs, **params)
+
+
+def _lower_scatter(ctx: mlir.LoweringRuleContext, *pairs: jax.Array, **params: Any) -> Arrays:
+    lhs, rhs = _as_one_pair(pairs)
+    place = choose(Target.of(ctx), lhs, rhs, math.prod(lhs.shape[1:-1]), **params)
+    if isinstance(place, choice.Native):
+        return [native.matmul_reduce_scatter(lhs, rhs, place, params["options"], params["product"])]
+    return multiply_then_scatter(lhs, rhs, **params)
+
+
+gather_matmul_p = primitives.define_fused(
+    "all_gather_matmul", typed_as=gather_then_multiply, batch=_gather_batch, lower=_lower_gather
+)
+matmul_scatter_p = primitives.define_fused(
+    "matmul_psum_scatter",
+    typed_as=multiply_then_scatter,
+    batch=_scatter_batch,
+    lower=_lower_scatter,
+)
+ad.primitive_jvps[gather_matmul_p] = _gather_jvp
+ad.primitive_jvps[matmul_scatter_p] = _scatter_jvp
+ad.primitive_transposes[gather_matmul_p] = _gather_transpose
+ad.primitive_transposes[matmul_scatter_p] = _scatter_transpose

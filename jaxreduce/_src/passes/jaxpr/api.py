@@ -1,0 +1,125 @@
+"""`swap_psum`: traces a function, rewrites its jaxpr, and runs that instead."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, overload
+
+from jaxreduce._src import compat
+from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
+from jaxreduce._src.core.replica_groups import AxisName
+from jaxreduce._src.passes.jaxpr import diagnostics as survey
+from jaxreduce._src.passes.jaxpr import rewriting, staging
+from jaxreduce._src.passes.jaxpr.config import Request
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def swap_psum(
+    fn: F,
+    *,
+    axes: AxisName | None = None,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Algorithm | None = None,
+    implementation: Implementation | None = None,
+) -> F: ...
+
+
+@overload
+def swap_psum(
+    *,
+    axes: AxisName | None = None,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Algorithm | None = None,
+    implementation: Implementation | None = None,
+) -> Callable[[F], F]: ...
+
+
+def swap_psum(
+    fn: Callable[..., Any] | None = None,
+    *,
+    axes: AxisName | None = None,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Algorithm | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """Returns `fn` with our `psum`, `psum_scatter` and `all_gather` in the place of lax's.
+
+    That includes the sums that `grad` inserts. Independent small calls share a launch. Calls that
+    are ours already keep their options, so swaps nest. Sums of integers and collectives along an
+    axis of `vmap` stay as they are.
+
+    Args:
+      fn: a function that calls `shard_map`, or runs inside one. As under `jit`, it is traced once
+        for each signature; its arguments that aren't arrays are static. A jitted function keeps
+        its `jit` options. Without `fn`, this returns a decorator.
+      axes: a mesh axis, or a tuple of them, to limit the swap to. None is all.
+      compression: as for `psum`, but arrays of fewer than 32 values, such as a loss, are exempt.
+
+    The other arguments are those of `psum`.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    request = Request(_as_tuple(axes), options)
+    return functools.partial(_swap, request=request) if fn is None else _swap(fn, request)
+
+
+def _as_tuple(axes: AxisName | None) -> tuple[Hashable, ...] | None:
+    if axes is None:
+        return None
+    names = tuple(axes) if isinstance(axes, tuple | list | set | frozenset) else (axes,)
+    if not names:
+        raise ValueError(f"jaxreduce.swap_psum: {axes=} names no axis. Pass None for all of them.")
+    return names
+
+
+def _swap(fn: Callable[..., Any], request: Request) -> Callable[..., Any]:
+    if not callable(fn):
+        raise TypeError(
+            f"jaxreduce.swap_psum takes a function, not {fn!r}. Pass axes and options by keyword."
+        )
+    swapped = _rewritten(fn, request)
+    jitted = compat.under_jit(fn, lambda inner: _rewritten(inner, request))
+    return swapped if jitted is None else _Jitted(swapped, jitted)
+
+
+class _Jitted:
+    """The swap of a jitted function.
+
+    It is a class because `functools.wraps` would copy a function's `lower` to `jax.grad` of it.
+    """
+
+    def __init__(self, around_jit: Callable[..., Any], under_jit: Any) -> None:
+        functools.update_wrapper(self, around_jit, updated=())
+        self._around_jit, self._under_jit = around_jit, under_jit
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # From under its jit, the swap couldn't see that it is being differentiated.
+        function = self._around_jit if staging.is_differentiated() else self._under_jit
+        return function(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("lower", "trace", "eval_shape", "clear_cache"):
+            raise AttributeError(name)
+        return getattr(self._under_jit, name)
+
+
+def _rewritten(fn: Callable[..., Any], request: Request) -> Callable[..., Any]:
+    def edit(jaxpr: Any) -> Any:
+        here = dataclasses.replace(request, differentiated=staging.is_differentiated())
+        survey.check(jaxpr, here, getattr(fn, "__name__", "the function"))
+        return rewriting.rewrite(jaxpr, here)
+
+    return functools.wraps(fn, updated=())(staging.edited(fn, edit))

@@ -1,0 +1,84 @@
+"""Tools for editing jaxprs."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Var
+
+from jaxreduce._src import compat
+from jaxreduce._src.passes.jaxpr import lax_collectives
+
+T = TypeVar("T")
+
+JAXPRS = (Jaxpr, ClosedJaxpr)  # one class from jax 0.11
+
+
+def once_per_jaxpr(function: Callable[..., T]) -> Callable[..., T]:
+    """Remembers results while the jaxpr lives. JAX's caches know a jaxpr by its identity."""
+    memory: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def remembering(jaxpr: Any, *args: Hashable) -> Any:
+        results = memory.setdefault(jaxpr, {})
+        if args not in results:
+            result = function(jaxpr, *args)
+            results[args] = None if result is jaxpr else result  # or it would never be freed
+        return jaxpr if results[args] is None else results[args]
+
+    return remembering
+
+
+def within(value: Any) -> Iterator[Any]:
+    """The jaxprs in an equation's parameter."""
+    if isinstance(value, JAXPRS):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from within(item)
+
+
+def in_place_of(eqn: JaxprEqn, function: Callable[..., Any], *static: Hashable) -> list[JaxprEqn]:
+    """The equations of `function(*static, *operands)`, had it been called instead of `eqn`."""
+    mesh = lax_collectives.mesh_of(eqn)
+    bound = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
+    # An equation doesn't record check_vma, but that matters only if its types name an axis.
+    checked = any(_names_an_axis(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+    trace = jax.make_jaxpr(function, static_argnums=range(len(static)), axis_env=bound)
+    with eqn.ctx.manager, compat.checking_vma(checked):
+        jaxpr = trace(*static, *(atom.aval for atom in eqn.invars))
+    eqns = splice(jaxpr, eqn.invars, eqn.outvars)
+    return [new.replace(source_info=eqn.source_info) for new in eqns]
+
+
+def splice(jaxpr: Any, operands: Sequence[Any], results: Sequence[Any]) -> list[JaxprEqn]:
+    """A copy of the equations of a jaxpr that `can_splice`, between the given variables."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    names = dict(zip(jaxpr.invars, operands, strict=True))
+    for inner, outer in zip(jaxpr.outvars, results, strict=True):
+        if not isinstance(outer, DropVar):  # another equation may read it
+            names[inner] = outer
+
+    def rename(atom: Any) -> Any:
+        if isinstance(atom, Var) and atom not in names:
+            names[atom] = type(atom)(atom.aval)
+        return names[atom] if isinstance(atom, Var) else atom
+
+    return [
+        eqn.replace(invars=[*map(rename, eqn.invars)], outvars=[*map(rename, eqn.outvars)])
+        for eqn in jaxpr.eqns
+    ]
+
+
+def can_splice(jaxpr: Any) -> bool:
+    """Whether it is pure, has no constants, and computes each of its results."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    computed = {var for var in jaxpr.outvars if isinstance(var, Var)} - set(jaxpr.invars)
+    pure = not compat.without_axis_effects(jaxpr.effects)
+    return pure and not jaxpr.constvars and len(computed) == len(jaxpr.outvars)
+
+
+def _names_an_axis(aval: Any) -> bool:
+    return hasattr(aval, "mat") and aval.mat != jax.sharding.ManualAxisType()

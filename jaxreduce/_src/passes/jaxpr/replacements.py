@@ -1,0 +1,142 @@
+"""The equations that take the place of one lax collective.
+
+A collective over chosen axes and others becomes several: ours along the chosen ones, and lax's
+along the rest, where an enclosing swap can still find it.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive
+
+from jaxreduce._src import compat
+from jaxreduce._src.core.options import Options
+from jaxreduce._src.core.replica_groups import Groups
+from jaxreduce._src.ops.collectives import all_reduce as psum
+from jaxreduce._src.ops.collectives import gather_scatter as halves
+from jaxreduce._src.passes.jaxpr import jaxprs, lax_collectives, unreduced
+from jaxreduce._src.passes.jaxpr.config import Request
+
+Axes = tuple[Hashable, ...]
+
+_GATHERED_TYPES: dict[str, halves.To] = {
+    "all_gather": "varying",
+    "reduce_scatter": "varying",
+    "all_gather_invariant": "invarying",
+    "all_gather_reduced": "reduced",
+    "unreduced_reduce_scatter": "reduced",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """A lax collective without its operand. Equal calls share their trace."""
+
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...]
+    axes: Axes
+    chosen: Axes
+    options: Options
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self.params).get(name)
+
+    @property
+    def others(self) -> Axes:
+        return tuple(axis for axis in self.axes if axis not in self.chosen)
+
+    def runs(self) -> list[Axes]:
+        """The axes in order, cut wherever a chosen one meets another."""
+        return [tuple(run) for _, run in itertools.groupby(self.axes, self.chosen.__contains__)]
+
+    def groups(self, axes: Axes) -> Groups:
+        return Groups.over("swap_psum", axes, self["axis_index_groups"])
+
+    def with_lax(self, x: jax.Array, **changes: Any) -> jax.Array:
+        return self.primitive.bind(x, **dict(self.params) | changes)
+
+
+def replace(eqn: JaxprEqn, chosen: Axes, request: Request) -> list[JaxprEqn]:
+    name, axes = eqn.primitive.name, lax_collectives.axes(eqn)
+    if chosen != axes and eqn.params.get("axis_index_groups"):
+        raise ValueError(
+            f"jaxreduce.swap_psum can't swap only {chosen} of a {name} over {axes}, because its "
+            "axis_index_groups span them all. Choose all of those axes, or none."
+        )
+    piece = (eqn.outvars if "scatter" in name else eqn.invars)[0].aval
+    options = request.options_for(piece)
+    if chosen == axes and name in ("psum", "psum_invariant", "pvary"):
+        return [_rename(eqn, axes, options)]
+    call = _Call(eqn.primitive, tuple(eqn.params.items()), axes, chosen, options)
+    return jaxprs.in_place_of(eqn, _RULES[lax_collectives.OPERATIONS.get(name, "mark")], call)
+
+
+def _rename(eqn: JaxprEqn, axes: Axes, options: Options) -> JaxprEqn:
+    """The common case, which a model has once per parameter, needs no tracing."""
+    size = math.prod(lax_collectives.mesh_of(eqn).shape[axis] for axis in axes)
+    groups = Groups(axes, size, eqn.params.get("axis_index_groups"))
+    params: dict[str, Any] = {"groups": groups, "options": options}
+    if eqn.primitive.name == "pvary":
+        return eqn.replace(primitive=psum.pvary_p, params=params, effects=compat.axis_effects(axes))
+    equalized = frozenset(axes if eqn.primitive.name == "psum_invariant" else ())
+    params |= {"mean": False, "equalized": equalized}
+    return eqn.replace(primitive=psum.psum_p, params=params)
+
+
+def _psum(call: _Call, x: jax.Array) -> jax.Array:
+    # The chosen axes come last, so that the others add unquantized values.
+    if call.others:
+        x = call.with_lax(x, axes=call.others)
+    groups = call.groups(call.chosen)
+    if call.primitive.name == "unreduced_psum":
+        x = unreduced.before_psum(x, groups)
+    equalized = groups.typed_axes()
+    return psum.psum_p.bind(
+        x, groups=groups, options=call.options, mean=False, equalized=equalized
+    )[0]
+
+
+def _mark(call: _Call, x: jax.Array) -> jax.Array:
+    """The transpose of `_psum`."""
+    groups = call.groups(call.chosen)
+    (x,) = psum.pvary_p.bind(x, groups=groups, options=call.options)
+    if call.primitive.name == "preduced":
+        x = unreduced.after_pvary(x, groups)
+    return call.with_lax(x, axes=call.others) if call.others else x
+
+
+def _psum_scatter(call: _Call, x: jax.Array) -> jax.Array:
+    d, to = call["scatter_dimension"], _GATHERED_TYPES[call.primitive.name]
+    for axes in call.runs():
+        groups = call.groups(axes)
+        if axes[0] in call.chosen:
+            (x,) = halves.scatter([halves.split(x, d, *groups.sizes)], groups, call.options, to)
+        else:
+            x = call.with_lax(x, axis_name=axes, axis_size=groups.size, tiled=True)
+    return x if call["tiled"] else lax.squeeze(x, [d])
+
+
+def _all_gather(call: _Call, x: jax.Array) -> jax.Array:
+    d, to = call["all_gather_dimension"], _GATHERED_TYPES[call.primitive.name]
+    x = x if call["tiled"] else jnp.expand_dims(x, d)
+    for axes in reversed(call.runs()):
+        groups = call.groups(axes)
+        if axes[0] in call.chosen:
+            x = halves.join(halves.gather([x], groups, call.options, to)[0], d)
+        else:
+            x = call.with_lax(x, axis_name=axes, axis_size=groups.size, tiled=True)
+    return x
+
+
+_RULES: dict[str, Callable[[_Call, jax.Array], jax.Array]] = {
+    "psum": _psum,
+    "mark": _mark,
+    "psum_scatter": _psum_scatter,
+    "all_gather": _all_gather,
+}

@@ -1,0 +1,116 @@
+"""Walks a jaxpr, and all that it calls, to replace lax's collectives."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.sharding import Sharding
+
+from jaxreduce._src import compat
+from jaxreduce._src.passes.jaxpr import bucketing, jaxprs, lax_collectives, replacements, staging
+from jaxreduce._src.passes.jaxpr import no_vma as unchecked
+from jaxreduce._src.passes.jaxpr.config import Request
+
+# Derivative rules are traced only when they are needed. These parameters then return the jaxpr.
+_THUNKS = {
+    ("custom_jvp_call", "jvp_jaxpr_fun"),
+    ("custom_vjp_call", "fwd_jaxpr_thunk"),
+    ("remat_opt", "fun_jaxpr_thunk"),
+    ("linear_call", "transpose_thunk"),
+}
+# And these are called on arrays.
+_FUNCTIONS = {("custom_vjp_call", "bwd"), ("custom_lin", "bwd")}
+
+# `jnp.where`, `jnp.take` and their like are jitted, and hold the sum for a parameter's gradient.
+# Inlined, that sum can join a bucket. A long function is better lowered once for all its callers.
+_INLINED_EQUATIONS = 32
+
+
+@jaxprs.once_per_jaxpr
+def rewrite(jaxpr: Any, request: Request) -> Any:
+    """Returns `jaxpr` itself if there is nothing to do."""
+    if not isinstance(jaxpr, Jaxpr):
+        inner = rewrite(jaxpr.jaxpr, request)
+        return jaxpr if inner is jaxpr.jaxpr else ClosedJaxpr(inner, jaxpr.consts)
+    eqns = [new for eqn in jaxpr.eqns for new in _rewrite_equation(eqn, request)]
+    if eqns == jaxpr.eqns:
+        return jaxpr
+    effects = set(jaxpr.effects).union(*(_axis_effects(eqn) for eqn in eqns if eqn.effects))
+    return jaxpr.replace(eqns=bucketing.bucket(eqns) if request.bucketed else eqns, effects=effects)
+
+
+def _rewrite_equation(eqn: JaxprEqn, request: Request) -> list[JaxprEqn]:
+    if chosen := request.axes_of(eqn):
+        return replacements.replace(eqn, chosen, request)
+    name = eqn.primitive.name
+    if name == "pallas_call":  # its kernel isn't lowered by XLA
+        return [eqn]
+    params = {key: _rewrite_param(name, key, value, request) for key, value in eqn.params.items()}
+    if any(params[key] is not value for key, value in eqn.params.items()):
+        # Our `pvary` depends on its axes, as far out as the `shard_map` that binds them.
+        inner = () if name == "shard_map" else jaxprs.within(tuple(params.values()))
+        eqn = eqn.replace(params=params, effects=set(eqn.effects).union(*map(_axis_effects, inner)))
+        if _is_worth_inlining(eqn):
+            return _inline(eqn)
+    if replicated := unchecked.replicated_operands(eqn, request):
+        return unchecked.with_copies(eqn, replicated, request)
+    return [eqn]
+
+
+def _rewrite_param(primitive: str, key: str, value: Any, request: Request) -> Any:
+    if (primitive, key) in _THUNKS:
+        # A merged call would tie primals to tangents, which `remat` must be able to part.
+        request = dataclasses.replace(request, bucketed=False) if "jvp" in key else request
+        return _wrap(value, lambda thunk: lambda *args: _rewrite_within(thunk(*args), request))
+    if (primitive, key) in _FUNCTIONS:
+        return _wrap(value, lambda rule: staging.edited(rule, lambda j: rewrite(j, request)))
+    return _rewrite_within(value, request)
+
+
+def _rewrite_within(value: Any, request: Request) -> Any:
+    if isinstance(value, jaxprs.JAXPRS):
+        return rewrite(value, request)
+    if not isinstance(value, tuple):
+        return value
+    items = [_rewrite_within(item, request) for item in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return getattr(value, "_make", tuple)(items)  # it may be a named tuple
+
+
+def _wrap(rule: Any, wrapper: Callable[[Any], Any]) -> Any:
+    if isinstance(rule, linear_util.WrappedFun):
+        return linear_util.wrap_init(wrapper(rule.call_wrapped), debug_info=rule.debug_info)
+    return wrapper(rule)
+
+
+def _is_worth_inlining(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "jit" or not lax_collectives.mesh_of(eqn).manual_axes:
+        return False
+    params, jaxpr = eqn.params, eqn.params["jaxpr"]
+    return (
+        bool(_axis_effects(eqn))
+        and len(jaxpr.eqns) <= _INLINED_EQUATIONS
+        and jaxprs.can_splice(jaxpr)
+        and not any(
+            isinstance(s, Sharding) for s in params["in_shardings"] + params["out_shardings"]
+        )
+        and not any(params["in_layouts"] + params["out_layouts"] + params["donated_invars"])
+        and not eqn.ctx.xla_metadata
+    )
+
+
+def _inline(call: JaxprEqn) -> list[JaxprEqn]:
+    scope = call.source_info.name_stack
+    return [
+        eqn.replace(
+            source_info=eqn.source_info.replace(name_stack=scope + eqn.source_info.name_stack)
+        )
+        for eqn in jaxprs.splice(call.params["jaxpr"], call.invars, call.outvars)
+    ]
+
+
+def _axis_effects(jaxpr_or_eqn: Any) -> set[Any]:
+    return set(jaxpr_or_eqn.effects) - compat.without_axis_effects(jaxpr_or_eqn.effects)

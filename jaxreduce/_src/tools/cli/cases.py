@@ -1,0 +1,170 @@
+"""Every operation, with its form in plain JAX and its right result, for `doctor` and `bench`.
+
+Inputs are small integers, so that sums are exact in any order.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxreduce as jr
+from jaxreduce._src.core.replica_groups import Groups
+from jaxreduce._src.lowering import xla_fallback as xla
+
+AXIS = "ranks"
+DTYPE = np.dtype(jnp.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    tolerance: float = 0  # of the relative L2 error
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    ours: Callable[..., jax.Array]  # from the operands and a variant's options
+    theirs: Callable[..., jax.Array]
+    expected: Callable[[np.ndarray], np.ndarray]  # from and to the ranks' values, stacked
+    variants: Mapping[str, Variant] = dataclasses.field(default_factory=lambda: {"": Variant()})
+    rounding: float = 0  # a tolerance for both sides
+    bus_bytes: Callable[[int, int], float] | None = None  # from a rank's bytes and the ranks
+    collective: bool = True
+    multiplies: bool = False  # it takes a matrix too
+    scatters: bool = False
+
+
+def operands(case: Case, ranks: int, size: int) -> list[np.ndarray]:
+    """About `size` bytes a rank, and a matrix that moves each column on by one."""
+    width = 4096 if size >= 1 << 20 and jax.default_backend() == "gpu" else 256
+    step = ranks if case.scatters else 1
+    rows = max(size // DTYPE.itemsize // width // step, 1) * step
+    values = np.random.default_rng(0).integers(-3, 4, (ranks, rows, width), np.int8).astype(DTYPE)
+    if not case.multiplies:
+        return [values]
+    shift = np.roll(np.eye(width, dtype=DTYPE), 1, 1)
+    return [values, np.broadcast_to(shift, (ranks, width, width))]
+
+
+def _sum(xs: np.ndarray) -> np.ndarray:
+    return xs.sum(0, np.float32, keepdims=True)
+
+
+def _scatter(xs: np.ndarray) -> np.ndarray:
+    return _sum(xs).reshape(len(xs), -1, xs.shape[-1])
+
+
+def _gather(xs: np.ndarray) -> np.ndarray:
+    return xs.reshape(1, -1, xs.shape[-1])
+
+
+def _unit(x: Any) -> Any:
+    return x / ((x * x).mean(-1, keepdims=True) + 1e-6) ** 0.5
+
+
+def _per_token(x: Any) -> Any:
+    return x / (abs(x).max(-1, keepdims=True) / 448)
+
+
+def _all_reduce_bytes(size: int, ranks: int) -> float:
+    return size * 2 * (ranks - 1) / ranks
+
+
+def _scatter_with_lax(x: jax.Array) -> jax.Array:
+    return lax.psum_scatter(x, AXIS, tiled=True)
+
+
+def _gather_with_lax(x: jax.Array) -> jax.Array:
+    return lax.all_gather(x, AXIS, tiled=True)
+
+
+CASES = [
+    Case(
+        "psum",
+        lambda x, **options: jr.psum(x, AXIS, **options),
+        lambda x: lax.psum(x, AXIS),
+        _sum,
+        {
+            "one_shot": Variant({"algorithm": "one_shot"}),
+            "two_shot": Variant({"algorithm": "two_shot"}),
+            "q8": Variant({"compression": "q8"}, 0.02),
+            "q6": Variant({"compression": "q6"}, 0.07),
+            "q4": Variant({"compression": "q4"}, 0.25),
+        },
+        bus_bytes=_all_reduce_bytes,
+    ),
+    Case(
+        "pmean",
+        lambda x, **options: jr.pmean(x, AXIS, **options),
+        lambda x: lax.pmean(x, AXIS),
+        lambda xs: _sum(xs) / len(xs),
+        rounding=0.01,
+        bus_bytes=_all_reduce_bytes,
+    ),
+    Case(
+        "psum_scatter",
+        lambda x, **options: jr.psum_scatter(x, AXIS, tiled=True, **options),
+        _scatter_with_lax,
+        _scatter,
+        bus_bytes=lambda size, ranks: size * (ranks - 1) / ranks,
+        scatters=True,
+    ),
+    Case(
+        "all_gather",
+        lambda x, **options: jr.all_gather(x, AXIS, tiled=True, **options),
+        _gather_with_lax,
+        _gather,
+        bus_bytes=lambda size, ranks: size * (ranks - 1),
+    ),
+    Case(
+        "barrier",
+        lambda x, **_: jr.barrier(x, AXIS),
+        lambda x: xla.barrier([x], Groups.over("barrier", AXIS))[0],
+        lambda xs: xs,
+    ),
+    Case(
+        "all_gather_matmul",
+        lambda x, w, **options: jr.all_gather_matmul(x, w, AXIS, **options),
+        lambda x, w: _gather_with_lax(x) @ w,
+        lambda xs: np.roll(_gather(xs), 1, -1),
+        multiplies=True,
+    ),
+    Case(
+        "matmul_psum_scatter",
+        lambda x, w, **options: jr.matmul_psum_scatter(x, w, AXIS, **options),
+        lambda x, w: _scatter_with_lax(x @ w),
+        lambda xs: np.roll(_scatter(xs), 1, -1),
+        multiplies=True,
+        scatters=True,
+    ),
+    Case(
+        "async_input_matmul",
+        lambda x, w, **_: jr.async_input_matmul(x, w, jnp.ones(1, jnp.uint32)),
+        jnp.dot,
+        lambda xs: np.roll(xs, 1, -1),
+        collective=False,
+        multiplies=True,
+    ),
+    Case(
+        "psum_rms_norm",
+        lambda x, **options: jr.psum_rms_norm(x, x, jnp.ones(x.shape[-1]), AXIS, **options)[0],
+        lambda x: _unit((lax.psum(x, AXIS) + x).astype(np.float32)).astype(x.dtype),
+        lambda xs: _unit(_sum(xs) + xs.astype(np.float32)),
+        rounding=0.01,
+        bus_bytes=_all_reduce_bytes,
+    ),
+    Case(
+        "quantize_fp8",
+        lambda x, **options: jr.quantize_fp8(x, axis=-1, **options)[0],
+        lambda x: _per_token(x.astype(np.float32)).astype(jnp.float8_e4m3fn),
+        lambda xs: _per_token(xs.astype(np.float32)),
+        rounding=0.06,
+        collective=False,
+    ),
+]

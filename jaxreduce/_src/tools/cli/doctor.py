@@ -1,0 +1,136 @@
+"""`python -m jaxreduce doctor`."""
+
+import collections
+import functools
+import importlib.metadata
+import itertools
+import os
+import platform as host
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+import jaxreduce as jr
+from jaxreduce._src.lowering import selection as choice
+from jaxreduce._src.runtime import backends, tuning
+from jaxreduce._src.tools.cli import cases
+from jaxreduce._src.tools.cli import runner as trial
+from jaxreduce._src.tools.cli.cases import Case, Variant
+
+SIZES = (4 << 10, 1 << 20)  # one for each protocol
+
+
+class _Report:
+    def __init__(self) -> None:
+        self.failures = 0
+
+    def say(self, topic: str, text: str = "", status: str = "") -> None:
+        if status == "FAIL" and jax.process_count() > 1:
+            text = f"in process {jax.process_index()}: {text}"
+        if status == "FAIL" or jax.process_index() == 0:
+            print(f"{status:5}{topic:24}{text}".rstrip(), flush=True)
+
+    def check(self, topic: str, test: Callable[[], str]) -> None:
+        try:
+            self.say(topic, test(), "ok")
+        except (backends.UnavailableError, RuntimeError, ValueError) as error:
+            self.failures += 1
+            self.say(topic, str(error), "FAIL")
+
+
+def run() -> int:
+    report = _Report()
+    platform = backends.platform_of(jax.devices()[0].client)
+    _describe_machine(report, platform)
+    report.check(f"{platform} kernels", functools.partial(_kernels, platform))
+    report.check("JAXREDUCE_TUNING", _tuning)
+    if platform == "cuda" and "cuda" in backends.loaded():
+        _describe_links(report)
+    ranks = jax.device_count()
+    if jax.process_count() == 1:
+        ranks = min(ranks, choice.MAX_RANKS)
+    for case in cases.CASES:
+        for label, variant in case.variants.items():
+            topic = f"{case.name} {label}"
+            if case.collective and ranks == 1:
+                report.say(topic, "needs two devices", "skip")
+            else:
+                report.check(topic, functools.partial(_operation, case, variant, ranks))
+    if ranks > 1 and trial.xla_collectives_run():
+        report.check("mixed with lax", functools.partial(_mixed, ranks))
+    else:
+        report.say("mixed with lax", "XLA's collectives need a card for each of two ranks", "skip")
+    report.say(f"{report.failures} checks failed." if report.failures else "All checks passed.")
+    return int(report.failures > 0)
+
+
+def _describe_machine(report: _Report, platform: str) -> None:
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib")]
+    python = f"Python {host.python_version()}"
+    report.say("versions", ", ".join([f"jaxreduce {jr.__version__}", *versions, python]))
+    kinds = collections.Counter(device.device_kind for device in jax.devices())
+    devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    report.say("devices", f"{devices}, in {jax.process_count()} process(es)")
+    settings = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("JAXREDUCE_")]
+    report.say("settings", " ".join(settings))
+    if platform == "cuda":
+        return
+    advice = ". For the one here, install jaxreduce[cuda13]" if shutil.which("nvidia-smi") else ""
+    report.say("GPUs", f"JAX uses no NVIDIA GPU{advice}")
+    try:
+        backends.import_module("cuda")
+        report.say("cuda kernels", "built")
+    except backends.UnavailableError as error:
+        report.say("cuda kernels", str(error))
+
+
+def _kernels(platform: str) -> str:
+    if not backends.has_kernels(platform):
+        return "there are none; every call uses XLA"
+    backends.load(platform).timeout()
+    return "loaded"
+
+
+def _tuning() -> str:
+    if not (found := tuning.current()):
+        return "not set"
+    if reason := found.why_not_for(jax.devices()[0]):
+        raise ValueError(reason)
+    return f"{len(found.entries)} entries"
+
+
+def _describe_links(report: _Report) -> None:
+    """A missing link is no failure: those groups use XLA."""
+    pairs: dict[str, list[Any]] = {}
+    for source, target in itertools.permutations(jax.local_devices(), 2):
+        try:
+            link = backends.load("cuda").connect(source.id, target.id)
+        except RuntimeError as error:
+            link = str(error)
+        pairs.setdefault(link, []).append(f"{source.id}>{target.id}")
+    for link, those in pairs.items():
+        report.say("peer access", f"{link}: {'all pairs' if len(pairs) == 1 else ' '.join(those)}")
+
+
+def _operation(case: Case, variant: Variant, ranks: int) -> str:
+    for size in SIZES:
+        attempt = trial.Trial(case, ranks, size)
+        function, row = attempt.ours(variant)
+        attempt.check(function, variant.tolerance)
+    return f"{row.implementation}: {row.reason}" if row.reason else row.implementation
+
+
+def _mixed(ranks: int) -> str:
+    """Neither kind of kernel may keep the other from running."""
+    attempt = trial.Trial(cases.CASES[0], ranks, SIZES[-1])
+    ours, _ = attempt.ours(Variant())
+
+    def alternate(x: jax.Array) -> jax.Array:
+        for _ in range(4):
+            x = ours(x) - attempt.case.theirs(x) + x
+        return ours(x)
+
+    attempt.check(alternate)
+    return "psum and lax.psum in turn"

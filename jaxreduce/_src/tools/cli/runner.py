@@ -1,0 +1,100 @@
+"""Runs one case on the devices: checked, and timed."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxreduce as jr
+from jaxreduce._src.runtime import backends
+from jaxreduce._src.tools.cli import cases
+from jaxreduce._src.tools.cli.cases import AXIS, Case, Variant
+
+Function = Callable[..., jax.Array]
+
+
+class WrongResultError(RuntimeError):
+    pass
+
+
+def xla_collectives_run() -> bool:
+    """NCCL refuses ranks that share a card, unless a recent one is specially set up."""
+    if not (cuda := backends.loaded().get("cuda")) or jax.default_backend() != "gpu":
+        return True
+    return len({cuda.card(d.id)[0] for d in jax.local_devices()}) == jax.local_device_count()
+
+
+class Trial:
+    def __init__(self, case: Case, ranks: int, size: int) -> None:
+        # Every process has to take part in a program, so with several, all their groups run.
+        devices = jax.devices()[: ranks if jax.process_count() == 1 else None]
+        self.case, self.mesh = case, Mesh(np.reshape(devices, (-1, ranks)), ("groups", AXIS))
+        stacked = cases.operands(case, ranks, size)
+        self.size = stacked[0][0].nbytes
+        self._expected = case.expected(stacked[0])
+        sharding = NamedSharding(self.mesh, P(AXIS))
+        self._operands = [
+            jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in stacked
+        ]
+
+    def ours(self, variant: Variant) -> tuple[Function, jr.Row]:
+        """With the kernels wherever they can run, and what `explain` says of that."""
+        for implementation in ("native", None):
+            function = functools.partial(
+                self.case.ours, **variant.options, implementation=implementation
+            )
+            (row,) = jr.explain(self._program(function, 1), *self._operands)
+            if row.implementation != "error":
+                break
+        return function, row
+
+    def check(self, function: Function, tolerance: float = 0) -> None:
+        result = jax.block_until_ready(self._program(function, 1)(*self._operands)[0])
+        jr.check()
+        for shard in result.addressable_shards:
+            rank = shard.index[0].start or 0
+            expected = self._expected[rank % len(self._expected)].astype(np.float32)
+            error = np.linalg.norm(np.asarray(shard.data[0]).astype(np.float32) - expected)
+            if not error <= max(tolerance, self.case.rounding) * np.linalg.norm(expected):
+                raise WrongResultError(
+                    f"{self.case.name} of {self.size} bytes is wrong on rank {rank}: "
+                    f"the relative error is {error / np.linalg.norm(expected):.3g}"
+                )
+
+    def microseconds(self, functions: Sequence[Function], calls: int, repeats: int) -> list[float]:
+        """The median time a call of each, in a program of `calls`. The programs take turns."""
+        programs = [self._program(function, calls) for function in functions]
+        times: list[list[float]] = [[] for _ in programs]
+        for _ in range(2 + repeats):  # the first runs compile, and record graphs
+            for program, samples in zip(programs, times, strict=True):
+                start = time.perf_counter()
+                jax.block_until_ready(program(*self._operands))
+                samples.append(time.perf_counter() - start)
+        jr.check()
+        return [statistics.median(samples[2:]) / calls * 1e6 for samples in times]
+
+    def _program(self, function: Function, calls: int) -> Any:
+        def chain(*stacked: jax.Array) -> list[jax.Array]:
+            """Each call waits for the one before it, so that XLA can neither merge nor drop any."""
+            x, *rest = (operand[0] for operand in stacked)
+            results = []
+            for _ in range(calls):
+                y = function(x, *rest)
+                if (y.shape, y.dtype) == (x.shape, x.dtype):
+                    x, results = y, [y]
+                else:
+                    x = x.at[0, 0].set(jnp.sign(y[0, 0].astype(x.dtype)))
+                    results.append(y)
+            return [y[None] for y in results]
+
+        spec = P(AXIS)
+        return jax.jit(
+            jax.shard_map(chain, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        )

@@ -1,0 +1,73 @@
+"""`explain`: finds a function's calls, and puts what `rows` says of them in a table."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.interpreters import partial_eval as pe
+from jax.sharding import Mesh
+
+from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.runtime import backends
+from jaxreduce._src.tools import explain_rows as rows
+from jaxreduce._src.tools import tables
+from jaxreduce._src.tools.explain_rows import Row
+
+
+class Explanation(tuple[Row, ...]):
+    """The rows, in the order of the program. It prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return (
+                "No calls. The collectives that XLA inserts for automatic sharding aren't listed."
+            )
+        header = [field.name.replace("_", " ") for field in dataclasses.fields(Row)]
+        return tables.format_table(header, [dataclasses.astuple(row) for row in self])
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Says of each call in `fn(*args, **kwargs)` which kernel will run, or why none will.
+
+    It lists the calls of jaxreduce, autodiff's too, and the `lax` collectives that are left. `fn`
+    is traced but not run, so `jax.ShapeDtypeStruct`s will do for arrays. If it has static
+    arguments, pass it jitted.
+    """
+    jitted: Any = fn if hasattr(fn, "trace") else jax.jit(fn)
+    jaxpr = jitted.trace(*args, **kwargs).jaxpr.jaxpr
+    used, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return Explanation(_walk(used, _target(jax.tree.leaves((args, kwargs)))))
+
+
+def _target(arguments: list[Any]) -> Target:
+    mesh = jax.sharding.get_mesh()
+    shardings = [getattr(argument, "sharding", None) for argument in arguments]
+    devices = [] if mesh.empty else list(mesh.devices.flat)
+    for sharding in shardings:
+        if sharding is not None and not isinstance(
+            getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
+        ):
+            devices = max(devices, list(sharding.device_set), key=len)
+    client = (devices or jax.devices())[0].client
+    return Target((backends.platform_of(client),), max(len(devices), 1))
+
+
+def _walk(jaxpr: Jaxpr, target: Target) -> Iterator[Row]:
+    for eqn in jaxpr.eqns:
+        yield from rows.describe(eqn, target)
+        inside = _enter(eqn.params, target) if eqn.primitive.name == "shard_map" else target
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _walk(inner, inside)
+
+
+def _enter(params: dict[str, Any], target: Target) -> Target:
+    """As JAX does when it lowers a `shard_map`."""
+    mesh, ambient = params["mesh"], jax.sharding.get_mesh()
+    if not isinstance(mesh, Mesh) and not ambient.empty:
+        mesh = ambient
+    if isinstance(mesh, Mesh):
+        platform = backends.platform_of(mesh.devices.flat[0].client)
+        target = dataclasses.replace(target, platforms=(platform,))
+    return target.within(mesh, params.get("newly_manual_axes") or params["manual_axes"])

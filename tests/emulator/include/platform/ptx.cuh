@@ -1,0 +1,52 @@
+// Stands in for cpp/platform/ptx.cuh, whose instructions are PTX.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <cstring>
+#include <cuda/atomic>
+
+#include "platform/portable.h"
+
+namespace jaxreduce::gpu {
+
+using Vector = uint4;
+
+template <class Word>
+using SystemAtomic = cuda::atomic_ref<Word, cuda::thread_scope_system>;
+
+inline SystemAtomic<uint64_t> HalfOf(const Vector* vector, int half) {
+  return SystemAtomic<uint64_t>(reinterpret_cast<uint64_t*>(const_cast<Vector*>(vector))[half]);
+}
+
+inline void StoreRelaxed(Vector* target, Vector value) {
+  const auto halves = BitCast<std::array<uint64_t, 2>>(value);
+  HalfOf(target, 0).store(halves[0], cuda::memory_order_relaxed);
+  emulator::MaybeStall();  // a vector can tear
+  HalfOf(target, 1).store(halves[1], cuda::memory_order_relaxed);
+}
+
+inline Vector LoadRelaxed(const Vector* source) {
+  return BitCast<Vector>(std::array{HalfOf(source, 0).load(cuda::memory_order_relaxed),
+                                    HalfOf(source, 1).load(cuda::memory_order_relaxed)});
+}
+
+// What a discarded line holds is undefined.
+inline void DiscardLine(void* line) { std::memset(line, 0x5a, 128); }
+
+inline void Prefetch(const void*) {}
+
+inline uint64_t Nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+inline void TeamSync(int team) { emulator::Barrier(team, blockDim.x); }
+
+inline bool TeamAll(int team, bool ok) {
+  return emulator::Barrier(team, blockDim.x, ok) == blockDim.x;
+}
+
+inline void Jitter() { emulator::MaybeStall(); }
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,139 @@
+"""Meshes of several processes, in which XLA's collectives join the hosts."""
+
+import pytest
+from cluster import on_hosts, run_processes
+from harness import ON_GPU, needs_cuda, needs_xla_collectives
+
+from jaxreduce._src.core.hierarchy import Levels
+from jaxreduce._src.core.replica_groups import Groups
+
+
+def test_two_processes_keep_the_bits_of_one():
+    code = """
+        mesh = make_mesh(i=jax.device_count())
+        xs = normal((mesh.size, mesh.size, 1000), jnp.bfloat16)
+
+        def program(x):
+            codecs = [jr.psum(x, "i", compression=f"q{bits}") for bits in (8, 6, 4)]
+            ordered = [f(x, "i", deterministic=True) for f in (jr.psum, jr.pmean, jr.psum_scatter)]
+            normed, _ = jr.psum_rms_norm(x, x, x[0], "i", deterministic=True)
+            return *codecs, *ordered, normed, jr.barrier(jr.all_gather(x, "i"), "i")
+
+        expected = [oracle.compressed_psum(xs, bits) for bits in (8, 6, 4)]
+        expected += [oracle.psum(xs), oracle.pmean(xs), oracle.psum(xs)]
+        expected += [np.stack([oracle.rms_norm(oracle.psum(xs), x, x[0])[0] for x in xs]), xs]
+        compiled = compile_checked(on_ranks(program, mesh), place(xs, mesh), native=False)
+        for actual, right in zip(compiled(place(xs, mesh)), expected, strict=True):
+            assert_own_shards(actual, right)
+    """
+    if ON_GPU:
+        run_processes(code, [1, 1], on_hosts("a", "b"))
+    else:
+        run_processes(code, [2, 2])
+
+
+@pytest.mark.parametrize(
+    ("devices", "hosts"),
+    [
+        pytest.param([2, 2], "ab", marks=needs_xla_collectives, id="a_process_a_host"),
+        pytest.param([1, 1, 1, 1], "aabb", marks=needs_cuda, id="a_process_a_device"),
+    ],
+)
+def test_groups_that_span_hosts_take_two_levels(devices, hosts):
+    code = """
+        for order in ([0, 1, 2, 3], [2, 0, 1, 3]):
+            mesh = Mesh(np.array(jax.devices())[order], ("i",))
+            hosts = [[rank for rank in range(4) if order[rank] // 2 == h] for h in range(2)]
+            xs, weights = integers((4, 4, 1001), np.float32), integers((4, 1001, 8), np.float32)
+
+            def program(x, w):
+                sums = [f(x, "i", **NATIVE) for f in (jr.psum, jr.pmean, jr.psum_scatter)]
+                product = jr.all_gather_matmul(x, w, "i", **NATIVE)
+                return *sums, jr.all_gather(x, "i", **NATIVE), product
+
+            expected = xs.sum(0), xs.mean(0), xs.sum(0), xs, xs.reshape(16, -1) @ weights
+            args = place((xs, weights), mesh)
+            compiled = jax.jit(on_ranks(program, mesh)).lower(*args).compile()
+            assert set(native_calls(compiled)) == {"reduce_scatter", "all_gather"}
+            for actual, right in zip(compiled(*args), expected, strict=True):
+                assert_own_shards(actual, right)
+
+            xs = normal((4, 1000))
+            on_each = np.stack([oracle.psum(xs[ranks]) for ranks in hosts])
+            for bits in (8, 6, 4):
+                reduce = on_ranks(lambda x: jr.psum(x, "i", compression=f"q{bits}", **NATIVE), mesh)
+                result = jax.jit(reduce)(place(xs, mesh))
+                assert_own_shards(result, oracle.compressed_psum(on_each, bits))
+            (row,) = jr.explain(reduce, place(xs, mesh))
+            assert (row.implementation, row.bytes_sent) == ("native + xla", 4000 + 281), row
+
+            ordered = on_ranks(lambda x: jr.psum(x, "i", deterministic=True), mesh)
+            compiled = compile_checked(ordered, place(xs, mesh), native=False)
+            assert_own_shards(compiled(place(xs, mesh)), oracle.psum(xs))
+
+        # Groups that each lie on one host need XLA for nothing.
+        mesh = make_mesh(i=2, j=2)
+        reduce, x = on_ranks(lambda x: jr.psum(x, "j", **NATIVE), mesh), place(xs, mesh)
+        expected = oracle.in_groups(oracle.psum, xs, [[0, 1], [2, 3]])
+        assert_own_shards(compile_checked(reduce, x)(x), expected)
+    """
+    run_processes(code, devices, on_hosts(*hosts))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "inside", "between"),
+    [
+        (["aabb", "ccdd"], ((0, 1), (2, 3)), ((0, 2), (1, 3))),
+        (["abbaba"], ((0, 3, 5), (1, 2, 4)), ((0, 1), (3, 2), (5, 4))),
+        (["aaab"], None, None),
+        (["abcd"], None, None),
+        (["aabb", "cdcd"], None, None),
+    ],
+)
+def test_how_groups_divide(hosts, inside, between):
+    levels = Levels.split(Groups(("i",), len(hosts[0])), hosts)
+    assert (levels and levels.inside.indices, levels and levels.between.indices) == (
+        inside,
+        between,
+    )
+
+
+@pytest.mark.parametrize(
+    "devices",
+    [
+        pytest.param([1, 1], id="a_group_across_them"),
+        pytest.param([2, 2], marks=needs_xla_collectives, id="a_group_in_each"),
+    ],
+)
+def test_processes_that_differ_all_fall_back_and_say_why_once(devices):
+    code = """
+        mesh = make_mesh(i=jax.local_device_count(), j=2)
+        xs = integers((mesh.size, 100), np.float32)
+        program = on_ranks(lambda x: jr.psum(jr.psum(x, "j")[:50] + x[50:], "j"), mesh)
+        reason = "'99999' in process 0 and '65536' in process 1"
+        with pytest.warns(RuntimeWarning, match=reason) as said:
+            compiled = compile_checked(program, place(xs, mesh), native=False)
+        assert len(said) == 1
+        sums = xs.reshape(-1, 2, 100).sum(1).repeat(2, 0)
+        assert_own_shards(compiled(place(xs, mesh)), 2 * sums[:, :50] + sums[:, 50:])
+    """
+    run_processes(code, devices, [{"JAXREDUCE_WORKSPACE_BYTES": n} for n in ("99999", "65536")])
+
+
+def test_a_killed_process_ends_the_others_with_an_error():
+    code = """
+        import signal
+
+        mesh = make_mesh(i=2)
+        step = jax.jit(on_ranks(lambda x: jr.psum(x, "i", deterministic=True), mesh))
+        for count in range(100):
+            if count == 3 and jax.process_index() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            assert_own_shards(step(place(np.ones((2, 64), np.float32), mesh)), np.float32(2))
+            print("finished", count, flush=True)
+    """
+    survivor, _ = run_processes(code, [1, 1], on_hosts("a", "b"), succeed=False)
+    assert survivor.returncode != 0
+    assert "finished 2" in survivor.stdout
+    assert "finished 3" not in survivor.stdout
+    assert "AssertionError" not in survivor.stderr

@@ -1,0 +1,56 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+from harness import (
+    assert_same_bits,
+    compile_checked,
+    make_mesh,
+    native_calls,
+    needs_xla_collectives,
+    normal,
+    on_ranks,
+    xla_collectives,
+)
+
+import jaxreduce as jr
+from jaxreduce._src.core import packing
+
+
+def reduce_tree(tree, native=True):
+    """Checks every leaf, and returns the compiled program."""
+    reduce = on_ranks(lambda tree: jr.psum(tree, "i"), make_mesh(i=2))
+    compiled = compile_checked(reduce, tree, native=native)
+    results = jax.device_get(compiled(tree))
+    jax.tree.map(assert_same_bits, results, jax.tree.map(oracle.psum, tree))
+    return compiled
+
+
+def test_small_leaves_share_one_launch():
+    tree = {f"leaf{n}": normal((2, n % 7 + 1, n), seed=n) for n in range(1, 60)}
+    assert native_calls(reduce_tree({"nested": [tree, None], "scalar": normal(2)})) == [
+        "all_reduce"
+    ]
+
+
+def test_each_dtype_and_each_large_leaf_has_its_own_launch():
+    large = normal((2, packing.SMALL_BYTES // 4 + 1))
+    tree = [normal((2, 3)), normal((2, 5), jnp.bfloat16), large, normal((2, 9))]
+    assert len(native_calls(reduce_tree(tree))) == 3
+
+
+def test_a_full_bucket_starts_another(monkeypatch):
+    monkeypatch.setattr(packing, "BUCKET_BYTES", 100)
+    assert len(native_calls(reduce_tree([normal((2, 11), seed=n) for n in range(5)]))) == 3
+
+
+@needs_xla_collectives
+def test_only_the_integer_leaves_fall_back():
+    compiled = reduce_tree([np.int32([[1, 2], [3, 4]]), normal((2, 3))], native=None)
+    assert (native_calls(compiled), xla_collectives(compiled)) == (["all_reduce"], ["all-reduce"])
+
+
+def test_an_unused_leaf_is_not_sent():
+    first = on_ranks(lambda *xs: jr.psum(xs, "i")[0], make_mesh(i=2))
+    compiled = compile_checked(first, normal((2, 3)), normal((2, 3), jnp.float16))
+    assert native_calls(compiled) == ["all_reduce"]

@@ -1,0 +1,125 @@
+"""Processes of one host share their workspaces by CUDA IPC, or else all fall back."""
+
+import pytest
+from cluster import run_processes
+from harness import ON_GPU, needs_cuda
+
+pytestmark = needs_cuda
+
+
+UNEVEN = pytest.param([2, 1], 3, marks=pytest.mark.skipif(ON_GPU, reason="XLA refuses it on GPUs"))
+
+
+@pytest.mark.parametrize(
+    ("devices", "ranks"),
+    [([1, 1], 2), ([1, 1, 1, 1], 4), ([2, 2], 4), ([2, 2], 3), UNEVEN],
+    ids=str,
+)
+def test_the_bits_are_those_of_one_process(devices, ranks):
+    code = f"""
+        mesh = Mesh(np.roll(jax.devices()[:{ranks}], 1), ("i",))
+        xs = normal((mesh.size, mesh.size, 4096), jnp.bfloat16)
+
+        def program(x):
+            sums = [jr.psum(x, "i", algorithm=algorithm, **NATIVE) for algorithm in ALGORITHMS]
+            return (
+                *sums,
+                jr.psum_scatter(x, "i", **NATIVE),
+                jr.psum(x, "i", compression="q6", **NATIVE),
+                jr.barrier(jr.all_gather(x, "i", **NATIVE), "i"),
+                jr.psum_rms_norm(x, jnp.zeros_like(x), jnp.ones(4096), "i", **NATIVE)[0],
+            )
+
+        if jax.process_index() == 0:  # sites and runs are now counted differently here
+            jr.quantize_fp8(np.ones(3, np.float32), **NATIVE)
+        compiled = compile_checked(on_ranks(program, mesh), place(xs, mesh))
+        for _ in range(3):
+            xs = np.roll(xs, 1)
+            total = oracle.psum(xs)
+            normed, _ = oracle.rms_norm(total, 0 * total, np.ones(4096))
+            expected = total, total, total, oracle.compressed_psum(xs, 6), xs, normed
+            for actual, right in zip(compiled(place(xs, mesh)), expected, strict=True):
+                assert_own_shards(actual, right)
+        jr.check()
+    """
+    run_processes(code, devices)
+
+
+def test_matmuls_and_graphs_between_xlas_own_collectives():
+    code = """
+        def program(x, w):
+            for _ in range(3):
+                x = jr.all_gather_matmul(x, w, "i", **NATIVE)
+                x = jr.matmul_psum_scatter(x, w, "i", **NATIVE) / 2
+                x = jax.lax.pmean(jr.pmean(x, "i", **NATIVE) + x, "i") / 2 + x
+            return x
+
+        mesh = make_mesh(i=2)
+        ws = place(np.stack([np.eye(512, dtype=jnp.float16)[::-1]] * 2), mesh)
+        step = jax.jit(on_ranks(program, mesh))
+        compiled = step.lower(place(integers((2, 256, 512), jnp.float16), mesh), ws).compile()
+        assert len(native_calls(compiled)) == 9 and len(xla_collectives(compiled)) == 3
+        assert ("all_gather_matmul" in native_calls(compiled)) == ON_HOPPER
+        for seed in range(5):
+            xs = integers((2, 256, 512), jnp.float16, seed) + np.float16(4)
+            assert_own_shards(compiled(place(xs, mesh), ws), xs + 7 * xs.mean(0))
+        jr.check()
+    """
+    run_processes(code, [1, 1])
+
+
+def test_a_process_outside_the_mesh_waits_for_nobody():
+    code = """
+        mesh = make_mesh(i=2)
+        x = jax.ShapeDtypeStruct((2, 8), np.float32, sharding=NamedSharding(mesh, P("i")))
+        reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
+        assert "jaxreduce_all_reduce" in reduce.lower(x).as_text()
+    """
+    run_processes(code, [2, 1], JAXREDUCE_TIMEOUT="20")
+
+
+@pytest.mark.parametrize("step", ["link", "export_workspace", "import_workspace", "verify_imports"])
+def test_if_one_process_cannot_share_none_does(step):
+    code = f"""
+        from jaxreduce._src.runtime import backends
+
+        def refuse(*_):
+            raise RuntimeError("jaxreduce: IPC is not allowed")
+
+        mesh = make_mesh(i=2)
+        if jax.process_index() == 1:
+            backends.load("cuda").{step} = refuse
+        reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
+        with pytest.raises(ValueError, match="in process 1, IPC is not allowed"):
+            reduce.lower(place(normal((2, 8)), mesh))
+        assert backends.load("cuda").groups() == []
+        xs = normal((2, 8))
+        with pytest.warns(RuntimeWarning, match="in process 1, IPC is not allowed"):
+            reduce = on_ranks(lambda x: jr.psum(x, "i"), mesh)
+            compiled = compile_checked(reduce, place(xs, mesh), native=False)
+        assert_own_shards(compiled(place(xs, mesh)), oracle.psum(xs))
+    """
+    run_processes(code, [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("environment", "reason"),
+    [
+        ({"XLA_FLAGS": "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"}, "CONCURRENT"),
+        pytest.param(
+            {"EMULATOR_CARDS": "1"},
+            "CUDA_VISIBLE_DEVICES",
+            marks=pytest.mark.skipif(ON_GPU, reason="needs cards that the test can hide"),
+        ),
+    ],
+    ids=["concurrent", "hidden_cards"],
+)
+def test_what_processes_cannot_vouch_for_falls_back(environment, reason):
+    code = f"""
+        mesh, xs = make_mesh(i=3), normal((3, 100))
+        reduce = on_ranks(lambda x: jr.pmean(x, "i", deterministic=True), mesh)
+        with pytest.warns(RuntimeWarning, match="{reason}"):
+            compiled = compile_checked(reduce, place(xs, mesh), native=False)
+        assert_own_shards(compiled(place(xs, mesh)), oracle.pmean(xs))
+    """
+    run_processes(code, [1, 1, 1], **environment)
