@@ -36,20 +36,20 @@ void AgainstPeers(std::vector<double>& speedups) {
     if (bytes <= tensorrt.kMaxBytes) lamport = time([&](int rank) { tensorrt.Run(rank, bytes); });
     speedups.push_back(std::fmin(staged, lamport) / ours);
     std::printf("%5d %8ld %6d %9.2f %9.2f %12.2f %7.2fx %15.2f\n", kRanks, bytes >> 10,
-                MakePlan(collective, rig.group()).blocks, ours, staged, lamport, speedups.back(),
+                MakePlan(collective, rig.comm()).blocks, ours, staged, lamport, speedups.back(),
                 registered);
   }
 }
 
 // A kernel that hides the link's latency reaches the same rate at every large size.
-void OverSlowLink(int ranks) {
+void ThroughHostMemory(int ranks) {
   Rig rig(ranks, kMaxBytes, {.placement = Placement::kPinnedHost});
   for (int64_t bytes : kSizes) {
     const Collective collective{Dtype::kBFloat16, bytes / 2};
     const double time = CheckedMicroseconds(
         rig, collective, kData, bytes < 1 << 20 ? 50 : 2,
         [&](int rank) { rig.Run(rank, collective); }, 3);
-    const bool one_shot = MakePlan(collective, rig.group()).algorithm == Algorithm::kOneShot;
+    const bool one_shot = MakePlan(collective, rig.comm()).algorithm == Algorithm::kOneShot;
     const double sent = bytes * (ranks - 1.0) * (one_shot ? ranks : 2);
     std::printf("%5d %8ld %10s %10.1f %14.1f\n", ranks, bytes >> 10,
                 one_shot ? "one-shot" : "two-shot", time, sent / time / 1e3);
@@ -76,5 +76,5 @@ int main() {
 
   std::printf("Slow link: workspaces in pinned host memory\n");
   std::printf("ranks      KiB  algorithm  jaxreduce GB/s each way\n");
-  for (int ranks : {2, 4, 8}) OverSlowLink(ranks);
+  for (int ranks : {2, 4, 8}) ThroughHostMemory(ranks);
 }

@@ -34,15 +34,15 @@ void Table(const char* title, Placement placement, int calls, int replays) {
       Collective scatter = whole, gather = whole;
       scatter.operation = Operation::kReduceScatter;
       gather.operation = Operation::kAllGather;
-      std::vector<Memory> pieces;
+      std::vector<Memory> chunks;
       for (int rank = 0; rank < ranks; ++rank) {
-        pieces.push_back(Allocate(bytes / ranks, Placement::kDevice, "a piece"));
+        chunks.push_back(Allocate(bytes / ranks, Placement::kDevice, "a chunk"));
       }
       const double halves = CheckedMicroseconds(
           rig, whole, kData, calls,
           [&](int rank) {
-            rig.Run(rank, scatter, rig.input(rank), pieces[rank].get());
-            rig.Run(rank, gather, pieces[rank].get(), rig.output(rank));
+            rig.Run(rank, scatter, rig.input(rank), chunks[rank].get());
+            rig.Run(rank, gather, chunks[rank].get(), rig.output(rank));
           },
           replays);
       std::printf(" | %14.1f %5.2fx\n", halves, halves / plain);

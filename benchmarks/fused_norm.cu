@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kMaxValues = 32 * 8192;
 constexpr Data kData{.seed = 1, .integers = true};  // the peer doesn't sum in rank order
-// The peer has a thread for each vector, on any SM. More of them don't fit on one card together.
+// The peer has a thread for each vector, on any SM. More of them don't fit on one GPU together.
 constexpr int64_t kMostPeerThreads = 64 << 10;
 
 // Also clears the codes, so that the other side can't pass on them.
@@ -64,7 +64,7 @@ void AgainstPeer() {
         return microseconds;
       };
       const double ours = time([&](int rank) {
-        LaunchAllReduceNorm(sum, norm, rig.group(), rig.group().EndpointOf(rank, 1, rig.timeout),
+        LaunchAllReduceNorm(sum, norm, rig.comm(), rig.comm().DeviceCommOf(rank, 1, rig.timeout),
                             rig.input(rank), rig.output(rank), buffers[rank], rig.stream(rank));
       });
       const bool fits = kRanks * sum.bytes() / kVectorBytes <= kMostPeerThreads;

@@ -7,7 +7,7 @@ extern "C" __attribute__((visibility("default"))) void async_input_matmul(
     cudaStream_t stream) {
   using namespace jaxreduce;
   using namespace jaxreduce::gpu;
-  static const int sms = CardAttribute(0, cudaDevAttrMultiProcessorCount);
+  static const int sms = GpuAttribute(0, cudaDevAttrMultiProcessorCount);
   if (!PrepareMatmuls(0)) throw Error("this GPU is not sm_90");
   sm90::LaunchGemm(PlanAsyncInputMatmul({Dtype::kBFloat16, m, n, k, false, a, b, d},
                                         DescribeSignals(signals, m / chunks, Timeout()), 0, sms),

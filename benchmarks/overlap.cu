@@ -28,42 +28,42 @@ void Measure(Operation operation, int m, int k, int n) {
   const bool gathers = operation == Operation::kAllGather;
   const Collective collective{
       .dtype = Dtype::kBFloat16, .count = int64_t{m} * (gathers ? k : n), .operation = operation};
-  const int64_t piece = collective.count / kRanks;
+  const int64_t chunk = collective.count / kRanks;
   Rig rig(kRanks, kVectorBytes, {.placement = Placement::kPinnedHost});
-  std::vector<Memory> a, b, d, pieces, counts;
+  std::vector<Memory> a, b, d, chunks, counts;
   for (int rank = 0; rank < kRanks; ++rank) {
     a.push_back(Random(int64_t{m} * k, rank, 1));
     b.push_back(Random(int64_t{k} * n, rank, 2));
     d.push_back(Random(int64_t{m} * n, rank, 3));
-    pieces.push_back(Random(piece, rank, 4));
+    chunks.push_back(Random(chunk, rank, 4));
     counts.push_back(Allocate(4 * kMaxProgressCounts, Placement::kDevice, "counts"));
   }
   auto product = [&](int r) {
-    return Product{Dtype::kBFloat16, m, n, k, false, a[r].get(), b[r].get(), d[r].get()};
+    return GemmArgs{Dtype::kBFloat16, m, n, k, false, a[r].get(), b[r].get(), d[r].get()};
   };
   // Apart, each kernel has all of the rank's SMs.
   auto multiply = [&](int r) {
-    LaunchGemm(PlanMatmul(product(r), rig.group().sms()), rig.stream(r));
+    LaunchGemm(PlanMatmul(product(r), rig.comm().sms()), rig.stream(r));
   };
   auto move = [&](int r) {
-    gathers ? rig.Run(r, collective, pieces[r].get(), a[r].get())
-            : rig.Run(r, collective, d[r].get(), pieces[r].get());
+    gathers ? rig.Run(r, collective, chunks[r].get(), a[r].get())
+            : rig.Run(r, collective, d[r].get(), chunks[r].get());
   };
   auto in_turn = [&](int r) { gathers ? (move(r), multiply(r)) : (multiply(r), move(r)); };
   auto overlapped = [&](int r) {
-    const Endpoint endpoint = rig.group().EndpointOf(r, 1, rig.timeout);
+    const DeviceComm device_comm = rig.comm().DeviceCommOf(r, 1, rig.timeout);
     auto* words = reinterpret_cast<uint32_t*>(counts[r].get());
-    gathers ? LaunchAllGatherMatmul(rig.group(), endpoint, product(r), pieces[r].get(), words,
+    gathers ? LaunchAllGatherMatmul(rig.comm(), device_comm, product(r), chunks[r].get(), words,
                                     rig.stream(r))
-            : LaunchMatmulReduceScatter(rig.group(), endpoint, product(r), Compression::kNone,
-                                        pieces[r].get(), words, rig.stream(r));
+            : LaunchMatmulReduceScatter(rig.comm(), device_comm, product(r), Compression::kNone,
+                                        chunks[r].get(), words, rig.stream(r));
   };
   auto time = [&](auto enqueue) { return Microseconds(rig, 1, enqueue, 3) / 1e3; };
   auto take_results = [&] {
     std::vector<std::vector<std::byte>> results;
     for (int r = 0; r < kRanks; ++r) {
       results.push_back(gathers ? Take(d[r].get(), 2 * int64_t{m} * n)
-                                : Take(pieces[r].get(), 2 * piece));
+                                : Take(chunks[r].get(), 2 * chunk));
       Fill(gathers ? a[r].get() : d[r].get(), 0, collective.bytes());
     }
     return results;
@@ -74,7 +74,7 @@ void Measure(Operation operation, int m, int k, int n) {
   Microseconds(rig, 1, overlapped, 1);  // once, over zeros: a second run could live off the first
   if (take_results() != expected) throw Error("the overlapped result differs");
 
-  // The sides take turns, because the card's clock follows its recent load.
+  // The sides take turns, because the GPU's clock follows its recent load.
   std::vector<double> samples[4];
   for (int turn = 0; turn < kTurns; ++turn) {
     samples[0].push_back(time(move));
@@ -84,7 +84,7 @@ void Measure(Operation operation, int m, int k, int n) {
   }
   const double link = Median(samples[0]), alone = Median(samples[1]), apart = Median(samples[2]),
                together = Median(samples[3]);
-  rig.group().ThrowIfFailed();
+  rig.comm().ThrowIfFailed();
   std::printf("%-19s %5d %5d %5d %10.2f %7.2f %7.2f %10.2f %6.0f%%\n",
               gathers ? "all_gather_matmul" : "matmul_psum_scatter", m, k, n, link, alone, apart,
               together, 100 * (apart - together) / link);

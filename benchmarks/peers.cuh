@@ -71,7 +71,7 @@ class Vllm {
   vllm::RankSignals signals_;
 };
 
-// The one-shot Lamport kernel. Above kMaxBytes its grids no longer fit on one card together.
+// The one-shot Lamport kernel. Above kMaxBytes its grids no longer fit on one GPU together.
 template <int kRanks>
 class TensorRtLlm {
  public:

@@ -11,9 +11,9 @@
 namespace jaxreduce::gpu {
 
 inline void PrintConditions(const char* unit = "microseconds") {
-  cudaDeviceProp card;
-  Check(cudaGetDeviceProperties(&card, 0), "can't find a GPU");
-  std::printf("%s, shared by all ranks; bfloat16; %s a call\n", card.name, unit);
+  cudaDeviceProp gpu;
+  Check(cudaGetDeviceProperties(&gpu, 0), "can't find a GPU");
+  std::printf("%s, shared by all ranks; bfloat16; %s a call\n", gpu.name, unit);
 }
 
 inline double Median(std::vector<double> values) {
@@ -59,7 +59,7 @@ double CheckedMicroseconds(Rig& rig, const Collective& collective, Data data, in
   const double time = Microseconds(rig, calls, enqueue, replays);
   for (int rank = 0; rank < rig.ranks(); ++rank) rig.Verify(rank, collective, data);
   const Tally tally = rig.TakeTally();
-  rig.group().ThrowIfFailed();
+  rig.comm().ThrowIfFailed();
   if (tally.wrong + tally.nans) throw Error(tally.wrong + tally.nans, " values are wrong");
   return time;
 }

@@ -10,14 +10,14 @@ constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t step) { return CeilDiv(a, step) * step; }
 constexpr int64_t RoundDown(int64_t a, int64_t step) { return a / step * step; }
 
-// Covers [0, total) with one piece a rank. All pieces have the same length, so a kernel needs no
-// bounds per rank. Where the ranks don't divide the total, the last pieces move back and overlap
+// Covers [0, total) with one chunk a rank. All chunks have the same length, so a kernel needs no
+// bounds per rank. Where the ranks don't divide the total, the last chunks move back and overlap
 // their neighbours: those sums are computed twice, to the same bits.
-struct Pieces {
+struct Chunks {
   int64_t total;
   int64_t length;
 
-  static constexpr Pieces Cover(int64_t total, int ranks, int64_t alignment) {
+  static constexpr Chunks Cover(int64_t total, int ranks, int64_t alignment) {
     return {total, std::min(total, RoundUp(CeilDiv(total, ranks), alignment))};
   }
 

@@ -12,17 +12,17 @@ namespace jaxreduce {
 
 enum class RowOrder {
   kFromPivot,    // from row `first` on, wrapping round
-  kOwnFirst,     // the piece `first`; then a row of each other piece in turn
-  kInterleaved,  // a row of each piece in turn
+  kOwnFirst,     // the chunk `first`; then a row of each other chunk in turn
+  kInterleaved,  // a row of each chunk in turn
 };
 
-struct Schedule {
+struct TileScheduler {
   RowOrder order;
   int rows;  // of tiles
   int columns;
   int band;    // in pairs
   int first;   // see RowOrder
-  int pieces;  // the rows are this many equal pieces, one for each rank
+  int chunks;  // the rows are this many equal chunks, one for each rank
 
   struct Tile {
     int row;  // `rows` for the second half of an odd last pair
@@ -31,7 +31,7 @@ struct Schedule {
 
   JR_INLINE int pairs() const { return (rows + 1) / 2; }
   JR_INLINE int items() const { return pairs() * columns; }
-  JR_INLINE int piece_rows() const { return rows / pieces; }
+  JR_INLINE int chunk_rows() const { return rows / chunks; }
 
   // The tile of `item` that is the `half`-th of its pair.
   JR_INLINE Tile At(int item, int half) const {
@@ -41,15 +41,15 @@ struct Schedule {
     return {Row(2 * (first_pair + within % height) + half), within / height};
   }
 
-  // With kOwnFirst: the first item that reads this row of another rank's piece.
+  // With kOwnFirst: the first item that reads this row of another rank's chunk.
   JR_INLINE int FirstReader(int row) const {
-    const int pair = (piece_rows() + row * (pieces - 1)) / 2;
+    const int pair = (chunk_rows() + row * (chunks - 1)) / 2;
     return pair / band * band * columns + pair % band;
   }
 
-  // With kInterleaved: how many items it takes to finish the first `count` rows of every piece.
+  // With kInterleaved: how many items it takes to finish the first `count` rows of every chunk.
   JR_INLINE int ItemsFor(int count) const {
-    const int bands = (count * pieces + 2 * band - 1) / (2 * band);
+    const int bands = (count * chunks + 2 * band - 1) / (2 * band);
     return (bands * band < pairs() ? bands * band : pairs()) * columns;
   }
 
@@ -58,10 +58,10 @@ struct Schedule {
     if (position >= rows) return rows;
     if (order == RowOrder::kFromPivot) return (first + position) % rows;
     if (order == RowOrder::kInterleaved)
-      return position % pieces * piece_rows() + position / pieces;
-    if (position < piece_rows()) return first * piece_rows() + position;
-    const int later = position - piece_rows(), peers = pieces - 1;
-    return (first + 1 + later % peers) % pieces * piece_rows() + later / peers;
+      return position % chunks * chunk_rows() + position / chunks;
+    if (position < chunk_rows()) return first * chunk_rows() + position;
+    const int later = position - chunk_rows(), peers = chunks - 1;
+    return (first + 1 + later % peers) % chunks * chunk_rows() + later / peers;
   }
 };
 

@@ -110,7 +110,7 @@ Arrivals Arrive(CallKey key, const Devices& devices, int rank, std::shared_ptr<A
   return Rendezvous::Get().Arrive(key, devices, rank, std::move(arrival), timeout);
 }
 
-void CheckGroups() { Rendezvous::Get().Check(); }
+void ThrowIfAnyGroupFailed() { Rendezvous::Get().Check(); }
 
 void ForgetFailures() { Rendezvous::Get().ForgetFailures(); }
 

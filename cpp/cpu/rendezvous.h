@@ -38,7 +38,7 @@ Arrivals Arrive(CallKey key, const Devices& devices, int rank, std::shared_ptr<A
                 std::chrono::nanoseconds timeout);
 
 // Throws if any group has failed.
-void CheckGroups();
+void ThrowIfAnyGroupFailed();
 
 // Lets failed groups be used again. A call is known by its run, so none can be out of step.
 void ForgetFailures();

@@ -11,11 +11,11 @@ namespace {
 constexpr int kGraphsPerRank = 200;
 constexpr int kKernelsPerGraph = 10;
 
-__global__ void DoNothing(Call) {}
+__global__ void DoNothing(KernelParams) {}
 
 }  // namespace
 
-void ReserveGraphMemory(int sharers) {
+void ReserveGraphMemory(int ranks_per_gpu) {
   auto check = [](cudaError_t status) { Check(status, "can't reserve memory for CUDA graphs"); };
   const cudaStream_t stream = cudaStreamPerThread;
   cudaGraph_t graph;
@@ -23,7 +23,7 @@ void ReserveGraphMemory(int sharers) {
   for (int i = 0; i < kKernelsPerGraph; ++i) DoNothing<<<1, 1, 0, stream>>>({});
   check(cudaStreamEndCapture(stream, &graph));
 
-  std::vector<cudaGraphExec_t> copies(sharers * kGraphsPerRank);
+  std::vector<cudaGraphExec_t> copies(ranks_per_gpu * kGraphsPerRank);
   for (cudaGraphExec_t& copy : copies) check(cudaGraphInstantiate(&copy, graph));
   for (cudaGraphExec_t copy : copies) check(cudaGraphLaunch(copy, stream));
   check(cudaStreamSynchronize(stream));

@@ -27,7 +27,7 @@ inline void Fill(void* memory, int value, int64_t bytes) {
   Check(cudaStreamSynchronize(cudaStreamPerThread), "can't clear memory");
 }
 
-// Zeroed memory that kernels can address, on the current card or in the host's RAM.
+// Zeroed memory that kernels can address, on the current GPU or in the host's RAM.
 inline Memory Allocate(int64_t bytes, Placement placement, const char* purpose) {
   const bool device = placement == Placement::kDevice;
   void* address = nullptr;

@@ -47,19 +47,19 @@ __device__ inline uint64_t Nanoseconds() {
   return now;
 }
 
-// A barrier for one team: the threads with the same threadIdx.y.
-__device__ inline void TeamSync(int team) {
-  asm volatile("barrier.sync %0, %1;" ::"r"(team), "r"(blockDim.x) : "memory");
+// A barrier for one thread group: the threads with the same threadIdx.y.
+__device__ inline void SyncThreadGroup(int thread_group) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(thread_group), "r"(blockDim.x) : "memory");
 }
 
 // The same, returning whether every thread passed true.
-__device__ inline bool TeamAll(int team, bool ok) {
+__device__ inline bool AllInThreadGroup(int thread_group, bool ok) {
   uint32_t all;
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.and.pred p, %2, %3, p;"
       " selp.u32 %0, 1, 0, p; }"
       : "=r"(all)
-      : "r"(uint32_t{ok}), "r"(team), "r"(blockDim.x)
+      : "r"(uint32_t{ok}), "r"(thread_group), "r"(blockDim.x)
       : "memory");
   return all;
 }

@@ -18,14 +18,15 @@ namespace jaxreduce {
 
 namespace ffi = xla::ffi;
 
-struct Place {
+struct RankInfo {
   int group;  // an index into Site::groups
   int rank;
 };
 
-struct Site {
+struct CallSite {
   // `devices` has the devices of all groups, one group after the other.
-  Site(ffi::Span<const int32_t> devices, ffi::Span<const int32_t> group_sizes, uint32_t fingerprint)
+  CallSite(ffi::Span<const int32_t> devices, ffi::Span<const int32_t> group_sizes,
+           uint32_t fingerprint)
       : fingerprint(fingerprint) {
     size_t first = 0;
     for (int32_t size : group_sizes) {
@@ -38,11 +39,11 @@ struct Site {
     ++alive;
   }
 
-  Site(const Site&) = delete;
-  ~Site() { --alive; }
+  CallSite(const CallSite&) = delete;
+  ~CallSite() { --alive; }
 
-  Place Find(int ordinal) const {
-    if (const auto it = places.find(ordinal); it != places.end()) return it->second;
+  RankInfo Find(int ordinal) const {
+    if (const auto it = ranks.find(ordinal); it != ranks.end()) return it->second;
     throw Error(
         "a program runs on device ", ordinal,
         ", which is not in the mesh that it was lowered for. Lower it again for this mesh.");
@@ -54,18 +55,18 @@ struct Site {
   const uint32_t serial = ++count;  // tells all sites apart, within this process
   const uint32_t fingerprint;       // of the operation and its operands; the same in every process
   const std::chrono::nanoseconds timeout = Timeout();
-  std::vector<Devices> groups;  // those with a device in this process
-  std::map<int, Place> places;  // by ordinal
+  std::vector<Devices> groups;    // those with a device in this process
+  std::map<int, RankInfo> ranks;  // by ordinal
 
  private:
   void Add(const Devices& group) {
-    const size_t before = places.size();
+    const size_t before = ranks.size();
     for (int rank = 0; rank < std::ssize(group); ++rank) {
       if (const auto ordinal = OrdinalOf(group[rank])) {
-        places[*ordinal] = {static_cast<int>(groups.size()), rank};
+        ranks[*ordinal] = {static_cast<int>(groups.size()), rank};
       }
     }
-    if (places.size() > before) groups.push_back(group);
+    if (ranks.size() > before) groups.push_back(group);
   }
 };
 

@@ -12,14 +12,14 @@
 namespace jaxreduce::cpu {
 namespace {
 
-struct CpuSite : Site {
-  using Site::Site;
+struct CpuCallSite : CallSite {
+  using CallSite::CallSite;
   static inline ffi::TypeId id = {};
 };
 
 // Adds this rank to the call. The last one to arrive offers `make_job(buffers)` to all of them.
 template <class MakeJob>
-ffi::Future Join(const CpuSite& site, ffi::RunId run, int device, ffi::ThreadPool& pool,
+ffi::Future Join(const CpuCallSite& site, ffi::RunId run, int device, ffi::ThreadPool& pool,
                  const Operands& operands, MakeJob make_job) {
   const auto own = std::make_shared<Handoff>(operands);
   ffi::Future future = own->future();
@@ -46,7 +46,7 @@ ffi::Future Join(const CpuSite& site, ffi::RunId run, int device, ffi::ThreadPoo
 }
 
 template <Operation kOperation>
-ffi::Future Execute(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+ffi::Future Execute(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
                     ffi::Dictionary attributes, Buffer input, Result output) {
   return Join(*site, run, device, pool, {input.untyped_data(), output->untyped_data()},
               [&](Buffers buffers) {
@@ -56,7 +56,7 @@ ffi::Future Execute(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPo
               });
 }
 
-ffi::Future AllReduceNorm(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+ffi::Future AllReduceNorm(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
                           ffi::Dictionary attributes, Buffer input, Buffer residual, Buffer weight,
                           Result total, Result normed, Result scales) {
   const Operands operands{input.untyped_data(), total->untyped_data(),
@@ -69,11 +69,11 @@ ffi::Future AllReduceNorm(CpuSite* site, ffi::RunId run, int32_t device, ffi::Th
   });
 }
 
-ffi::Error QuantizeFp8(CpuSite*, ffi::RunId, int32_t, ffi::ThreadPool pool,
+ffi::Error QuantizeFp8(CpuCallSite*, ffi::RunId, int32_t, ffi::ThreadPool pool,
                        ffi::Dictionary attributes, Buffer input, Buffer parameter, Result codes,
                        Result scales, Result /*maxima*/) {
   auto finish = [&](std::shared_ptr<Job> job) {
-    for (int64_t thread = 1; thread < std::min(job->chunks(), pool.num_threads()); ++thread) {
+    for (int64_t thread = 1; thread < std::min(job->slices(), pool.num_threads()); ++thread) {
       pool.Schedule([job] { job->Finish(); });
     }
     job->Finish();
@@ -83,13 +83,13 @@ ffi::Error QuantizeFp8(CpuSite*, ffi::RunId, int32_t, ffi::ThreadPool pool,
 }
 
 // The results are aliases of the operands, so there is nothing to copy.
-ffi::Future Barrier(CpuSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+ffi::Future Barrier(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
                     ffi::Dictionary, ffi::RemainingArgs, ffi::RemainingRets) {
   return Join(*site, run, device, pool, {},
               [](Buffers) { return std::make_shared<Job>(0, nullptr); });
 }
 
-ffi::Error CopyWhenRaised(CpuSite* site, ffi::RunId, int32_t, ffi::ThreadPool, ffi::Dictionary,
+ffi::Error CopyWhenRaised(CpuCallSite* site, ffi::RunId, int32_t, ffi::ThreadPool, ffi::Dictionary,
                           Buffer input, ffi::Buffer<ffi::U32> signals, Result output) {
   return Guard([&] {
     AwaitChunks({signals.typed_data(), signals.element_count()}, site->timeout);
@@ -99,14 +99,14 @@ ffi::Error CopyWhenRaised(CpuSite* site, ffi::RunId, int32_t, ffi::ThreadPool, f
 
 auto Bind() {
   return ffi::Ffi::Bind()
-      .Ctx<ffi::State<CpuSite>>()
+      .Ctx<ffi::State<CpuCallSite>>()
       .Ctx<ffi::RunId>()
       .Ctx<ffi::DeviceOrdinal>()
       .Ctx<ffi::ThreadPool>()
       .Attrs();
 }
 
-XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<CpuSite>, ffi::Ffi::BindInstantiate().Attrs());
+XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<CpuCallSite>, ffi::Ffi::BindInstantiate().Attrs());
 XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, (WithBuffers<1, 1>(Bind())));
 XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>,
                        (WithBuffers<1, 1>(Bind())));
@@ -120,15 +120,15 @@ XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, Bind().RemainingArgs().RemainingRets()
 }  // namespace
 
 NB_MODULE(_cpu, module) {
-  Export<CpuSite>(module, kInstantiate,
-                  {{"jaxreduce_all_reduce", kAllReduce},
-                   {"jaxreduce_reduce_scatter", kReduceScatter},
-                   {"jaxreduce_all_gather", kAllGather},
-                   {"jaxreduce_all_reduce_norm", kAllReduceNorm},
-                   {"jaxreduce_quantize_fp8", kQuantizeFp8},
-                   {"jaxreduce_copy_when_raised", kCopyWhenRaised},
-                   {"jaxreduce_barrier", kBarrier}});
-  module.def("check", CheckGroups);
+  Export<CpuCallSite>(module, kInstantiate,
+                      {{"jaxreduce_all_reduce", kAllReduce},
+                       {"jaxreduce_reduce_scatter", kReduceScatter},
+                       {"jaxreduce_all_gather", kAllGather},
+                       {"jaxreduce_all_reduce_norm", kAllReduceNorm},
+                       {"jaxreduce_quantize_fp8", kQuantizeFp8},
+                       {"jaxreduce_copy_when_raised", kCopyWhenRaised},
+                       {"jaxreduce_barrier", kBarrier}});
+  module.def("check", ThrowIfAnyGroupFailed);
   module.def("is_one_shot", [](int64_t, nb::handle) { return false; });  // see MakeJob
   module.def("forget_failures", ForgetFailures);
 }

@@ -5,6 +5,6 @@
 
 namespace jaxreduce::gpu {
 
-void ExportGroups(nanobind::module_& module);
+void ExportCommunicators(nanobind::module_& module);
 
 }  // namespace jaxreduce::gpu

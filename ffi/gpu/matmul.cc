@@ -10,8 +10,8 @@ namespace {
 using Words = ffi::Buffer<ffi::U32>;
 
 // XLA lays B out as the attribute says.
-Product DecodeProduct(const ffi::Dictionary& attributes, const Buffer& a, const Buffer& b,
-                      const Buffer& d) {
+GemmArgs DecodeProduct(const ffi::Dictionary& attributes, const Buffer& a, const Buffer& b,
+                       const Buffer& d) {
   auto width = [](const Buffer& x) { return x.dimensions().size() ? x.dimensions().back() : 0; };
   const Dtype dtype = DecodeDtype(b.element_type());
   const int64_t k = width(a), n = width(d);
@@ -37,52 +37,56 @@ uint32_t* DecodeCounts(const Words& counts) {
   return counts.typed_data();
 }
 
-void RequireKernels(int card) {
-  if (!PrepareMatmuls(card))
-    throw Error("a program with sm_90 matmuls runs on another kind of GPU");
+void RequireKernels(int gpu) {
+  if (!PrepareMatmuls(gpu)) throw Error("a program with sm_90 matmuls runs on another kind of GPU");
 }
 
-ffi::Error AllGatherMatmul(GpuSite* site, ffi::RunId run, int32_t device,
-                           ffi::Dictionary attributes, cudaStream_t stream, Buffer piece, Buffer b,
-                           Buffer /*gate*/, Result d, Result gathered, ffi::Result<Words> counts) {
-  return Run(*site, run, device, stream, [&](const Group& group, const Endpoint& endpoint) {
-    RequireKernels(group.card(endpoint.rank));
-    LaunchAllGatherMatmul(group, endpoint, DecodeProduct(attributes, *gathered, b, *d),
-                          piece.untyped_data(), DecodeCounts(*counts), stream);
-  });
+ffi::Error AllGatherMatmul(GpuCallSite* site, ffi::RunId run, int32_t device,
+                           ffi::Dictionary attributes, cudaStream_t stream, Buffer chunk, Buffer b,
+                           Buffer /*prologue*/, Result d, Result gathered,
+                           ffi::Result<Words> counts) {
+  return Run(*site, run, device, stream,
+             [&](const Communicator& comm, const DeviceComm& device_comm) {
+               RequireKernels(comm.gpu(device_comm.rank));
+               LaunchAllGatherMatmul(comm, device_comm, DecodeProduct(attributes, *gathered, b, *d),
+                                     chunk.untyped_data(), DecodeCounts(*counts), stream);
+             });
 }
 
-ffi::Error MatmulReduceScatter(GpuSite* site, ffi::RunId run, int32_t device,
+ffi::Error MatmulReduceScatter(GpuCallSite* site, ffi::RunId run, int32_t device,
                                ffi::Dictionary attributes, cudaStream_t stream, Buffer a, Buffer b,
-                               Buffer /*gate*/, Result piece, Result d, ffi::Result<Words> counts) {
-  return Run(*site, run, device, stream, [&](const Group& group, const Endpoint& endpoint) {
-    RequireKernels(group.card(endpoint.rank));
-    LaunchMatmulReduceScatter(
-        group, endpoint, DecodeProduct(attributes, a, b, *d),
-        DecodeCompression(Attribute<std::string_view>(attributes, "compression")),
-        piece->untyped_data(), DecodeCounts(*counts), stream);
-  });
+                               Buffer /*prologue*/, Result chunk, Result d,
+                               ffi::Result<Words> counts) {
+  return Run(*site, run, device, stream,
+             [&](const Communicator& comm, const DeviceComm& device_comm) {
+               RequireKernels(comm.gpu(device_comm.rank));
+               LaunchMatmulReduceScatter(
+                   comm, device_comm, DecodeProduct(attributes, a, b, *d),
+                   DecodeCompression(Attribute<std::string_view>(attributes, "compression")),
+                   chunk->untyped_data(), DecodeCounts(*counts), stream);
+             });
 }
 
 // These two stay out of graphs, so that every call can raise an earlier one's failure.
-ffi::Error AsyncInputMatmul(GpuSite* site, ffi::RunId, int32_t device, ffi::Dictionary attributes,
-                            cudaStream_t stream, Buffer a, Buffer b, Words signals, Result d) {
+ffi::Error AsyncInputMatmul(GpuCallSite* site, ffi::RunId, int32_t device,
+                            ffi::Dictionary attributes, cudaStream_t stream, Buffer a, Buffer b,
+                            Words signals, Result d) {
   return Guard([&] {
     ThrowIfChunkWasLate();
-    const int card = CardOfOrdinal(device);
-    RequireKernels(card);
-    const Product product = DecodeProduct(attributes, a, b, *d);
-    const int chunk_rows = product.m / signals.element_count();
-    sm90::LaunchGemm(PlanAsyncInputMatmul(
-                         product, DescribeSignals(signals.typed_data(), chunk_rows, site->timeout),
-                         Attribute<int32_t>(attributes, "pivot"),
-                         CardAttribute(card, cudaDevAttrMultiProcessorCount)),
-                     stream);
+    const int gpu = GpuOfOrdinal(device);
+    RequireKernels(gpu);
+    const GemmArgs args = DecodeProduct(attributes, a, b, *d);
+    const int chunk_rows = args.m / signals.element_count();
+    sm90::LaunchGemm(
+        PlanAsyncInputMatmul(args, DescribeSignals(signals.typed_data(), chunk_rows, site->timeout),
+                             Attribute<int32_t>(attributes, "pivot"),
+                             GpuAttribute(gpu, cudaDevAttrMultiProcessorCount)),
+        stream);
   });
 }
 
-ffi::Error CopyWhenRaised(GpuSite* site, ffi::RunId, int32_t, ffi::Dictionary, cudaStream_t stream,
-                          Buffer input, Words signals, Result output) {
+ffi::Error CopyWhenRaised(GpuCallSite* site, ffi::RunId, int32_t, ffi::Dictionary,
+                          cudaStream_t stream, Buffer input, Words signals, Result output) {
   return Guard([&] {
     ThrowIfChunkWasLate();
     RequireAligned(input.untyped_data());

@@ -15,7 +15,7 @@ export PATH := $(dir $(INTERPRETER)):$(PATH)
 export CMAKE_GENERATOR ?= $(if $(shell PATH="$(PATH)" command -v ninja),Ninja,Unix Makefiles)
 export JAXREDUCE_WORKSPACE_BYTES ?= 2097152
 RUN := timeout 300
-SANITIZED_PROTOCOLS := epochs_wrap slow_link first_call_with_a_late_rank peer_in_a_later_run \
+SANITIZED_PROTOCOLS := epochs_wrap host_memory first_call_with_a_late_rank peer_in_a_later_run \
   two_calls_at_once barrier_traps
 
 # $(call build,FOLDER,SANITIZERS,TARGETS)
@@ -46,7 +46,7 @@ mutants:
 	$(call build,plain,,protocols_without_sync host_without_wait)
 	EMULATOR_SMS=16 $(RUN) $(OUT)/plain/protocols_without_sync random_delays \
 	  | grep 'expected no wrong value'
-	$(RUN) $(OUT)/plain/host_without_wait job_waits_for_a_slow_chunk | grep 'expected a finished'
+	$(RUN) $(OUT)/plain/host_without_wait job_waits_for_a_slow_slice | grep 'expected a finished'
 
 address:
 	$(call build,address,$(BOTH),host groups protocols)
@@ -54,7 +54,7 @@ address:
 	$(RUN) $(OUT)/address/groups
 	$(RUN) $(OUT)/address/protocols $(SANITIZED_PROTOCOLS)
 
-# With 4 SMs a rank has one block. Two could both store a sum where pieces overlap, by design.
+# With 4 SMs a rank has one block. Two could both store a sum where chunks overlap, by design.
 thread:
 	$(call build,thread,thread,host groups protocols)
 	$(RUN) $(OUT)/thread/host

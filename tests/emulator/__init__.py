@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 from jax._src import compiler
 
-from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.runtime import backends
 
 from . import ordering
@@ -27,7 +27,7 @@ def install(build):
     jax.ffi.register_ffi_target = _for_cpus(jax.ffi.register_ffi_target)
     backends.platform_of = lambda _: "cuda"
 
-    @_around(Target, "of")
+    @_around(LoweringContext, "of")
     def lower_for_cuda(of, ctx):
         return dataclasses.replace(of(ctx), platforms=("cuda",))
 

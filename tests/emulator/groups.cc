@@ -1,4 +1,4 @@
-// The GPU's host code with a thread for each rank, as under XLA, on several emulated cards.
+// The GPU's host code with a thread for each rank, as under XLA, on several emulated GPUs.
 #include <algorithm>
 
 #include "gpu/collectives/launch.h"
@@ -13,20 +13,20 @@ using namespace std::chrono_literals;
 
 constexpr Collective kSum{Dtype::kFloat32, 1024};
 
-// What a gate and a collective's handler do. Returns the sum of the ranks' `value`.
+// What a prologue and a collective's handler do. Returns the sum of the ranks' `value`.
 float Sum(const Devices& devices, int rank, int64_t run, float value,
           std::chrono::nanoseconds timeout = 60s) {
-  Group& group = *OpenGroup(devices);
-  LoadKernels(group);
-  Check(cudaSetDevice(group.card(rank)), "can't use a card");
+  Communicator& comm = *OpenCommunicator(devices);
+  LoadKernels(comm);
+  Check(cudaSetDevice(comm.gpu(rank)), "can't use a GPU");
   const uint32_t site = devices.size();
-  const Endpoint endpoint = group.EndpointOf(rank, site, timeout);
+  const DeviceComm device_comm = comm.DeviceCommOf(rank, site, timeout);
   const std::vector<float> input(kSum.count, value);
   std::vector<float> output(kSum.count);
-  Expect(group.EnterRun(rank, run) && !group.EnterRun(rank, run), "one entry into a run");
-  Meet({run, site, 0}, group, rank, {}, timeout);
-  LaunchBeginRun(endpoint, run, cudaStreamPerThread);
-  Launch(kSum, MakePlan(kSum, group), endpoint, input.data(), output.data(), cudaStreamPerThread);
+  Expect(comm.EnterRun(rank, run) && !comm.EnterRun(rank, run), "one entry into a run");
+  HostBarrier({run, site, 0}, comm, rank, {}, timeout);
+  LaunchBeginRun(device_comm, run, cudaStreamPerThread);
+  Launch(kSum, MakePlan(kSum, comm), device_comm, input.data(), output.data(), cudaStreamPerThread);
   Check(cudaStreamSynchronize(cudaStreamPerThread), "a kernel failed");
   Expect(std::ranges::count(output, output[0]) == kSum.count, "equal sums");
   return output[0];
@@ -39,15 +39,16 @@ void RowsAndColumns() {
     for (int run = 1; run <= 20; ++run) {
       const float of_row = Sum({3 * row, 3 * row + 1, 3 * row + 2}, column, run, device + run);
       Expect(Sum({column, column + 3}, row, run, of_row) == 15 + 6 * run, "the mesh's sum");
-      CheckGroups();
+      ThrowIfAnyGroupFailed();
     }
   });
 }
 
-void NeighboursInOtherGroups() {
+void ColocatedRanksInOtherGroups() {
   OnThreads(4, [](int device) {
-    Group& group = *OpenGroup({device & 2, device | 1});
-    for (int step = 0; step < 200; ++step) Meet({1, 1, step}, group, device & 1, {device ^ 2}, 60s);
+    Communicator& comm = *OpenCommunicator({device & 2, device | 1});
+    for (int step = 0; step < 200; ++step)
+      HostBarrier({1, 1, step}, comm, device & 1, {device ^ 2}, 60s);
   });
 }
 
@@ -60,20 +61,20 @@ void MemoryIsReturned() {
   Connect(0, 0);  // which keeps a page
   const size_t before = free_bytes();
   const std::vector<Member> members(2, {0, 2});
-  Group({0, 1}, members);
+  Communicator({0, 1}, members);
   Expect(free_bytes() == before, "all memory back from a group");
-  const GroupOptions too_large{.workspace_bytes = static_cast<int64_t>(before) + 1};
-  ExpectError([&] { Group({0, 1}, members, too_large); }, "out of memory");
+  const CommunicatorOptions too_large{.workspace_bytes = static_cast<int64_t>(before) + 1};
+  ExpectError([&] { Communicator({0, 1}, members, too_large); }, "out of memory");
   Expect(free_bytes() == before, "all memory back from a group that could not be made");
 }
 
 void PeerNeverComes() {
   const Devices devices = {2, 1, 0};
   const std::string blame = "rank 2 (device 0) did not arrive";
-  LoadKernels(*OpenGroup(devices));
+  LoadKernels(*OpenCommunicator(devices));
   OnThreads(2, [&](int rank) { ExpectError([&] { Sum(devices, rank, 1, 0, 500ms); }, blame); });
   ExpectError([&] { Sum(devices, 2, 1, 0); }, blame);
-  ExpectError(CheckGroups, "has failed");
+  ExpectError(ThrowIfAnyGroupFailed, "has failed");
 }
 
 void PeerInADifferentRun() {
@@ -89,7 +90,7 @@ int main(int argc, char** argv) {
   using namespace jaxreduce::gpu;
   return jaxreduce::RunTests(argc, argv,
                              {{"rows_and_columns", RowsAndColumns},
-                              {"neighbours_in_other_groups", NeighboursInOtherGroups},
+                              {"colocated_ranks_in_other_groups", ColocatedRanksInOtherGroups},
                               {"memory_is_returned", MemoryIsReturned},
                               {"peer_never_comes", PeerNeverComes},
                               {"peer_in_a_different_run", PeerInADifferentRun}});

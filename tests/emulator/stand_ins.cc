@@ -7,7 +7,7 @@ namespace jaxreduce::gpu {
 
 void ReserveGraphMemory(int) {}  // there are no graphs
 
-// The emulated cards are sm_80, so nothing should come here.
+// The emulated GPUs are sm_80, so nothing should come here.
 void sm90::LoadGemms() { throw Error("the emulator has no sm_90 matmul"); }
 void sm90::LaunchGemm(const Gemm&, cudaStream_t) { LoadGemms(); }
 

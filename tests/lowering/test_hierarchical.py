@@ -4,8 +4,8 @@ import pytest
 from cluster import on_hosts, run_processes
 from harness import ON_GPU, needs_cuda, needs_xla_collectives
 
-from jaxreduce._src.core.hierarchy import Levels
-from jaxreduce._src.core.replica_groups import Groups
+from jaxreduce._src.core.hierarchy import Hierarchy
+from jaxreduce._src.core.replica_groups import ReplicaGroups
 
 
 def test_two_processes_keep_the_bits_of_one():
@@ -22,8 +22,8 @@ def test_two_processes_keep_the_bits_of_one():
         expected = [oracle.compressed_psum(xs, bits) for bits in (8, 6, 4)]
         expected += [oracle.psum(xs), oracle.pmean(xs), oracle.psum(xs)]
         expected += [np.stack([oracle.rms_norm(oracle.psum(xs), x, x[0])[0] for x in xs]), xs]
-        compiled = compile_checked(on_ranks(program, mesh), place(xs, mesh), native=False)
-        for actual, right in zip(compiled(place(xs, mesh)), expected, strict=True):
+        compiled = compile_checked(on_ranks(program, mesh), shard_rows(xs, mesh), native=False)
+        for actual, right in zip(compiled(shard_rows(xs, mesh)), expected, strict=True):
             assert_own_shards(actual, right)
     """
     if ON_GPU:
@@ -52,7 +52,7 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
                 return *sums, jr.all_gather(x, "i", **NATIVE), product
 
             expected = xs.sum(0), xs.mean(0), xs.sum(0), xs, xs.reshape(16, -1) @ weights
-            args = place((xs, weights), mesh)
+            args = shard_rows((xs, weights), mesh)
             compiled = jax.jit(on_ranks(program, mesh)).lower(*args).compile()
             assert set(native_calls(compiled)) == {"reduce_scatter", "all_gather"}
             for actual, right in zip(compiled(*args), expected, strict=True):
@@ -62,18 +62,18 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
             on_each = np.stack([oracle.psum(xs[ranks]) for ranks in hosts])
             for bits in (8, 6, 4):
                 reduce = on_ranks(lambda x: jr.psum(x, "i", compression=f"q{bits}", **NATIVE), mesh)
-                result = jax.jit(reduce)(place(xs, mesh))
+                result = jax.jit(reduce)(shard_rows(xs, mesh))
                 assert_own_shards(result, oracle.compressed_psum(on_each, bits))
-            (row,) = jr.explain(reduce, place(xs, mesh))
+            (row,) = jr.explain(reduce, shard_rows(xs, mesh))
             assert (row.implementation, row.bytes_sent) == ("native + xla", 4000 + 281), row
 
             ordered = on_ranks(lambda x: jr.psum(x, "i", deterministic=True), mesh)
-            compiled = compile_checked(ordered, place(xs, mesh), native=False)
-            assert_own_shards(compiled(place(xs, mesh)), oracle.psum(xs))
+            compiled = compile_checked(ordered, shard_rows(xs, mesh), native=False)
+            assert_own_shards(compiled(shard_rows(xs, mesh)), oracle.psum(xs))
 
-        # Groups that each lie on one host need XLA for nothing.
+        # ReplicaGroups that each lie on one host need XLA for nothing.
         mesh = make_mesh(i=2, j=2)
-        reduce, x = on_ranks(lambda x: jr.psum(x, "j", **NATIVE), mesh), place(xs, mesh)
+        reduce, x = on_ranks(lambda x: jr.psum(x, "j", **NATIVE), mesh), shard_rows(xs, mesh)
         expected = oracle.in_groups(oracle.psum, xs, [[0, 1], [2, 3]])
         assert_own_shards(compile_checked(reduce, x)(x), expected)
     """
@@ -91,7 +91,7 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
     ],
 )
 def test_how_groups_divide(hosts, inside, between):
-    levels = Levels.split(Groups(("i",), len(hosts[0])), hosts)
+    levels = Hierarchy.split(ReplicaGroups(("i",), len(hosts[0])), hosts)
     assert (levels and levels.inside.indices, levels and levels.between.indices) == (
         inside,
         between,
@@ -112,10 +112,10 @@ def test_processes_that_differ_all_fall_back_and_say_why_once(devices):
         program = on_ranks(lambda x: jr.psum(jr.psum(x, "j")[:50] + x[50:], "j"), mesh)
         reason = "'99999' in process 0 and '65536' in process 1"
         with pytest.warns(RuntimeWarning, match=reason) as said:
-            compiled = compile_checked(program, place(xs, mesh), native=False)
+            compiled = compile_checked(program, shard_rows(xs, mesh), native=False)
         assert len(said) == 1
         sums = xs.reshape(-1, 2, 100).sum(1).repeat(2, 0)
-        assert_own_shards(compiled(place(xs, mesh)), 2 * sums[:, :50] + sums[:, 50:])
+        assert_own_shards(compiled(shard_rows(xs, mesh)), 2 * sums[:, :50] + sums[:, 50:])
     """
     run_processes(code, devices, [{"JAXREDUCE_WORKSPACE_BYTES": n} for n in ("99999", "65536")])
 
@@ -129,7 +129,7 @@ def test_a_killed_process_ends_the_others_with_an_error():
         for count in range(100):
             if count == 3 and jax.process_index() == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
-            assert_own_shards(step(place(np.ones((2, 64), np.float32), mesh)), np.float32(2))
+            assert_own_shards(step(shard_rows(np.ones((2, 64), np.float32), mesh)), np.float32(2))
             print("finished", count, flush=True)
     """
     survivor, _ = run_processes(code, [1, 1], on_hosts("a", "b"), succeed=False)

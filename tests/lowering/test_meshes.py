@@ -14,9 +14,9 @@ from harness import (
     needs_xla_collectives,
     normal,
     on_ranks,
-    place,
     run,
     run_with,
+    shard_rows,
     xla_collectives,
 )
 from jax import lax
@@ -83,7 +83,7 @@ def test_a_permuted_ambient_mesh_gets_its_own_lowering():
     for order in ([0, 1, 2, 3], [2, 0, 3, 1]):
         mesh = Mesh(make_mesh(i=4).devices[order], ("i",))
         with jax.set_mesh(mesh):
-            assert_same_bits(np.asarray(reduce(place(xs, mesh))), oracle.psum(xs))
+            assert_same_bits(np.asarray(reduce(shard_rows(xs, mesh))), oracle.psum(xs))
 
 
 @every_implementation
@@ -132,5 +132,5 @@ def test_groups_may_take_different_branches():
 def test_an_abstract_mesh_falls_back():
     mesh, xs = make_mesh(i=4), normal((4, 100))
     reduce = on_ranks(lambda x: jr.psum(x, "i", deterministic=True), mesh.abstract_mesh)
-    result = compile_checked(reduce, place(xs, mesh), native=False)(place(xs, mesh))
+    result = compile_checked(reduce, shard_rows(xs, mesh), native=False)(shard_rows(xs, mesh))
     assert_same_bits(np.asarray(result), oracle.psum(xs))

@@ -19,7 +19,7 @@ constexpr Dtype kHalf = Dtype::kBFloat16;
 constexpr Compression kCodecs[] = {Compression::kNone, Compression::kQ8, Compression::kQ6,
                                    Compression::kQ4};
 
-// A buffer of one size for each rank. Allocating waits for the card, so it comes before any launch.
+// A buffer of one size for each rank. Allocating waits for the GPU, so it comes before any launch.
 class Buffers {
  public:
   Buffers(int ranks, int64_t bytes) {
@@ -40,18 +40,18 @@ void Finish() { Check(cudaDeviceSynchronize(), "a kernel failed"); }
 template <class LaunchKernel>
 void OnEveryRank(Rig& rig, LaunchKernel launch) {
   for (int rank = 0; rank < rig.ranks(); ++rank) {
-    launch(rank, rig.group().EndpointOf(rank, 1, 30s));
+    launch(rank, rig.comm().DeviceCommOf(rank, 1, 30s));
   }
   Finish();
-  rig.group().ThrowIfFailed();
+  rig.comm().ThrowIfFailed();
 }
 
 void RunCollective(Rig& rig, const Collective& c) {
-  const int64_t piece = c.bytes() / rig.ranks();
-  const Buffers input(rig.ranks(), c.operation == Operation::kAllGather ? piece : c.bytes());
-  const Buffers output(rig.ranks(), c.operation == Operation::kReduceScatter ? piece : c.bytes());
-  OnEveryRank(rig, [&](int r, const Endpoint& endpoint) {
-    Launch(c, MakePlan(c, rig.group()), endpoint, input.At(r), output.At(r), rig.stream(r));
+  const int64_t chunk = c.bytes() / rig.ranks();
+  const Buffers input(rig.ranks(), c.operation == Operation::kAllGather ? chunk : c.bytes());
+  const Buffers output(rig.ranks(), c.operation == Operation::kReduceScatter ? chunk : c.bytes());
+  OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
+    Launch(c, MakePlan(c, rig.comm()), device_comm, input.At(r), output.At(r), rig.stream(r));
   });
 }
 
@@ -70,7 +70,7 @@ void Collectives() {
         }
       }
     }
-    OnEveryRank(rig, [&](int r, const Endpoint& at) { LaunchBarrier(at, rig.stream(r)); });
+    OnEveryRank(rig, [&](int r, const DeviceComm& at) { LaunchBarrier(at, rig.stream(r)); });
   }
 }
 
@@ -85,8 +85,8 @@ void Norms() {
           const Buffers input(ranks, c.bytes()), total(ranks, c.bytes()),
               residual(ranks, c.bytes()), weight(ranks, width * (norm.float32_weight ? 4 : 2)),
               normed(ranks, fp8 ? c.count : c.bytes()), scales(ranks, 4 * rows);
-          OnEveryRank(rig, [&](int r, const Endpoint& endpoint) {
-            LaunchAllReduceNorm(c, norm, rig.group(), endpoint, input.At(r), total.At(r),
+          OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
+            LaunchAllReduceNorm(c, norm, rig.comm(), device_comm, input.At(r), total.At(r),
                                 {residual.At(r), weight.At(r), normed.At(r), scales.At<float>(r)},
                                 rig.stream(r));
           });
@@ -118,7 +118,7 @@ struct Matrices {
   Matrices(int ranks, int m, int n, int k)
       : m(m), n(n), k(k), a(ranks, 2L * m * k), b(ranks, 2L * k * n), d(ranks, 2L * m * n) {}
 
-  Product Of(int rank, bool column_major_b) const {
+  GemmArgs Of(int rank, bool column_major_b) const {
     return {kHalf, m, n, k, column_major_b, a.At(rank), b.At(rank), d.At(rank)};
   }
 
@@ -137,7 +137,7 @@ void AsyncInputs() {
     LaunchCopyWhenRaised(signals, kChunks, matrices.a.At(), copy.At(), 2L * m * k, nullptr);
     for (bool column_major : {false, true}) {
       if (!PrepareMatmuls(0)) break;
-      const int sms = CardAttribute(0, cudaDevAttrMultiProcessorCount);
+      const int sms = GpuAttribute(0, cudaDevAttrMultiProcessorCount);
       LaunchGemm(PlanAsyncInputMatmul(matrices.Of(0, column_major), signals, 1, sms), nullptr);
     }
     Finish();
@@ -153,13 +153,13 @@ void CollectiveMatmuls() {
     const Matrices matrices(ranks, ranks * rows, n, k);
     const Buffers sent(ranks, 2L * rows * k), received(ranks, 2L * rows * n),
         counts(ranks, 4 * kMaxProgressCounts);
-    OnEveryRank(rig, [&](int r, const Endpoint& endpoint) {
-      LaunchAllGatherMatmul(rig.group(), endpoint, matrices.Of(r, false), sent.At(r),
+    OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
+      LaunchAllGatherMatmul(rig.comm(), device_comm, matrices.Of(r, false), sent.At(r),
                             counts.At<uint32_t>(r), rig.stream(r));
     });
     for (Compression codec : kCodecs) {
-      OnEveryRank(rig, [&](int r, const Endpoint& endpoint) {
-        LaunchMatmulReduceScatter(rig.group(), endpoint, matrices.Of(r, true), codec,
+      OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
+        LaunchMatmulReduceScatter(rig.comm(), device_comm, matrices.Of(r, true), codec,
                                   received.At(r), counts.At<uint32_t>(r), rig.stream(r));
       });
     }

@@ -32,9 +32,9 @@ struct Part : Arrival {
 float Input(int rank, int64_t i) { return i % 32 == 0 ? -8 : (i * 7 + rank * 3) % 15 - 7; }
 
 float Output(const Collective& c, int ranks, int rank, int64_t i) {
-  const int64_t piece = c.count / ranks;
-  if (c.operation == Operation::kAllGather) return Input(i / piece, i % piece);
-  if (c.operation == Operation::kReduceScatter) i += rank * piece;
+  const int64_t chunk = c.count / ranks;
+  if (c.operation == Operation::kAllGather) return Input(i / chunk, i % chunk);
+  if (c.operation == Operation::kReduceScatter) i += rank * chunk;
   float sum = 0;
   for (int from = 0; from < ranks; ++from) sum += Input(from, i);
   return sum;
@@ -64,11 +64,11 @@ Collective RandomCollective(std::mt19937& random, int ranks) {
 
 std::shared_ptr<Part> Join(const Collective& c, CallKey key, const Devices& devices, int rank,
                            std::chrono::nanoseconds timeout = 60s) {
-  const int64_t piece = c.count / devices.size();
+  const int64_t chunk = c.count / devices.size();
   const auto own = std::make_shared<Part>();
-  own->input = Tabulate(c.dtype, c.operation == Operation::kAllGather ? piece : c.count,
+  own->input = Tabulate(c.dtype, c.operation == Operation::kAllGather ? chunk : c.count,
                         [&](int64_t i) { return Input(rank, i); });
-  own->output.resize((c.operation == Operation::kReduceScatter ? piece : c.count) *
+  own->output.resize((c.operation == Operation::kReduceScatter ? chunk : c.count) *
                      SizeOf(c.dtype));
   const Arrivals all = Arrive(key, devices, rank, own, timeout);
   if (all.empty()) return own;
@@ -115,11 +115,11 @@ void RandomCalls() {
     std::iota(devices.begin(), devices.end(), group * kMaxRanks);
     OnThreads(devices.size(), [&](int rank) { RunRank(devices, rank); });
   });
-  CheckGroups();
+  ThrowIfAnyGroupFailed();
 }
 
-// A thread that finds no chunk left still has to wait for the one that another is in.
-void JobWaitsForASlowChunk() {
+// A thread that finds no slice left still has to wait for the one that another is in.
+void JobWaitsForASlowSlice() {
   std::atomic<bool> done = false;
   Job job(1, [&](int64_t) {
     std::this_thread::sleep_for(200ms);
@@ -127,7 +127,7 @@ void JobWaitsForASlowChunk() {
   });
   OnThreads(4, [&](int) {
     job.Finish();
-    Expect(done, "a finished chunk");
+    Expect(done, "a finished slice");
   });
 }
 
@@ -140,7 +140,7 @@ void PeerNeverCalls() {
                                          Join(kSmall, {0, 0, 100}, devices, 1, 300ms)};
   OnThreads(2, [&](int rank) { ExpectError([&] { parts[rank]->job.get(); }, blame); });
   ExpectError([&] { Join(kSmall, {1, 0, 100}, devices, 2); }, blame);
-  ExpectError(CheckGroups, blame);
+  ExpectError(ThrowIfAnyGroupFailed, blame);
 }
 
 void PeerInADifferentCall() {
@@ -157,7 +157,7 @@ int main(int argc, char** argv) {
   using namespace jaxreduce::cpu;
   return jaxreduce::RunTests(argc, argv,
                              {{"random_calls", RandomCalls},
-                              {"job_waits_for_a_slow_chunk", JobWaitsForASlowChunk},
+                              {"job_waits_for_a_slow_slice", JobWaitsForASlowSlice},
                               {"peer_never_calls", PeerNeverCalls},
                               {"peer_in_a_different_call", PeerInADifferentCall}});
 }

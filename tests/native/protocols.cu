@@ -34,12 +34,12 @@ uint64_t Results(const Collective& c) {
 
 void ExpectAllRight(Rig& rig) {
   const Tally tally = rig.TakeTally();
-  rig.group().ThrowIfFailed();
+  rig.comm().ThrowIfFailed();
   Expect(tally.wrong + tally.nans == 0, Concat("no wrong value, found ", tally.wrong + tally.nans));
 }
 
 void ExpectFailure(Rig& rig, const std::string& words) {
-  ExpectError([&] { rig.group().ThrowIfFailed(); }, words);
+  ExpectError([&] { rig.comm().ThrowIfFailed(); }, words);
 }
 
 void CheckedCall(Rig& rig, int rank, const Collective& collective, uint32_t seed) {
@@ -69,7 +69,7 @@ void RandomCalls(Rig& rig, int calls) {
     const bool barrier = random() % 16 == 0;
     for (int rank = 0; rank < rig.ranks(); ++rank) {
       CheckedCall(rig, rank, collective, call);
-      if (barrier) LaunchBarrier(rig.group().EndpointOf(rank, 0, rig.timeout), rig.stream(rank));
+      if (barrier) LaunchBarrier(rig.comm().DeviceCommOf(rank, 0, rig.timeout), rig.stream(rank));
     }
   }
   ExpectAllRight(rig);
@@ -89,7 +89,7 @@ void EpochsWrap() {
   }
 }
 
-void SlowLink() {
+void HostMemory() {
   Rig rig(3, kMaxBytes, {.placement = Placement::kPinnedHost});
   RandomCalls(rig, kEmulated ? 60 : 200);
 }
@@ -144,7 +144,7 @@ void PeerInALaterRun() {
   Rig rig(2, kMaxBytes);
   const Collective& collective = kEveryKernel[0];
   for (int rank : {0, 1}) {
-    LaunchBeginRun(rig.group().EndpointOf(rank, 0, rig.timeout), 7 + rank, rig.stream(rank));
+    LaunchBeginRun(rig.comm().DeviceCommOf(rank, 0, rig.timeout), 7 + rank, rig.stream(rank));
     CheckedCall(rig, rank, collective, 1);
   }
   Expect(rig.TakeTally().nans == 2 * Results(collective), "only NaN");
@@ -157,7 +157,7 @@ void TwoCallsAtOnce() {
   CheckedCall(rig, 0, collective, 1);
   std::this_thread::sleep_for(20ms);
   // Rank 0 again, on the other stream, while its first call still waits.
-  Launch(collective, MakePlan(collective, rig.group()), rig.group().EndpointOf(0, 2, rig.timeout),
+  Launch(collective, MakePlan(collective, rig.comm()), rig.comm().DeviceCommOf(0, 2, rig.timeout),
          rig.input(1), rig.output(1), rig.stream(1));
   rig.Verify(1, collective, {2});
   Expect(rig.TakeTally().nans == 2 * Results(collective), "only NaN");
@@ -167,7 +167,7 @@ void TwoCallsAtOnce() {
 // Last, because a trap ends the process's use of the GPU.
 void BarrierTraps() {
   Rig rig(2, kMaxBytes);
-  LaunchBarrier(rig.group().EndpointOf(0, 1, 50ms), rig.stream(0));
+  LaunchBarrier(rig.comm().DeviceCommOf(0, 1, 50ms), rig.stream(0));
   Expect(cudaDeviceSynchronize() != cudaSuccess, "a trap");
   ExpectFailure(rig, "rank 1 (device 1) did not arrive");
 }
@@ -181,7 +181,7 @@ int main(int argc, char** argv) {
   return jaxreduce::RunTests(argc, argv,
                              {{"random_delays", RandomDelays},
                               {"epochs_wrap", EpochsWrap},
-                              {"slow_link", SlowLink},
+                              {"host_memory", HostMemory},
                               {"small_workspaces", SmallWorkspaces},
                               {"first_call_with_a_late_rank", FirstCallWithALateRank},
                               {"peer_never_calls", PeerNeverCalls},

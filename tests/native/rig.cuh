@@ -69,12 +69,12 @@ __device__ void RightValues(const Collective& c, Data data, int ranks, int64_t f
       Block<kBits>::Encode(values).template Decode<Format>(values);
     }
   } else {
-    const int64_t piece = c.count / ranks;
+    const int64_t chunk = c.count / ranks;
     for (int i = 0; i < kBlockValues; ++i) {
       values[i] = kEmptySum;
       for (int rank = 0; rank < ranks; ++rank) values[i] += input(rank, first + i);
       if (c.operation == Operation::kAllGather) {
-        values[i] = input((first + i) / piece, (first + i) % piece);
+        values[i] = input((first + i) / chunk, (first + i) % chunk);
       }
       if (c.mean) values[i] /= ranks;
     }
@@ -101,11 +101,11 @@ __global__ void Compare(Collective c, Data data, int rank, int ranks, void* outp
 
 class Rig {
  public:
-  Rig(int ranks, int64_t max_bytes, const GroupOptions& options = {})
-      : group_(Ordinals(ranks), std::vector(ranks, Member{0, ranks}), options),
+  Rig(int ranks, int64_t max_bytes, const CommunicatorOptions& options = {})
+      : comm_(Ordinals(ranks), std::vector(ranks, Member{0, ranks}), options),
         tally_(Allocate(sizeof(Tally), Placement::kDevice, "a tally")),
         streams_(ranks) {
-    LoadKernels(group_);
+    LoadKernels(comm_);
     for (cudaStream_t& stream : streams_) {
       Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "can't make a stream");
       inputs_.push_back(Allocate(max_bytes, Placement::kDevice, "an input"));
@@ -117,8 +117,8 @@ class Rig {
     for (cudaStream_t stream : streams_) cudaStreamDestroy(stream);
   }
 
-  Group& group() { return group_; }
-  int ranks() const { return group_.ranks(); }
+  Communicator& comm() { return comm_; }
+  int ranks() const { return comm_.ranks(); }
   cudaStream_t stream(int rank) const { return streams_[rank]; }
   void* input(int rank) const { return inputs_[rank].get(); }
   void* output(int rank) const { return outputs_[rank].get(); }
@@ -135,7 +135,7 @@ class Rig {
   }
 
   void Run(int rank, const Collective& c, const void* from, void* to, uint32_t tag = 1) {
-    Launch(c, MakePlan(c, group_), group_.EndpointOf(rank, tag, timeout), from, to, stream(rank));
+    Launch(c, MakePlan(c, comm_), comm_.DeviceCommOf(rank, tag, timeout), from, to, stream(rank));
   }
 
   void Verify(int rank, const Collective& c, Data data) {
@@ -167,7 +167,7 @@ class Rig {
     return devices;
   }
 
-  Group group_;
+  Communicator comm_;
   Memory tally_;
   std::vector<cudaStream_t> streams_;
   std::vector<Memory> inputs_, outputs_;

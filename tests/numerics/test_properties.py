@@ -13,7 +13,7 @@ from harness import NATIVE, assert_same_bits, make_mesh, on_ranks
 
 import jaxreduce as jr
 from jaxreduce._src.core import packing
-from jaxreduce._src.numerics.codecs import block_int as codec
+from jaxreduce._src.numerics.codecs import block_int
 
 hypothesis = pytest.importorskip("hypothesis")
 st = pytest.importorskip("hypothesis.strategies")
@@ -40,7 +40,7 @@ def test_the_native_codec_is_the_oracles(xs, bits):
 @settings
 @given(arrays(np.float32, (2, 32), elements=normal_floats), code_bits)
 def test_the_fallback_packs_the_oracles_bytes(blocks, bits):
-    packed = jax.jit(codec.encode, static_argnums=1)(blocks, bits)
+    packed = jax.jit(block_int.encode, static_argnums=1)(blocks, bits)
     np.testing.assert_array_equal(packed, oracle.packed_bytes(blocks, bits))
 
 
@@ -61,27 +61,27 @@ def test_fp8_is_the_oracles(x, axis):
 
 
 @pytest.fixture(scope="module")
-def piece(tmp_path_factory):
-    library = tmp_path_factory.mktemp("partition") / "piece.so"
+def chunk(tmp_path_factory):
+    library = tmp_path_factory.mktemp("partition") / "chunk.so"
     source = """
         #include "core/partition.h"
-        extern "C" int64_t Piece(int64_t total, int64_t ranks, int64_t alignment, int64_t rank) {
-          const auto pieces = jaxreduce::Pieces::Cover(total, ranks, alignment);
-          return rank < 0 ? pieces.length : pieces.Start(rank);
+        extern "C" int64_t Chunk(int64_t total, int64_t ranks, int64_t alignment, int64_t rank) {
+          const auto chunks = jaxreduce::Chunks::Cover(total, ranks, alignment);
+          return rank < 0 ? chunks.length : chunks.Start(rank);
         }
     """
     include = Path(__file__).parents[2] / "cpp"
     command = ["c++", "-std=c++20", "-shared", "-fPIC", f"-I{include}", "-xc++", "-", "-o", library]
     subprocess.run(command, input=source, text=True, check=True)
-    function = ctypes.CDLL(library).Piece
+    function = ctypes.CDLL(library).Chunk
     function.argtypes, function.restype = [ctypes.c_int64] * 4, ctypes.c_int64
     return function
 
 
 @hypothesis.settings(settings, max_examples=1000)
 @given(st.integers(1, 2**40), st.integers(1, 8), st.sampled_from([1, 8]))
-def test_the_pieces_cover_the_array_and_stay_inside(piece, total, ranks, alignment):
-    length, *starts = (piece(total, ranks, alignment, rank) for rank in range(-1, ranks))
+def test_the_chunks_cover_the_array_and_stay_inside(chunk, total, ranks, alignment):
+    length, *starts = (chunk(total, ranks, alignment, rank) for rank in range(-1, ranks))
     assert (starts[0], starts[-1] + length) == (0, total)
     assert all(0 <= gap <= length for gap in np.diff(starts))
     assert length * ranks < total + ranks * alignment

@@ -17,8 +17,8 @@ from harness import (
     needs_xla_collectives,
     normal,
     on_ranks,
-    place,
     run,
+    shard_rows,
     xla_collectives,
 )
 from jax import lax
@@ -356,7 +356,10 @@ def test_integers_and_vmap_axes_stay_and_say_why():
 @needs_xla_collectives
 def test_the_original_is_unaffected():
     mesh = make_mesh(i=2)
-    function, x = jax.jit(on_ranks(lambda x: lax.psum(x, "i"), mesh)), place(normal((2, 3)), mesh)
+    function, x = (
+        jax.jit(on_ranks(lambda x: lax.psum(x, "i"), mesh)),
+        shard_rows(normal((2, 3)), mesh),
+    )
     for candidate in (function, swap(function), function):
         compiled = candidate.lower(x).compile()
         assert bool(xla_collectives(compiled)) == (candidate is function)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import NATIVE, make_mesh, native_calls, normal, on_ranks, place
+from harness import NATIVE, make_mesh, native_calls, normal, on_ranks, shard_rows
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -32,7 +32,7 @@ def total(mesh):
 
 @pytest.fixture
 def x(mesh):
-    return place(np.float32([[1, 2], [3, 4]]), mesh)
+    return shard_rows(np.float32([[1, 2], [3, 4]]), mesh)
 
 
 @contextlib.contextmanager

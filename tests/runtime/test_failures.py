@@ -44,7 +44,7 @@ OPERATIONS = """
             *(on_first(1, norm), on_first(1, fp8_norm), norm, gather_matmul, matmul_scatter),
         ]
         mesh = make_mesh(i=2)
-        xs, threes = (place(np.full((2, 256, WIDTH), x, jnp.bfloat16), mesh) for x in (1, 3))
+        xs, threes = (shard_rows(np.full((2, 256, WIDTH), x, jnp.bfloat16), mesh) for x in (1, 3))
 
         def compiled(program):
             return jax.jit(on_ranks(program, mesh, check_vma=False))

@@ -15,7 +15,7 @@ PROGRAM = """
             assert_same_bits(np.asarray(results[0]), oracle.psum(xs))
             assert_same_bits(np.asarray(results[1]), oracle.quantize_fp8(normed, axis=-1)[0])
 
-        program, x = jax.jit(on_ranks(body, mesh)), place(xs, mesh)
+        program, x = jax.jit(on_ranks(body, mesh)), shard_rows(xs, mesh)
 """
 
 
@@ -92,13 +92,13 @@ def test_programs_stay_usable_after_release():
 
 
 @needs_cuda
-@pytest.mark.skipif(ON_GPU, reason="would have to fill a card")
+@pytest.mark.skipif(ON_GPU, reason="would have to fill a GPU")
 def test_a_workspace_that_cannot_be_allocated():
     code = """
         with pytest.raises(RuntimeError, match="8388608 bytes.*JAXREDUCE_WORKSPACE_BYTES"):
             run(lambda x: jr.psum(x, "i"), normal((2, 8)))
     """
-    run_python(code, JAXREDUCE_WORKSPACE_BYTES=str(8 << 20), EMULATOR_CARD_BYTES=str(4 << 20))
+    run_python(code, JAXREDUCE_WORKSPACE_BYTES=str(8 << 20), EMULATOR_GPU_BYTES=str(4 << 20))
 
 
 def test_the_cache_tells_partly_manual_programs_apart(tmp_path):

@@ -18,9 +18,9 @@ from harness import (
     needs_xla_collectives,
     normal,
     on_ranks,
-    place,
     run,
     run_python,
+    shard_rows,
 )
 from jax import lax
 
@@ -39,10 +39,10 @@ def test_replays_sum_this_runs_input():
         return xs
 
     mesh, random = make_mesh(i=4), np.random.default_rng(0)
-    compiled = compile_checked(on_ranks(chain, mesh), place(normal((4, 64)), mesh))
+    compiled = compile_checked(on_ranks(chain, mesh), shard_rows(normal((4, 64)), mesh))
     for _ in range(1000):
         xs = random.integers(-9, 9, (4, 64)).astype(np.float32)
-        assert_same_bits(np.asarray(compiled(place(xs, mesh))), expected(xs))
+        assert_same_bits(np.asarray(compiled(shard_rows(xs, mesh))), expected(xs))
 
 
 def test_ten_thousand_calls_with_a_random_rank_delayed():
@@ -63,7 +63,7 @@ def test_independent_calls_of_one_shape():
     mesh = make_mesh(i=min(8, max(2, jax.device_count())))
     inputs = [normal((mesh.size, 3000), seed=seed) for seed in range(32)]
     shared = jax.jit(lambda x: jr.psum(x * 2, "i"))  # one jaxpr, many call sites
-    args = place(inputs, mesh)
+    args = shard_rows(inputs, mesh)
     compiled = compile_checked(on_ranks(lambda xs: [shared(x) for x in xs], mesh), args)
     for _ in range(20):
         for result, xs in zip(compiled(args), inputs, strict=True):
@@ -73,7 +73,7 @@ def test_independent_calls_of_one_shape():
 def test_two_python_threads_on_the_same_devices():
     mesh = make_mesh(i=4)
     inputs = [normal((4, 5000), seed=seed) for seed in range(2)]
-    args = [place(xs, mesh) for xs in inputs]
+    args = [shard_rows(xs, mesh) for xs in inputs]
     compiled = compile_checked(on_ranks(lambda x: jr.psum(x, "i"), mesh), args[0])
 
     def repeat(thread):
@@ -123,10 +123,10 @@ def test_concurrent_command_buffers_are_right_or_refused():
 
 
 @needs_cuda
-@pytest.mark.skipif(ON_GPU, reason="needs cards that the test can divide")
-def test_a_group_in_which_only_some_ranks_share_a_card():
+@pytest.mark.skipif(ON_GPU, reason="needs GPUs that the test can divide")
+def test_a_group_in_which_only_some_ranks_share_a_gpu():
     code = """
         xs = normal((3, 100))
         assert_same_bits(run(lambda x: jr.psum(x, "i"), xs), oracle.psum(xs))
     """
-    run_python(code, EMULATOR_DEVICES_PER_CARD="2", JAXREDUCE_TIMEOUT="10")
+    run_python(code, EMULATOR_DEVICES_PER_GPU="2", JAXREDUCE_TIMEOUT="10")

@@ -15,12 +15,12 @@ def test_a_process_that_goes_alone_names_the_other_and_both_can_go_on():
 
         mesh, xs = make_mesh(i=2), normal((2, 8))
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
-        for alone, step in enumerate([lambda: reduce.lower(place(xs, mesh)), jr.release]):
+        for alone, step in enumerate([lambda: reduce.lower(shard_rows(xs, mesh)), jr.release]):
             if jax.process_index() == alone:
                 with pytest.raises(RuntimeError, match=f"process {1 - alone} did not answer"):
                     step()
             compat.distributed_store().wait_at_barrier(f"after {alone}", 60_000)
-            assert_own_shards(reduce(place(xs, mesh)), oracle.psum(xs))
+            assert_own_shards(reduce(shard_rows(xs, mesh)), oracle.psum(xs))
         assert jr.release() > 0
     """
     run_processes(code, [1, 1], JAXREDUCE_TIMEOUT="6")
@@ -30,10 +30,10 @@ def test_an_interrupted_process_stops_waiting_and_both_can_go_on():
     code = """
         import signal, threading
         from jaxreduce._src import compat
-        from jaxreduce._src.runtime import bootstrap as conference
+        from jaxreduce._src.runtime import bootstrap
 
-        def interrupt_and_wait(*arguments, wait=conference.wait_for):
-            conference.wait_for = wait
+        def interrupt_and_wait(*arguments, wait=bootstrap.wait_for):
+            bootstrap.wait_for = wait
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
             return wait(*arguments)
 
@@ -42,11 +42,11 @@ def test_an_interrupted_process_stops_waiting_and_both_can_go_on():
         compat.distributed_store().wait_at_barrier("started", 60_000)
         if jax.process_index() == 1:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            conference.wait_for = interrupt_and_wait
+            bootstrap.wait_for = interrupt_and_wait
             with pytest.raises(KeyboardInterrupt):
-                reduce.lower(place(xs, mesh))
+                reduce.lower(shard_rows(xs, mesh))
         compat.distributed_store().wait_at_barrier("interrupted", 60_000)
-        assert_own_shards(reduce(place(xs, mesh)), oracle.psum(xs))
+        assert_own_shards(reduce(shard_rows(xs, mesh)), oracle.psum(xs))
     """
     run_processes(code, [1, 1], JAXREDUCE_TIMEOUT="1000")
 
@@ -55,18 +55,18 @@ def test_an_interruption_just_after_any_step_leaves_the_processes_agreed():
     code = """
         import contextlib, itertools
         from jaxreduce._src.runtime import backends
-        from jaxreduce._src.runtime import bootstrap as conference
+        from jaxreduce._src.runtime import bootstrap
 
-        def interrupt_after(step, wait=conference.wait_for):
+        def interrupt_after(step, wait=bootstrap.wait_for):
             counts = itertools.count(1)
 
             def wait_and_interrupt(key, *arguments):
-                verdict = wait(key, *arguments)
-                if key.endswith("verdict") and next(counts) == step:
+                outcome = wait(key, *arguments)
+                if key.endswith("outcome") and next(counts) == step:
                     raise KeyboardInterrupt
-                return verdict
+                return outcome
 
-            conference.wait_for = wait_and_interrupt
+            bootstrap.wait_for = wait_and_interrupt
 
         mesh, xs = make_mesh(i=2), normal((2, 8))
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
@@ -79,11 +79,11 @@ def test_an_interruption_just_after_any_step_leaves_the_processes_agreed():
             else:
                 outcome = pytest.raises(RuntimeError, match="process 1 did not answer")
             with outcome:
-                reduce.lower(place(xs, mesh))
+                reduce.lower(shard_rows(xs, mesh))
                 if step > 4:
                     jr.release()
             del outcome  # its traceback holds the program
-            assert_own_shards(reduce(place(xs, mesh)), oracle.psum(xs))
+            assert_own_shards(reduce(shard_rows(xs, mesh)), oracle.psum(xs))
             assert jr.release() > 0
             assert backends.load("cuda").groups() == []
     """
@@ -95,7 +95,7 @@ def test_a_late_process_is_named_by_all_and_release_recovers():
         from jaxreduce._src import compat
 
         mesh = make_mesh(i=2)
-        xs = place(np.ones((2, 256), np.float32), mesh)
+        xs = shard_rows(np.ones((2, 256), np.float32), mesh)
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", algorithm="two_shot", **NATIVE), mesh))
         assert_own_shards(reduce(xs), np.float32(2))
         for turn in range(2):
@@ -127,7 +127,7 @@ def test_a_process_in_a_different_call_is_named(name, call):
         function = [lambda x: jr.psum(x, "i", **NATIVE), lambda x: {call}][jax.process_index()]
         step = lambda xs: on_ranks(function, mesh)(xs)
         step.__name__ = ["train", "{name}"][jax.process_index()]
-        result = jax.jit(step)(place(normal((2, 8)), mesh))
+        result = jax.jit(step)(shard_rows(normal((2, 8)), mesh))
         assert np.isnan(result.addressable_data(0)).all()
         with pytest.raises(RuntimeError, match=f"rank {{1 - jax.process_index()}} .* different"):
             jr.check()
@@ -141,7 +141,7 @@ def test_a_killed_process_is_named():
         import signal
 
         mesh = make_mesh(i=2)
-        xs = place(np.ones((2, 64), np.float32), mesh)
+        xs = shard_rows(np.ones((2, 64), np.float32), mesh)
         step = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
         for count in range(100):
             if count == 3 and jax.process_index() == 1:
@@ -155,7 +155,7 @@ def test_a_killed_process_is_named():
     assert re.search(r"rank 1 \(device \d+, of process 1\) did not arrive", survivor.stderr)
 
 
-@pytest.mark.skipif(ON_GPU, reason="would have to fill a card")
+@pytest.mark.skipif(ON_GPU, reason="would have to fill a GPU")
 def test_a_workspace_that_one_process_cannot_allocate_is_an_error_in_all():
     code = """
         from jaxreduce._src.runtime import backends
@@ -163,8 +163,8 @@ def test_a_workspace_that_one_process_cannot_allocate_is_an_error_in_all():
         mesh = make_mesh(i=2)
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i"), mesh))
         with pytest.raises(RuntimeError, match="process 1.*8388608 .*JAXREDUCE_WORKSPACE_BYTES"):
-            reduce.lower(place(normal((2, 8)), mesh))
+            reduce.lower(shard_rows(normal((2, 8)), mesh))
         assert backends.load("cuda").groups() == []
     """
-    small = {"EMULATOR_CARD_BYTES": str(4 << 20)}
+    small = {"EMULATOR_GPU_BYTES": str(4 << 20)}
     run_processes(code, [1, 1], [{}, small], JAXREDUCE_WORKSPACE_BYTES=str(8 << 20))

@@ -12,14 +12,14 @@ def test_release_frees_what_no_process_uses():
 
         store, mesh, xs = compat.distributed_store(), make_mesh(i=2), normal((2, 100))
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
-        held = reduce.lower(place(xs, mesh)).compile()
+        held = reduce.lower(shard_rows(xs, mesh)).compile()
         if jax.process_index() == 1:
             del held
         assert jr.release() == 0
         held = None
         counts = []
         for _ in range(3):
-            assert_own_shards(reduce(place(xs, mesh)), oracle.psum(xs))
+            assert_own_shards(reduce(shard_rows(xs, mesh)), oracle.psum(xs))
             assert jr.release() == 1 << 20
             store.wait_at_barrier(f"released {len(counts)}", 60_000)
             keys = store.key_value_dir_get("jaxreduce")
@@ -40,7 +40,7 @@ def test_release_among_processes_that_share_different_groups():
                 mesh = Mesh([jax.devices()[p] for p in processes], ("i",))
                 xs = normal((mesh.size, 8))
                 reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
-                assert_own_shards(reduce(place(xs, mesh)), oracle.psum(xs))
+                assert_own_shards(reduce(shard_rows(xs, mesh)), oracle.psum(xs))
             compat.distributed_store().wait_at_barrier(f"step {next(steps)}", 60_000)
 
         steps = iter(range(100))
@@ -75,7 +75,8 @@ def test_a_process_that_exits_first_still_does_its_part():
             return jr.pmean(slow, "i", **NATIVE) + 0 * x
 
         mesh = make_mesh(i=2)
-        step, x = jax.jit(on_ranks(step, mesh)), place(np.ones((2, 512, 512), np.float32), mesh)
+        step = jax.jit(on_ranks(step, mesh))
+        x = shard_rows(np.ones((2, 512, 512), np.float32), mesh)
         for _ in range(5):
             x = step(x)
         if jax.process_index() == 0:
@@ -88,7 +89,7 @@ def test_a_process_that_exits_first_still_does_its_part():
 def test_a_second_job_hits_the_compilation_cache(tmp_path):
     code = """
         mesh, xs = Mesh(jax.devices()[::-1], ("i",)), normal((2, 100))
-        x = place(xs, mesh)
+        x = shard_rows(xs, mesh)
         jax.monitoring.register_event_listener(lambda event, **_: print(event))
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", compression="q8", **NATIVE), mesh))
         assert_own_shards(reduce(x), oracle.compressed_psum(xs, 8))
@@ -105,7 +106,7 @@ def test_a_program_whose_workspaces_were_never_shared_says_why():
     code = """
         mesh = make_mesh(i=2)
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
-        lowered = reduce.lower(place(normal((2, 8)), mesh))
+        lowered = reduce.lower(shard_rows(normal((2, 8)), mesh))
         assert jr.release() > 0
         with pytest.raises(RuntimeError, match="lower this one in every process"):
             lowered.compile()

@@ -32,13 +32,13 @@ def test_the_bits_are_those_of_one_process(devices, ranks):
 
         if jax.process_index() == 0:  # sites and runs are now counted differently here
             jr.quantize_fp8(np.ones(3, np.float32), **NATIVE)
-        compiled = compile_checked(on_ranks(program, mesh), place(xs, mesh))
+        compiled = compile_checked(on_ranks(program, mesh), shard_rows(xs, mesh))
         for _ in range(3):
             xs = np.roll(xs, 1)
             total = oracle.psum(xs)
             normed, _ = oracle.rms_norm(total, 0 * total, np.ones(4096))
             expected = total, total, total, oracle.compressed_psum(xs, 6), xs, normed
-            for actual, right in zip(compiled(place(xs, mesh)), expected, strict=True):
+            for actual, right in zip(compiled(shard_rows(xs, mesh)), expected, strict=True):
                 assert_own_shards(actual, right)
         jr.check()
     """
@@ -55,14 +55,14 @@ def test_matmuls_and_graphs_between_xlas_own_collectives():
             return x
 
         mesh = make_mesh(i=2)
-        ws = place(np.stack([np.eye(512, dtype=jnp.float16)[::-1]] * 2), mesh)
+        ws = shard_rows(np.stack([np.eye(512, dtype=jnp.float16)[::-1]] * 2), mesh)
         step = jax.jit(on_ranks(program, mesh))
-        compiled = step.lower(place(integers((2, 256, 512), jnp.float16), mesh), ws).compile()
+        compiled = step.lower(shard_rows(integers((2, 256, 512), jnp.float16), mesh), ws).compile()
         assert len(native_calls(compiled)) == 9 and len(xla_collectives(compiled)) == 3
         assert ("all_gather_matmul" in native_calls(compiled)) == ON_HOPPER
         for seed in range(5):
             xs = integers((2, 256, 512), jnp.float16, seed) + np.float16(4)
-            assert_own_shards(compiled(place(xs, mesh), ws), xs + 7 * xs.mean(0))
+            assert_own_shards(compiled(shard_rows(xs, mesh), ws), xs + 7 * xs.mean(0))
         jr.check()
     """
     run_processes(code, [1, 1])
@@ -91,13 +91,13 @@ def test_if_one_process_cannot_share_none_does(step):
             backends.load("cuda").{step} = refuse
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
         with pytest.raises(ValueError, match="in process 1, IPC is not allowed"):
-            reduce.lower(place(normal((2, 8)), mesh))
+            reduce.lower(shard_rows(normal((2, 8)), mesh))
         assert backends.load("cuda").groups() == []
         xs = normal((2, 8))
         with pytest.warns(RuntimeWarning, match="in process 1, IPC is not allowed"):
             reduce = on_ranks(lambda x: jr.psum(x, "i"), mesh)
-            compiled = compile_checked(reduce, place(xs, mesh), native=False)
-        assert_own_shards(compiled(place(xs, mesh)), oracle.psum(xs))
+            compiled = compile_checked(reduce, shard_rows(xs, mesh), native=False)
+        assert_own_shards(compiled(shard_rows(xs, mesh)), oracle.psum(xs))
     """
     run_processes(code, [1, 1])
 
@@ -107,19 +107,19 @@ def test_if_one_process_cannot_share_none_does(step):
     [
         ({"XLA_FLAGS": "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"}, "CONCURRENT"),
         pytest.param(
-            {"EMULATOR_CARDS": "1"},
+            {"EMULATOR_GPUS": "1"},
             "CUDA_VISIBLE_DEVICES",
-            marks=pytest.mark.skipif(ON_GPU, reason="needs cards that the test can hide"),
+            marks=pytest.mark.skipif(ON_GPU, reason="needs GPUs that the test can hide"),
         ),
     ],
-    ids=["concurrent", "hidden_cards"],
+    ids=["concurrent", "hidden_gpus"],
 )
 def test_what_processes_cannot_vouch_for_falls_back(environment, reason):
     code = f"""
         mesh, xs = make_mesh(i=3), normal((3, 100))
         reduce = on_ranks(lambda x: jr.pmean(x, "i", deterministic=True), mesh)
         with pytest.warns(RuntimeWarning, match="{reason}"):
-            compiled = compile_checked(reduce, place(xs, mesh), native=False)
-        assert_own_shards(compiled(place(xs, mesh)), oracle.pmean(xs))
+            compiled = compile_checked(reduce, shard_rows(xs, mesh), native=False)
+        assert_own_shards(compiled(shard_rows(xs, mesh)), oracle.pmean(xs))
     """
     run_processes(code, [1, 1, 1], **environment)

@@ -18,14 +18,14 @@ def run_processes(code, devices, environments=None, succeed=True, **environment)
     processes = []
     for p, count in enumerate(devices):
         first = sum(devices[:p])
-        own = {"EMULATOR_FIRST_CARD": str(first), "NCCL_SOCKET_IFNAME": "lo", **environment}
+        own = {"EMULATOR_FIRST_GPU": str(first), "NCCL_SOCKET_IFNAME": "lo", **environment}
         own |= environments[p] if environments else {}
         ids, disguise = None, ""
         if ON_GPU and "SPLIT_GPU_COUNT" in os.environ:
             ids = list(range(count))
             if max(devices) == 1:
                 own["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"].partition(":")[2]  # no shim
-                # Any NCCL lets processes share a card if it takes them for hosts. It reads this
+                # Any NCCL lets processes share a GPU if it takes them for hosts. It reads this
                 # later than jaxreduce does, which still sees the hosts that the test has named.
                 disguise = f"jax.devices(); import os; os.environ['NCCL_HOSTID'] = 'process {p}'"
         elif ON_GPU:

@@ -85,7 +85,7 @@ def on_ranks(function, mesh, check_vma=True):
     return jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=check_vma)
 
 
-def place(stacked, mesh):
+def shard_rows(stacked, mesh):
     sharding = NamedSharding(mesh, P(mesh.axis_names))
     if not mesh.is_multi_process:
         return jax.device_put(stacked, sharding)
@@ -117,7 +117,7 @@ def compile_checked(function, *args, native=True):
 def run(function, *stacked, mesh=None, native=True, check_vma=True):
     """The stacked results of `function`. By default the mesh has one axis, "i"."""
     mesh = mesh or make_mesh(i=len(jax.tree.leaves(stacked)[0]))
-    args = place(stacked, mesh)
+    args = shard_rows(stacked, mesh)
     compiled = compile_checked(on_ranks(function, mesh, check_vma), *args, native=native)
     return jax.device_get(compiled(*args))
 

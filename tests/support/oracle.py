@@ -75,7 +75,7 @@ def compressed_psum(xs, bits, divisor=1, quantizations=2):
 
 
 def compressed_psum_scatter(xs, bits):
-    """`xs[r, p]` is rank r's piece for rank p."""
+    """`xs[r, p]` is rank r's chunk for rank p."""
     return np.stack([compressed_psum(xs[:, p], bits, quantizations=1) for p in range(len(xs))])
 
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
-from harness import DTYPES, NATIVE, normal, on_ranks, place
+from harness import DTYPES, NATIVE, normal, on_ranks, shard_rows
 from jax import lax
 from jax.sharding import Mesh
 from tqdm import tqdm
@@ -113,7 +113,7 @@ def count_wrong(seed, loops, largest, delays=CALLS_IN_A_LOOP):
 
         return lax.fori_loop(0, loops, loop, jnp.zeros(CALLS_IN_A_LOOP, jnp.int32))
 
-    wrong = jax.jit(on_ranks(program, mesh, check_vma=False))(*place((inputs, expected), mesh))
+    wrong = jax.jit(on_ranks(program, mesh, check_vma=False))(*shard_rows((inputs, expected), mesh))
     wrong = np.asarray(wrong).sum(0)
     jr.check()
     return calls, wrong
@@ -124,7 +124,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--programs", type=int, default=200)
     parser.add_argument("--calls", type=int, default=1_000_000, help="in all")
-    parser.add_argument("--largest", type=int, default=1 << 14, help="values in a piece")
+    parser.add_argument("--largest", type=int, default=1 << 14, help="values in a chunk")
     parser.add_argument(
         "--delays", type=int, default=CALLS_IN_A_LOOP, help="calls of a loop that may be late"
     )

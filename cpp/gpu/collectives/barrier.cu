@@ -5,14 +5,16 @@
 namespace jaxreduce::gpu {
 namespace {
 
-__global__ void Barrier(const __grid_constant__ Call call) {
-  StreamLink link(call.endpoint, 0);
+__global__ void Barrier(const __grid_constant__ KernelParams params) {
+  SimpleProtocol protocol(params.comm, 0);
   // There is no output to turn into NaN, and going on would look like success.
-  if (!link.Open() || !link.Exchange()) __trap();
-  link.Close();
+  if (!protocol.Open() || !protocol.Exchange()) __trap();
+  protocol.Close();
 }
 
-__global__ void BeginRun(const __grid_constant__ Call call) { *call.endpoint.run = call.length; }
+__global__ void BeginRun(const __grid_constant__ KernelParams params) {
+  *params.comm.run = params.length;
+}
 
 }  // namespace
 

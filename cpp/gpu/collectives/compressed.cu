@@ -11,10 +11,10 @@ Kernel CompressedKernel(Operation operation, Compression compression, Dtype dtyp
       // These kernels are long, and go through the ranks a few at a time whatever their number.
       // Only a pair has too few ranks to fill a thread's loads that way.
       if (operation == Operation::kReduceScatter) {
-        return StreamTwoShot<Operation::kReduceScatter, Codec, kMaxRanks>;
+        return SimpleTwoShot<Operation::kReduceScatter, Codec, kMaxRanks>;
       }
-      return ranks == 2 ? StreamTwoShot<Operation::kAllReduce, Codec, 2>
-                        : StreamTwoShot<Operation::kAllReduce, Codec, kMaxRanks>;
+      return ranks == 2 ? SimpleTwoShot<Operation::kAllReduce, Codec, 2>
+                        : SimpleTwoShot<Operation::kAllReduce, Codec, kMaxRanks>;
     });
   });
 }

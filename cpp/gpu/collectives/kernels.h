@@ -7,7 +7,7 @@
 
 namespace jaxreduce::gpu {
 
-enum class Protocol { kEager, kStream };
+enum class Protocol { kLowLatency, kSimple };
 
 Kernel OneShotKernel(Protocol protocol, Dtype dtype, int ranks);
 Kernel TwoShotKernel(Operation operation, Protocol protocol, Dtype dtype, int ranks);

@@ -23,28 +23,29 @@ Kernel FindKernel(const Collective& c, const Plan& plan, int ranks) {
 
 }  // namespace
 
-void LoadKernels(const Group& group) {
+void LoadKernels(const Communicator& comm) {
   static std::mutex mutex;
   static std::set<std::pair<int, int>> loaded;
   static std::set<int> reserved;
   std::lock_guard lock(mutex);
-  for (int rank : group.own_ranks()) {
-    const std::pair key(group.card(rank), UnrolledRanks(group.ranks()));
+  for (int rank : comm.own_ranks()) {
+    const std::pair key(comm.gpu(rank), UnrolledRanks(comm.ranks()));
     if (loaded.contains(key)) continue;
-    OnCard(group.card(rank), [&] {
-      const int ranks = group.ranks(), sharers = DevicesOn(group.card(rank));
-      if (sharers > 1 && reserved.insert(group.card(rank)).second) ReserveGraphMemory(sharers);
+    OnGpu(comm.gpu(rank), [&] {
+      const int ranks = comm.ranks(), ranks_per_gpu = DevicesOn(comm.gpu(rank));
+      if (ranks_per_gpu > 1 && reserved.insert(comm.gpu(rank)).second)
+        ReserveGraphMemory(ranks_per_gpu);
       Load(BarrierKernel());
       Load(BeginRunKernel());
       Load(AllGatherKernel(ranks));
       LoadNorms(ranks);
       LoadQuantizers();
       for (Dtype dtype : kFloatDtypes) {
-        for (Protocol protocol : {Protocol::kEager, Protocol::kStream}) {
+        for (Protocol protocol : {Protocol::kLowLatency, Protocol::kSimple}) {
           Load(OneShotKernel(protocol, dtype, ranks));
         }
         for (Operation operation : {Operation::kAllReduce, Operation::kReduceScatter}) {
-          for (Protocol protocol : {Protocol::kEager, Protocol::kStream}) {
+          for (Protocol protocol : {Protocol::kLowLatency, Protocol::kSimple}) {
             Load(TwoShotKernel(operation, protocol, dtype, ranks));
           }
           for (Compression compression : {Compression::kQ8, Compression::kQ6, Compression::kQ4}) {
@@ -57,41 +58,42 @@ void LoadKernels(const Group& group) {
   }
 }
 
-void Launch(const Collective& collective, const Plan& plan, const Endpoint& endpoint,
+void Launch(const Collective& collective, const Plan& plan, const DeviceComm& device_comm,
             const void* input, void* output, cudaStream_t stream, const Overlap& overlap) {
   RequireAligned(input, output);
-  Call call{.input = input,
-            .output = output,
-            .length = plan.pieces.length,
-            .tile = plan.tile,
-            .has_nan = collective.has_nan,
-            .discards = plan.discards,
-            .divisor = Divisor(collective.mean, endpoint.ranks),
-            .endpoint = endpoint,
-            .starts = {},
-            .overlap = overlap};
-  for (int rank = 0; rank < endpoint.ranks; ++rank) call.starts[rank] = plan.pieces.Start(rank);
-  // A mover's blocks come in pairs, as the matmul's do. Single ones could leave that a lone SM in
-  // each of several clusters of the card, which it couldn't use.
-  const bool mover = overlap.progress.counts != nullptr;
-  Enqueue(FindKernel(collective, plan, endpoint.ranks), call, stream,
+  KernelParams params{.input = input,
+                      .output = output,
+                      .length = plan.chunks.length,
+                      .tile = plan.tile,
+                      .has_nan = collective.has_nan,
+                      .discards = plan.discards,
+                      .divisor = Divisor(collective.mean, device_comm.ranks),
+                      .comm = device_comm,
+                      .starts = {},
+                      .overlap = overlap};
+  for (int rank = 0; rank < device_comm.ranks; ++rank)
+    params.starts[rank] = plan.chunks.Start(rank);
+  // A communication kernel's blocks come in pairs, as the matmul's do. Single ones could leave that
+  // a lone SM in each of several clusters of the GPU, which it couldn't use.
+  const bool overlapped = overlap.progress.counts != nullptr;
+  Enqueue(FindKernel(collective, plan, device_comm.ranks), params, stream,
           {.grid = plan.blocks,
-           .block = dim3(plan.threads, plan.teams),
-           .in_pairs = mover && plan.blocks % 2 == 0,
-           .beside_previous = mover && collective.operation == Operation::kReduceScatter});
+           .block = dim3(plan.threads, plan.thread_groups),
+           .in_pairs = overlapped && plan.blocks % 2 == 0,
+           .beside_previous = overlapped && collective.operation == Operation::kReduceScatter});
 }
 
-void LaunchBeginRun(const Endpoint& endpoint, int64_t run, cudaStream_t stream) {
-  Call call{};
-  call.length = run;
-  call.endpoint = endpoint;
-  Enqueue(BeginRunKernel(), call, stream, {.grid = 1, .block = 1});
+void LaunchBeginRun(const DeviceComm& device_comm, int64_t run, cudaStream_t stream) {
+  KernelParams params{};
+  params.length = run;
+  params.comm = device_comm;
+  Enqueue(BeginRunKernel(), params, stream, {.grid = 1, .block = 1});
 }
 
-void LaunchBarrier(const Endpoint& endpoint, cudaStream_t stream) {
-  Call call{};
-  call.endpoint = endpoint;
-  Enqueue(BarrierKernel(), call, stream, {.grid = 1, .block = kWarp});
+void LaunchBarrier(const DeviceComm& device_comm, cudaStream_t stream) {
+  KernelParams params{};
+  params.comm = device_comm;
+  Enqueue(BarrierKernel(), params, stream, {.grid = 1, .block = kWarp});
 }
 
 }  // namespace jaxreduce::gpu

@@ -11,15 +11,15 @@ namespace jaxreduce::gpu {
 
 // Call before the group's first launch: loading a kernel later could wait for one that waits for
 // it.
-void LoadKernels(const Group& group);
+void LoadKernels(const Communicator& comm);
 
 // The buffers must be aligned to 16 bytes, and must not overlap.
-void Launch(const Collective& collective, const Plan& plan, const Endpoint& endpoint,
+void Launch(const Collective& collective, const Plan& plan, const DeviceComm& device_comm,
             const void* input, void* output, cudaStream_t stream, const Overlap& overlap = {});
 
 // Later calls on this stream pair only with those of the same run.
-void LaunchBeginRun(const Endpoint& endpoint, int64_t run, cudaStream_t stream);
+void LaunchBeginRun(const DeviceComm& device_comm, int64_t run, cudaStream_t stream);
 
-void LaunchBarrier(const Endpoint& endpoint, cudaStream_t stream);
+void LaunchBarrier(const DeviceComm& device_comm, cudaStream_t stream);
 
 }  // namespace jaxreduce::gpu

@@ -10,56 +10,59 @@ namespace jaxreduce::gpu {
 namespace {
 
 template <class Format, int kRanks>
-__global__ void __launch_bounds__(EagerLink<kRanks>::kThreads, 1)
-    EagerOneShot(const __grid_constant__ Call call) {
-  EagerLink<kRanks> link(call.endpoint);
-  const uint32_t i = blockIdx.x * call.tile + threadIdx.x;
-  const bool active = threadIdx.x < call.tile && i < call.length;
-  const Vector mine = active ? static_cast<const Vector*>(call.input)[i] : Vector{};
-  if (link.Open() && active) {
+__global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
+    LowLatencyOneShot(const __grid_constant__ KernelParams params) {
+  LowLatencyProtocol<kRanks> protocol(params.comm);
+  const uint32_t i = blockIdx.x * params.tile + threadIdx.x;
+  const bool active = threadIdx.x < params.tile && i < params.length;
+  const Vector mine = active ? static_cast<const Vector*>(params.input)[i] : Vector{};
+  if (protocol.Open() && active) {
     Vector vectors[kRanks];
     JR_UNROLL for (Vector& vector : vectors) vector = mine;
-    link.Exchange(0, vectors);
-    static_cast<Vector*>(call.output)[i] =
-        SumInOrder<Format>(vectors, call.endpoint.ranks, call.divisor);
+    protocol.Exchange(0, vectors);
+    static_cast<Vector*>(params.output)[i] =
+        SumInOrder<Format>(vectors, params.comm.ranks, params.divisor);
   }
-  if (!link.Close()) [[unlikely]]
-    Poison(call, 1);
+  if (!protocol.Close()) [[unlikely]]
+    Poison(params, 1);
 }
 
 template <class Format, int kRanks>
-__device__ bool StreamTiles(const Call& call, StreamLink& link) {
-  const int rank = call.endpoint.rank, ranks = call.endpoint.ranks;
-  for (Tile tile(call); tile; ++tile) {
-    const Vector* mine = static_cast<const Vector*>(call.input) + tile.begin();
+__device__ bool SumTiles(const KernelParams& params, SimpleProtocol& protocol) {
+  const int rank = params.comm.rank, ranks = params.comm.ranks;
+  for (Tile tile(params); tile; ++tile) {
+    const Vector* mine = static_cast<const Vector*>(params.input) + tile.begin();
     SweepOne<4>(
         tile.size(), [&](uint32_t i) { return LoadSlot(mine, i); },
         [&](uint32_t i, Vector vector) {
           JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-            if (InGroup<kRanks>(p, ranks) && p != rank) StoreSlot(link.To(p), i, vector);
+            if (InGroup<kRanks>(p, ranks) && p != rank) StoreSlot(protocol.To(p), i, vector);
           }
         });
-    if (!link.Exchange()) return false;
+    if (!protocol.Exchange()) return false;
     VectorSum<Format> sum;
     Sweep<kRanks, 8>(
         tile.size(), ranks, [](int) { return true; },
         [&](uint32_t i, int p) {
-          return LoadSlot(p == rank ? static_cast<const void*>(mine) : link.From(p), i);
+          return LoadSlot(p == rank ? static_cast<const void*>(mine) : protocol.From(p), i);
         },
         [&](uint32_t, int, Vector vector) { sum.Add(vector); },
-        [&](uint32_t i) { StoreOperand(call.output, tile.begin() + i, sum.Take(call.divisor)); });
-    if (call.discards) link.Discard();
+        [&](uint32_t i) {
+          StoreOperand(params.output, tile.begin() + i, sum.Take(params.divisor));
+        });
+    if (params.discards) protocol.Discard();
   }
   return true;
 }
 
 template <class Format, int kRanks>
-__global__ void __launch_bounds__(kMaxThreads, 1) StreamOneShot(const __grid_constant__ Call call) {
-  StreamLink link(call.endpoint, call.tile * kVectorBytes);
-  if (link.Open() && StreamTiles<Format, kRanks>(call, link)) {
-    link.Close();
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    SimpleOneShot(const __grid_constant__ KernelParams params) {
+  SimpleProtocol protocol(params.comm, params.tile * kVectorBytes);
+  if (protocol.Open() && SumTiles<Format, kRanks>(params, protocol)) {
+    protocol.Close();
   } else {
-    Poison(call, 1);
+    Poison(params, 1);
   }
 }
 
@@ -67,8 +70,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) StreamOneShot(const __grid_con
 
 Kernel OneShotKernel(Protocol protocol, Dtype dtype, int ranks) {
   return Specialize(dtype, ranks, [&]<class Format, class Ranks>(Format, Ranks) -> Kernel {
-    return protocol == Protocol::kEager ? EagerOneShot<Format, Ranks::value>
-                                        : StreamOneShot<Format, Ranks::value>;
+    return protocol == Protocol::kLowLatency ? LowLatencyOneShot<Format, Ranks::value>
+                                             : SimpleOneShot<Format, Ranks::value>;
   });
 }
 

@@ -7,28 +7,32 @@
 namespace jaxreduce::gpu {
 
 template <Operation kOperation>
-class Mover {
+class OverlapHooks {
  public:
-  __device__ explicit Mover(const Call& call) : overlap_(call.overlap) {
+  __device__ explicit OverlapHooks(const KernelParams& params) : overlap_(params.overlap) {
     if (Feeds()) BeginProducing(overlap_.progress, threadIdx.x == 0, Worker());
   }
 
   __device__ void Before(const Tile& tile) {
     if (Follows()) {
       const int rows = (tile.begin() + tile.size() - 1) / overlap_.row_units + 1;
-      AwaitItems(overlap_.progress, overlap_.schedule.ItemsFor(rows), threadIdx.x, blockDim.x);
-      TeamSync(threadIdx.y);
+      AwaitItems(overlap_.progress, overlap_.scheduler.ItemsFor(rows), threadIdx.x, blockDim.x);
+      SyncThreadGroup(threadIdx.y);
     }
-    paced_ = (Feeds() || Follows()) && tile.begin() < overlap_.pace.length;
+    limited_ = (Feeds() || Follows()) && tile.begin() < overlap_.rate_limit.length;
     BeginPass();
   }
 
   // A pass over a tile sends it, or reads what has arrived. These hold back its unit i until its
-  // time: accesses that come faster than the link takes them fill the card's own queues, and the
+  // time: accesses that come faster than the link takes them fill the GPU's own queues, and the
   // matmul's loads wait behind them.
-  __device__ void BeginPass() { began_ = paced_ ? Cycles() : 0; }
-  __device__ void AwaitSending(uint32_t i) const { AwaitTurn(i, overlap_.pace.sending_cycles); }
-  __device__ void AwaitReading(uint32_t i) const { AwaitTurn(i, overlap_.pace.reading_cycles); }
+  __device__ void BeginPass() { began_ = limited_ ? Cycles() : 0; }
+  __device__ void AwaitSending(uint32_t i) const {
+    AwaitTurn(i, overlap_.rate_limit.sending_cycles);
+  }
+  __device__ void AwaitReading(uint32_t i) const {
+    AwaitTurn(i, overlap_.rate_limit.reading_cycles);
+  }
 
   __device__ void After() { Announce(++finished_); }
 
@@ -51,21 +55,21 @@ class Mover {
   __device__ static int Worker() { return threadIdx.y * gridDim.x + blockIdx.x; }  // as in Tile
 
   __device__ void AwaitTurn(uint32_t i, float cycles_per_unit) const {
-    if (!paced_) return;
+    if (!limited_) return;
     const uint32_t due = fminf(i / kWarp * kWarp * cycles_per_unit, kLongestPassCycles);
     while (Cycles() - began_ < due) __nanosleep(20);
   }
 
   __device__ void Announce(uint32_t count) const {
     if (!Feeds()) return;
-    TeamSync(threadIdx.y);
+    SyncThreadGroup(threadIdx.y);
     if (threadIdx.x == 0)
       Count(overlap_.progress, Worker()).store(count, cuda::memory_order_release);
   }
 
   const Overlap& overlap_;
   uint32_t finished_ = 0;
-  bool paced_ = false;
+  bool limited_ = false;
   uint32_t began_ = 0;
 };
 

@@ -23,35 +23,36 @@ constexpr Geometry GeometryOf(Compression compression, int value_bytes) {
   return {kBlockValues * value_bytes, kBlockValues * static_cast<int>(compression) / 8 + 2, 640};
 }
 
-// How slowly a mover takes the first `length` units of each piece. See Mover::AwaitTurn.
-struct Pace {
+// How slowly a communication kernel takes the first `length` units of each chunk. See
+// Mover::AwaitTurn.
+struct RateLimit {
   int64_t length;
   float sending_cycles, reading_cycles;  // from one unit of a tile to the next
 };
 
-// Set if the kernel is a mover: a gather that counts its tiles for a matmul, or a scatter that
-// waits for a matmul's.
+// Set if the kernel is a communication kernel: a gather that counts its tiles for a matmul, or a
+// scatter that waits for a matmul's.
 struct Overlap {
   Progress progress;
-  Pace pace;
-  Schedule schedule;  // these two are for a scatter
-  int64_t row_units;  // in a row of the matmul's tiles
+  RateLimit rate_limit;
+  TileScheduler scheduler;  // these two are for a scatter
+  int64_t row_units;        // in a row of the matmul's tiles
 };
 
 // Lengths and positions count units.
-struct Call {
+struct KernelParams {
   const void* input;
   void* output;
-  int64_t length;  // of a piece; one-shot's only piece is the whole input
-  uint32_t tile;   // how much of each piece a team handles in a round
+  int64_t length;  // of a chunk; one-shot's only chunk is the whole input
+  uint32_t tile;   // how much of each chunk a thread group handles in a round
   bool has_nan;
   bool discards;
   Divisor divisor;
-  Endpoint endpoint;
-  int64_t starts[kMaxRanks];  // of the ranks' pieces
+  DeviceComm comm;
+  int64_t starts[kMaxRanks];  // of the ranks' chunks
   Overlap overlap;
 };
 
-using Kernel = void (*)(Call);
+using Kernel = void (*)(KernelParams);
 
 }  // namespace jaxreduce::gpu

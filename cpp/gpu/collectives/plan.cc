@@ -11,122 +11,125 @@ constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kUsableL2Bytes = 24 * kMiB;  // half of an H100's, which keeps much of it twice
 constexpr int64_t kLeastInFlight = 2 * kMiB;   // from each rank, for NVLink to stay busy
 
-constexpr int64_t kPieceAlignment = kLineBytes / kVectorBytes;
+constexpr int64_t kChunkAlignment = kLineBytes / kVectorBytes;
 
-Algorithm ChooseAlgorithm(const Collective& collective, const Group& group) {
+Algorithm ChooseAlgorithm(const Collective& collective, const Communicator& comm) {
   if (collective.operation != Operation::kAllReduce ||
       collective.compression != Compression::kNone) {
     return Algorithm::kTwoShot;
   }
   if (collective.algorithm != Algorithm::kAuto) return collective.algorithm;
-  return DefaultAlgorithm(collective.bytes(), group.ranks(), group.local());
+  return DefaultAlgorithm(collective.bytes(), comm.ranks(), comm.local());
 }
 
 // As many blocks as have four warps' worth each: the work is all latency.
-bool PlanEager(const Group& group, Plan& plan) {
-  const int64_t length = plan.pieces.length;
-  const int64_t max_blocks = group.layout().eager_blocks;
-  const int64_t max_threads = EagerThreads(group.ranks());
+bool PlanLowLatency(const Communicator& comm, Plan& plan) {
+  const int64_t length = plan.chunks.length;
+  const int64_t max_blocks = comm.layout().low_latency_blocks;
+  const int64_t max_threads = LowLatencyThreads(comm.ranks());
   if (length > max_blocks * max_threads) return false;
   // Emptying the slots is half as much writing again, which outweighs a fence from here on.
-  if (length * kVectorBytes * (group.ranks() - 1) > 800 * kKiB) return false;
-  plan.protocol = Protocol::kEager;
+  if (length * kVectorBytes * (comm.ranks() - 1) > 800 * kKiB) return false;
+  plan.protocol = Protocol::kLowLatency;
   plan.tile = RoundUp(
       std::max<int64_t>(CeilDiv(length, max_blocks), std::min<int64_t>(length, 4 * kWarp)), kWarp);
   plan.blocks = CeilDiv(length, plan.tile);
-  plan.teams = 1;
+  plan.thread_groups = 1;
   plan.threads = std::min<int64_t>(plan.tile + kWarp, max_threads);  // a warp for the signals
   return true;
 }
 
-void PlanStream(const Geometry& geometry, const Group& group, int blocks, Plan& plan) {
-  const Layout& layout = group.layout();
-  const int64_t channels = blocks * kMaxTeams;
-  const int64_t length = plan.pieces.length;
-  const int ranks = group.ranks();
-  // What a rank sends before it waits. More is better until the buffers of all the ranks on a card
+void PlanSimple(const Geometry& geometry, const Communicator& comm, int blocks, Plan& plan) {
+  const Layout& layout = comm.layout();
+  const int64_t channels = blocks * kMaxThreadGroups;
+  const int64_t length = plan.chunks.length;
+  const int ranks = comm.ranks();
+  // What a rank sends before it waits. More is better until the buffers of all the ranks on a GPU
   // overflow its L2 cache.
-  const int64_t in_flight = !group.local() || ranks == 2 ? 2 * kLeastInFlight : kLeastInFlight;
+  const int64_t in_flight = !comm.local() || ranks == 2 ? 2 * kLeastInFlight : kLeastInFlight;
   auto tile_for = [&](int64_t bytes) {
     return CeilDiv(bytes, channels * (ranks - 1) * geometry.packet_bytes);
   };
-  const int64_t slot_bytes = RoundDown(layout.stream_buffer_bytes / ranks, kLineBytes);
+  const int64_t slot_bytes = RoundDown(layout.simple_buffer_bytes / ranks, kLineBytes);
   const int64_t room = RoundDown(slot_bytes / geometry.packet_bytes, kWarp);
-  // Every team gets the same number of rounds, or the last round would leave most of them idle.
+  // Every thread group gets the same number of rounds, or the last round would leave most of them
+  // idle.
   const int64_t share = CeilDiv(length, channels);
   int64_t wanted = share / tile_for(in_flight);
   // On a link, a round that is much longer leaves each direction idle while the other is busy.
-  if (!group.local())
+  if (!comm.local())
     wanted = std::min(CeilDiv(share, tile_for(in_flight)), share / tile_for(kLeastInFlight));
   const int64_t rounds = std::max({int64_t{1}, wanted, CeilDiv(share, room)});
-  plan.protocol = Protocol::kStream;
+  plan.protocol = Protocol::kSimple;
   plan.tile = RoundUp(CeilDiv(share, rounds), kWarp);
-  plan.teams = kMaxTeams;
-  // While one team waits for its peers, the other keeps the SM busy. In a single short round they
-  // would wait together, and only double the signals.
+  plan.thread_groups = kMaxThreadGroups;
+  // While one thread group waits for its peers, the other keeps the SM busy. In a single short
+  // round they would wait together, and only double the signals.
   if (rounds == 1 && 2 * plan.tile <= std::min<int64_t>(room, geometry.threads / 2)) {
-    plan.teams = 1;
+    plan.thread_groups = 1;
     plan.tile *= 2;
   }
   plan.blocks = std::min<int64_t>(blocks, CeilDiv(length, plan.tile));
-  const int64_t passes = CeilDiv(plan.tile, geometry.threads / kMaxTeams);
+  const int64_t passes = CeilDiv(plan.tile, geometry.threads / kMaxThreadGroups);
   plan.threads = RoundUp(CeilDiv(plan.tile, passes), kWarp);
-  plan.discards = group.local() && rounds > 1 && 2 * ranks * in_flight > kUsableL2Bytes;
+  plan.discards = comm.local() && rounds > 1 && 2 * ranks * in_flight > kUsableL2Bytes;
 }
 
-Pieces Divide(const Collective& collective, Algorithm algorithm, int unit_bytes, int ranks) {
+Chunks Divide(const Collective& collective, Algorithm algorithm, int unit_bytes, int ranks) {
   const bool exact = collective.operation != Operation::kAllReduce;
   if (collective.bytes() % (unit_bytes * (exact ? ranks : 1)) != 0) {
     throw Error("a call on ", collective.bytes(), " bytes is not made of ", unit_bytes,
                 "-byte units");
   }
-  return Pieces::Cover(collective.bytes() / unit_bytes,
-                       algorithm == Algorithm::kTwoShot ? ranks : 1, exact ? 1 : kPieceAlignment);
+  return Chunks::Cover(collective.bytes() / unit_bytes,
+                       algorithm == Algorithm::kTwoShot ? ranks : 1, exact ? 1 : kChunkAlignment);
 }
 
 }  // namespace
 
-Algorithm DefaultAlgorithm(int64_t bytes, int ranks, bool one_card) {
+Algorithm DefaultAlgorithm(int64_t bytes, int ranks, bool one_gpu) {
   // Over a link, a second trip costs more than extra bytes until the input is this large. Ranks on
-  // one card share one L2 cache, where the extra bytes cost more.
+  // one GPU share one L2 cache, where the extra bytes cost more.
   const int64_t over_link = ranks == 2 ? INT64_MAX : ranks <= 4 ? 512 * kKiB : 256 * kKiB;
-  const int64_t on_one_card = ranks == 2 ? 512 * kKiB : ranks <= 4 ? 256 * kKiB : 96 * kKiB;
-  return bytes < (one_card ? on_one_card : over_link) ? Algorithm::kOneShot : Algorithm::kTwoShot;
+  const int64_t on_one_gpu = ranks == 2 ? 512 * kKiB : ranks <= 4 ? 256 * kKiB : 96 * kKiB;
+  return bytes < (one_gpu ? on_one_gpu : over_link) ? Algorithm::kOneShot : Algorithm::kTwoShot;
 }
 
-Plan MakePlan(const Collective& collective, const Group& group) {
+Plan MakePlan(const Collective& collective, const Communicator& comm) {
   const Geometry geometry = GeometryOf(collective.compression, SizeOf(collective.dtype));
   Plan plan{};
-  plan.algorithm = ChooseAlgorithm(collective, group);
-  plan.pieces = Divide(collective, plan.algorithm, geometry.unit_bytes, group.ranks());
-  // The eager protocol reserves a NaN, which neither codes nor gathered bytes can spare.
+  plan.algorithm = ChooseAlgorithm(collective, comm);
+  plan.chunks = Divide(collective, plan.algorithm, geometry.unit_bytes, comm.ranks());
+  // The low-latency protocol reserves a NaN, which neither codes nor gathered bytes can spare.
   const bool floats =
       collective.compression == Compression::kNone && collective.operation != Operation::kAllGather;
-  if (!floats || !PlanEager(group, plan)) PlanStream(geometry, group, group.layout().blocks, plan);
+  if (!floats || !PlanLowLatency(comm, plan))
+    PlanSimple(geometry, comm, comm.layout().blocks, plan);
   return plan;
 }
 
-Plan MakeMoverPlan(const Collective& collective, const Group& group) {
-  // An eighth of a whole card, to fill NVLink; the least that keeps the matmul's pairs of SMs
+Plan MakeOverlappedPlan(const Collective& collective, const Communicator& comm) {
+  // An eighth of a whole GPU, to fill NVLink; the least that keeps the matmul's pairs of SMs
   // intact, on a part of one.
-  const int blocks = std::min(group.sms() >= 64 ? 16 : 2, group.layout().blocks);
-  Plan plan = MakePlan(collective, group);
-  PlanStream(GeometryOf(collective.compression, SizeOf(collective.dtype)), group, blocks, plan);
+  const int blocks = std::min(comm.sms() >= 64 ? 16 : 2, comm.layout().blocks);
+  Plan plan = MakePlan(collective, comm);
+  PlanSimple(GeometryOf(collective.compression, SizeOf(collective.dtype)), comm, blocks, plan);
   plan.blocks = blocks;
   return plan;
 }
 
 std::optional<FusedPlan> MakeFusedPlan(const Collective& collective, int64_t rows, int row_vectors,
-                                       const Group& group) {
-  const int max_blocks = group.layout().eager_blocks, max_threads = EagerThreads(group.ranks());
+                                       const Communicator& comm) {
+  const int max_blocks = comm.layout().low_latency_blocks,
+            max_threads = LowLatencyThreads(comm.ranks());
   if (collective.compression != Compression::kNone || max_blocks == 0) return {};
   const int64_t block_rows = CeilDiv(rows, max_blocks);
   const int64_t size = block_rows * row_vectors, slots = block_rows * RoundUp(row_vectors, kWarp);
-  Algorithm algorithm = ChooseAlgorithm(collective, group);
+  Algorithm algorithm = ChooseAlgorithm(collective, comm);
   if (collective.algorithm == Algorithm::kAuto && size > max_threads)
     algorithm = Algorithm::kTwoShot;
-  const int64_t piece = CeilDiv(size, algorithm == Algorithm::kTwoShot ? group.ranks() : 1);
-  if (slots > kMaxFusedVectors || piece > max_threads) return {};
+  const int64_t chunk = CeilDiv(size, algorithm == Algorithm::kTwoShot ? comm.ranks() : 1);
+  if (slots > kMaxFusedVectors || chunk > max_threads) return {};
   return FusedPlan{algorithm, static_cast<int>(CeilDiv(rows, block_rows)),
                    std::min<int>(slots + kWarp, max_threads), static_cast<int>(block_rows)};
 }

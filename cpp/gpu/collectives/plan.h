@@ -14,24 +14,24 @@ namespace jaxreduce::gpu {
 struct Plan {
   Algorithm algorithm;
   Protocol protocol;
-  Pieces pieces;
+  Chunks chunks;
   int blocks;
-  int teams;    // in a block
-  int threads;  // in a team
+  int thread_groups;  // in a block
+  int threads;        // in a thread group
   uint32_t tile;
-  bool discards;  // see StreamLink::Discard
+  bool discards;  // see SimpleProtocol::Discard
 };
 
 // Of an uncompressed all-reduce.
-Algorithm DefaultAlgorithm(int64_t bytes, int ranks, bool one_card);
+Algorithm DefaultAlgorithm(int64_t bytes, int ranks, bool one_gpu);
 
-// Throws unless the array, and each piece of a scatter or gather, is a whole number of units.
-Plan MakePlan(const Collective& collective, const Group& group);
+// Throws unless the array, and each chunk of a scatter or gather, is a whole number of units.
+Plan MakePlan(const Collective& collective, const Communicator& comm);
 
 // The same for a kernel that runs beside a matmul, on few SMs.
-Plan MakeMoverPlan(const Collective& collective, const Group& group);
+Plan MakeOverlappedPlan(const Collective& collective, const Communicator& comm);
 
-// For an eager all-reduce whose blocks each end up with whole rows.
+// For an low-latency all-reduce whose blocks each end up with whole rows.
 struct FusedPlan {
   Algorithm algorithm;
   int blocks;
@@ -44,6 +44,6 @@ inline constexpr int kMaxFusedVectors = 2048;
 
 // None if the rows don't fit.
 std::optional<FusedPlan> MakeFusedPlan(const Collective& collective, int64_t rows, int row_vectors,
-                                       const Group& group);
+                                       const Communicator& comm);
 
 }  // namespace jaxreduce::gpu

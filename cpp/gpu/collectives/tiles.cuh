@@ -1,4 +1,4 @@
-// How teams walk over a piece, and threads over a tile.
+// How thread groups walk over a chunk, and threads over a tile.
 #pragma once
 
 #include "gpu/collectives/params.h"
@@ -6,20 +6,20 @@
 
 namespace jaxreduce::gpu {
 
-// The tiles of a piece go to the teams in turn.
+// The tiles of a chunk go to the thread groups in turn.
 class Tile {
  public:
-  __device__ explicit Tile(const Call& call)
-      : call_(call), begin_(int64_t{threadIdx.y * gridDim.x + blockIdx.x} * call.tile) {}
+  __device__ explicit Tile(const KernelParams& params)
+      : params_(params), begin_(int64_t{threadIdx.y * gridDim.x + blockIdx.x} * params.tile) {}
 
-  __device__ explicit operator bool() const { return begin_ < call_.length; }
-  __device__ void operator++() { begin_ += gridDim.x * blockDim.y * call_.tile; }
+  __device__ explicit operator bool() const { return begin_ < params_.length; }
+  __device__ void operator++() { begin_ += gridDim.x * blockDim.y * params_.tile; }
 
   __device__ int64_t begin() const { return begin_; }
-  __device__ uint32_t size() const { return min(call_.length - begin_, int64_t{call_.tile}); }
+  __device__ uint32_t size() const { return min(params_.length - begin_, int64_t{params_.tile}); }
 
  private:
-  const Call& call_;
+  const KernelParams& params_;
   int64_t begin_;
 };
 
@@ -59,7 +59,7 @@ __device__ void Sweep(uint32_t size, int ranks, Wanted wanted, Load load, Use us
   Sweep<kRanks, kDepth>(size, ranks, wanted, load, use, [](uint32_t) {});
 }
 
-// The same for the units of one piece: use(i, load(i)).
+// The same for the units of one chunk: use(i, load(i)).
 template <int kDepth, class Load, class Use>
 __device__ void SweepOne(uint32_t size, Load load, Use use) {
   Sweep<1, kDepth>(
@@ -67,14 +67,15 @@ __device__ void SweepOne(uint32_t size, Load load, Use use) {
       [&](uint32_t i, int, const auto& loaded) { use(i, loaded); });
 }
 
-// Fills this team's share of the first `pieces` pieces of the output with NaN. Where the type has
-// none, any value would pass for a result, so it ends the program instead.
-inline __device__ __noinline__ void Poison(const Call& call, int pieces, int unit_vectors = 1) {
-  if (!call.has_nan) __trap();
-  for (Tile tile(call); tile; ++tile) {
-    for (int p = 0; p < pieces; ++p) {
+// Fills this thread group's share of the first `chunks` chunks of the output with NaN. Where the
+// type has none, any value would pass for a result, so it ends the program instead.
+inline __device__ __noinline__ void Poison(const KernelParams& params, int chunks,
+                                           int unit_vectors = 1) {
+  if (!params.has_nan) __trap();
+  for (Tile tile(params); tile; ++tile) {
+    for (int p = 0; p < chunks; ++p) {
       auto* output =
-          static_cast<Vector*>(call.output) + (call.starts[p] + tile.begin()) * unit_vectors;
+          static_cast<Vector*>(params.output) + (params.starts[p] + tile.begin()) * unit_vectors;
       for (uint32_t i = threadIdx.x; i < tile.size() * unit_vectors; i += blockDim.x) {
         output[i] = {~0u, ~0u, ~0u, ~0u};
       }

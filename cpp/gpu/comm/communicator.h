@@ -17,9 +17,9 @@
 
 namespace jaxreduce::gpu {
 
-struct GroupOptions {
+struct CommunicatorOptions {
   int64_t workspace_bytes = WorkspaceBytes();
-  // Pinned host memory makes peers' traffic cross PCIe even on one card: a slow link to measure on.
+  // Pinned host memory makes peers' traffic cross PCIe even on one GPU: a slow link to measure on.
   Placement placement = Placement::kDevice;
   uint32_t first_epoch = 0;
 };
@@ -27,31 +27,32 @@ struct GroupOptions {
 struct Member {
   static constexpr int kElsewhere = -1;
 
-  int card;     // or kElsewhere, for a rank of another process
-  int sharers;  // how many ranks, of any group, may be waiting on that card at once
-  int sms = CardAttribute(card, cudaDevAttrMultiProcessorCount);
+  int gpu;            // or kElsewhere, for a rank of another process
+  int ranks_per_gpu;  // how many ranks, of any group, may be waiting on that GPU at once
+  int sms = GpuAttribute(gpu, cudaDevAttrMultiProcessorCount);
 };
 
-class Group {
+class Communicator {
  public:
-  // Returns with every workspace ready, so no signal can arrive before its inbox is cleared.
-  Group(Devices devices, std::vector<Member> members, const GroupOptions& options = {});
+  // Returns with every workspace ready, so no signal can arrive before its signal pad is cleared.
+  Communicator(Devices devices, std::vector<Member> members,
+               const CommunicatorOptions& options = {});
 
   const Devices& devices() const { return devices_; }
   int ranks() const { return static_cast<int>(devices_.size()); }
   const std::vector<int>& own_ranks() const { return own_ranks_; }
   bool shared() const { return own_ranks_.size() < devices_.size(); }
-  int card(int rank) const { return members_[rank].card; }
+  int gpu(int rank) const { return members_[rank].gpu; }
   const Layout& layout() const { return layout_; }
   int64_t bytes() const { return workspace_bytes_ * own_ranks_.size(); }
 
-  // How many SMs of its card a rank may occupy.
+  // How many SMs of its GPU a rank may occupy.
   int sms() const { return sms_; }
 
   // Whether a peer's memory is as near as a rank's own.
   bool local() const { return local_; }
 
-  Endpoint EndpointOf(int rank, uint32_t site, std::chrono::nanoseconds timeout) const;
+  DeviceComm DeviceCommOf(int rank, uint32_t site, std::chrono::nanoseconds timeout) const;
 
   // The first time that `rank` brings XLA's `run`: the number by which all ranks know that run.
   std::optional<uint32_t> EnterRun(int rank, int64_t run);
@@ -72,8 +73,8 @@ class Group {
  private:
   struct Rank {
     Memory workspace;
-    Memory loopback;  // for what it sends itself, if its workspace is far away
-    Memory turns;     // followed by its run
+    Memory loopback;        // for what it sends itself, if its workspace is far away
+    Memory channel_states;  // followed by its run
     std::atomic<int64_t> run = 0;
     std::atomic<uint32_t> runs = 0;
   };
@@ -81,7 +82,7 @@ class Group {
   Failure* failures() const { return reinterpret_cast<Failure*>(failures_.get()); }
   Failure FirstFailure() const;
   std::byte* PatternSlot(std::byte* workspace, int from) const;
-  void AddRank(Rank& rank, const GroupOptions& options);
+  void AddRank(Rank& rank, const CommunicatorOptions& options);
 
   Devices devices_;
   std::vector<Member> members_;
@@ -93,7 +94,7 @@ class Group {
   std::atomic<bool> closed_ = false;
   Memory failures_;  // this process's own; a rank elsewhere learns of a failure by its News
   Rank ranks_[kMaxRanks];
-  std::map<std::pair<int, int>, std::byte*> imports_;  // by the card that sees it, and its rank
+  std::map<std::pair<int, int>, std::byte*> imports_;  // by the GPU that sees it, and its rank
 };
 
 }  // namespace jaxreduce::gpu

@@ -12,90 +12,89 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::chrono::seconds kNeighbourPatience{2};
+constexpr std::chrono::seconds kColocatedTimeout{2};
 constexpr std::chrono::milliseconds kFailureCheckPeriod{20};
 constexpr std::chrono::milliseconds kStayAwake{1};  // waking up takes longer than many kernels
 
 struct Waiter {
-  MeetingPoint point;
+  BarrierPoint point;
   int device;
   Devices peers;  // those that have not come yet, as in `neighbours`
-  Devices neighbours;
+  Devices colocated;
   std::atomic<bool> released = false;  // by the last to come, who also takes it out of the room
 
   bool Awaits(int peer) const { return std::ranges::count(peers, peer) > 0; }
 
-  void Greet(int other) {
+  void MarkArrived(int other) {
     std::erase(peers, other);
-    std::erase(neighbours, other);
+    std::erase(colocated, other);
   }
 
-  bool Satisfied() const { return peers.empty() && neighbours.empty(); }
+  bool Satisfied() const { return peers.empty() && colocated.empty(); }
 };
 
-struct Room {
+struct WaitList {
   std::mutex mutex;
   std::condition_variable changed;
   std::list<Waiter*> waiters;
 };
 
-Room& TheRoom() {
-  static auto* const room = new Room;
-  return *room;
+WaitList& TheWaitList() {
+  static auto* const wait_list = new WaitList;
+  return *wait_list;
 }
 
 }  // namespace
 
-void Meet(MeetingPoint point, Group& group, int rank, const Devices& neighbours,
-          std::chrono::nanoseconds timeout) {
-  const Devices& devices = group.devices();
+void HostBarrier(BarrierPoint point, Communicator& comm, int rank, const Devices& colocated,
+                 std::chrono::nanoseconds timeout) {
+  const Devices& devices = comm.devices();
   auto blame = [&](Cause cause, int device) {
     const auto culprit =
         static_cast<uint16_t>(std::ranges::find(devices, device) - devices.begin());
-    group.Fail(rank, {cause, culprit});
+    comm.Fail(rank, {cause, culprit});
   };
-  Waiter me{point, devices[rank], {}, neighbours};
-  for (int own : group.own_ranks()) me.peers.push_back(devices[own]);
-  me.Greet(me.device);
+  Waiter me{point, devices[rank], {}, colocated};
+  for (int own : comm.own_ranks()) me.peers.push_back(devices[own]);
+  me.MarkArrived(me.device);
 
-  Room& room = TheRoom();
-  std::unique_lock lock(room.mutex);
-  for (auto at = room.waiters.begin(); at != room.waiters.end();) {
+  WaitList& wait_list = TheWaitList();
+  std::unique_lock lock(wait_list.mutex);
+  for (auto at = wait_list.waiters.begin(); at != wait_list.waiters.end();) {
     Waiter& other = **at++;
-    const bool expected =
-        other.Awaits(me.device) || std::ranges::count(other.neighbours, me.device);
+    const bool expected = other.Awaits(me.device) || std::ranges::count(other.colocated, me.device);
     if (other.point == point && expected) {
-      other.Greet(me.device);
-      me.Greet(other.device);
+      other.MarkArrived(me.device);
+      me.MarkArrived(other.device);
       if (other.Satisfied()) {
-        room.waiters.remove(&other);
+        wait_list.waiters.remove(&other);
         other.released = true;
-        room.changed.notify_all();
+        wait_list.changed.notify_all();
       }
     } else if (other.Awaits(me.device) && me.Awaits(other.device)) {
       blame(Cause::kDifferentCall, me.device);
     }
   }
-  if (me.Satisfied()) return group.ThrowIfFailed();
-  room.waiters.push_back(&me);
+  if (me.Satisfied()) return comm.ThrowIfFailed();
+  wait_list.waiters.push_back(&me);
   lock.unlock();
 
   const Clock::time_point start = Clock::now();
   while (!me.released && Clock::now() - start < kStayAwake) std::this_thread::yield();
-  if (me.released) return group.ThrowIfFailed();
+  if (me.released) return comm.ThrowIfFailed();
 
   lock.lock();
-  while (!me.released && !group.failed()) {
+  while (!me.released && !comm.failed()) {
     const auto waited = Clock::now() - start;
-    if (me.peers.empty() && waited > kNeighbourPatience) break;
+    if (me.peers.empty() && waited > kColocatedTimeout) break;
     if (!me.peers.empty() && waited > timeout) {
       blame(Cause::kTimeout, me.peers.front());
     } else {
-      room.changed.wait_for(lock, kFailureCheckPeriod);
+      wait_list.changed.wait_for(lock, kFailureCheckPeriod);
     }
   }
-  room.waiters.remove(&me);
-  group.ThrowIfFailed();
+  wait_list.waiters.remove(&me);
+  comm.ThrowIfFailed();
 }
 
 }  // namespace jaxreduce::gpu

@@ -13,7 +13,7 @@ namespace {
 constexpr std::chrono::milliseconds kWatchdogPeriod{50};
 
 struct Entry {
-  std::shared_ptr<Group> group;
+  std::shared_ptr<Communicator> comm;
   bool reported = false;
 };
 
@@ -36,7 +36,7 @@ void StartWatchdog() {
       std::lock_guard lock(TheRegistry().mutex);
       for (auto& [devices, entry] : TheRegistry().entries) {
         try {
-          if (!entry.reported) entry.group->ThrowIfFailed();
+          if (!entry.reported) entry.comm->ThrowIfFailed();
         } catch (const Error& error) {
           std::fprintf(stderr, "%s\n", error.what());
           entry.reported = true;
@@ -53,76 +53,76 @@ void StartWatchdog() {
 
 // After Python's own exit handlers, in which JAX waits for the other processes: until then, they
 // may need runs that XLA has not yet launched here.
-void CloseSharedGroups() {
+void CloseSharedCommunicators() {
   std::lock_guard lock(TheRegistry().mutex);
   for (auto& [devices, entry] : TheRegistry().entries) {
     try {
-      if (entry.group->shared()) entry.group->Close();
-    } catch (const Error&) {  // after a trap, the card answers nothing
+      if (entry.comm->shared()) entry.comm->Close();
+    } catch (const Error&) {  // after a trap, the GPU answers nothing
     }
   }
 }
 
 template <class MemberOf>
-std::shared_ptr<Group> FindOrMake(const Devices& devices, MemberOf member_of) {
+std::shared_ptr<Communicator> FindOrMake(const Devices& devices, MemberOf member_of) {
   auto& [mutex, entries] = TheRegistry();
   std::lock_guard lock(mutex);
   if (!entries.contains(devices)) {
     std::vector<Member> members;
     for (int device : devices) members.push_back(member_of(device));
-    entries.emplace(devices, Entry{std::make_shared<Group>(devices, std::move(members))});
+    entries.emplace(devices, Entry{std::make_shared<Communicator>(devices, std::move(members))});
     static std::once_flag started;
     std::call_once(started, [] {
       StartWatchdog();
-      std::atexit(CloseSharedGroups);
+      std::atexit(CloseSharedCommunicators);
     });
   }
-  return entries.at(devices).group;
+  return entries.at(devices).comm;
 }
 
 }  // namespace
 
-std::shared_ptr<Group> OpenGroup(const Devices& devices) {
+std::shared_ptr<Communicator> OpenCommunicator(const Devices& devices) {
   return FindOrMake(devices, [&](int device) {
     if (!OrdinalOf(device)) {
       throw Error("a program needs the workspaces of device ", device,
                   ", which belongs to another process. They are shared when a program is lowered, "
                   "so lower this one in every process before you load it.");
     }
-    return Member{CardOf(device), DevicesOn(CardOf(device))};
+    return Member{GpuOf(device), DevicesOn(GpuOf(device))};
   });
 }
 
-void AddSharedGroup(const Devices& devices, int sharers, int sms) {
+void AddSharedCommunicator(const Devices& devices, int ranks_per_gpu, int sms) {
   FindOrMake(devices, [&](int device) {
-    return Member{OrdinalOf(device) ? CardOf(device) : Member::kElsewhere, sharers, sms};
+    return Member{OrdinalOf(device) ? GpuOf(device) : Member::kElsewhere, ranks_per_gpu, sms};
   });
 }
 
-std::vector<GroupState> ListGroups() {
+std::vector<CommunicatorState> ListCommunicators() {
   std::lock_guard lock(TheRegistry().mutex);
-  std::vector<GroupState> states;
+  std::vector<CommunicatorState> states;
   for (const auto& [devices, entry] : TheRegistry().entries) {
-    states.push_back({devices, entry.group.use_count() > 1, entry.group->bytes()});
+    states.push_back({devices, entry.comm.use_count() > 1, entry.comm->bytes()});
   }
   return states;
 }
 
-bool DropGroup(const Devices& devices) {
+bool DropCommunicator(const Devices& devices) {
   auto& [mutex, entries] = TheRegistry();
   std::unique_lock lock(mutex);
   const auto it = entries.find(devices);
-  if (it == entries.end() || it->second.group.use_count() > 1) return false;
-  std::shared_ptr<Group> group = std::move(entries.extract(it).mapped().group);
+  if (it == entries.end() || it->second.comm.use_count() > 1) return false;
+  std::shared_ptr<Communicator> comm = std::move(entries.extract(it).mapped().comm);
   lock.unlock();
-  group->Close();
-  OnCard(group->card(group->own_ranks().front()), [&] { group.reset(); });
+  comm->Close();
+  OnGpu(comm->gpu(comm->own_ranks().front()), [&] { comm.reset(); });
   return true;
 }
 
-void CheckGroups() {
+void ThrowIfAnyGroupFailed() {
   std::lock_guard lock(TheRegistry().mutex);
-  for (const auto& [devices, entry] : TheRegistry().entries) entry.group->ThrowIfFailed();
+  for (const auto& [devices, entry] : TheRegistry().entries) entry.comm->ThrowIfFailed();
 }
 
 }  // namespace jaxreduce::gpu

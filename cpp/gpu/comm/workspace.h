@@ -1,9 +1,10 @@
 // The layout of a workspace: the only memory that a rank's peers write to.
 //
-//   | an inbox per channel | news | two eager buffers per block | two stream buffers per channel |
+//   | an signal pad per channel | news | two low-latency buffers per block | two stream buffers per
+//   channel |
 //
-// A channel joins one team of threads to the same team on every other rank. Channels share
-// nothing, so no kernel ever synchronizes across blocks.
+// A channel joins one thread group of threads to the same thread group on every other rank.
+// Channels share nothing, so no kernel ever synchronizes across blocks.
 #pragma once
 
 #include <algorithm>
@@ -19,23 +20,23 @@ namespace jaxreduce::gpu {
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kLineBytes = 128;
 inline constexpr int kWarp = 32;
-inline constexpr int kMaxThreads = 1024;  // in a block
-inline constexpr int kMaxTeams = 2;       // in a block
-inline constexpr int kEagerStages = 2;    // the shots of two-shot
+inline constexpr int kMaxThreads = 1024;     // in a block
+inline constexpr int kMaxThreadGroups = 2;   // in a block
+inline constexpr int kLowLatencyStages = 2;  // the shots of two-shot
 
 // The latest signals of each peer, for even and for odd epochs.
-struct alignas(kLineBytes) Inbox {
+struct alignas(kLineBytes) SignalPad {
   uint64_t signals[2][kMaxRanks];
 };
 
 // Where a peer that gives up says why. One in another process has no other way to.
-struct alignas(kLineBytes) News {
+struct alignas(kLineBytes) AbortFlag {
   Failure failure;
 };
 
 // A channel's epoch in the high half; in the low half, the kernels that have claimed it and not
 // given it back. It is local to its rank and outside the workspace.
-struct alignas(32) Turn {
+struct alignas(32) ChannelState {
   unsigned long long word;
 };
 
@@ -48,19 +49,19 @@ JR_INLINE bool InGroup(int rank, int ranks) {
   return rank <= kUnrolledRanks / 2 || rank < ranks;  // half of the answers at compile time
 }
 
-// An eager buffer has a vector for each stage, sender and thread. With eight ranks a thread needs
-// so many registers that a block is smaller.
-constexpr int EagerThreads(int ranks) { return ranks <= 4 ? kMaxThreads : 640; }
-constexpr int EagerBufferBytes(int ranks) {
-  return kEagerStages * UnrolledRanks(ranks) * EagerThreads(ranks) * kVectorBytes;
+// An low-latency buffer has a vector for each stage, sender and thread. With eight ranks a thread
+// needs so many registers that a block is smaller.
+constexpr int LowLatencyThreads(int ranks) { return ranks <= 4 ? kMaxThreads : 640; }
+constexpr int LowLatencyBufferBytes(int ranks) {
+  return kLowLatencyStages * UnrolledRanks(ranks) * LowLatencyThreads(ranks) * kVectorBytes;
 }
 
 struct Layout {
   int blocks;
-  int eager_blocks;  // fewer, or none, in a small workspace
-  uint32_t eager_offset;
-  uint32_t stream_offset;
-  uint32_t stream_buffer_bytes;
+  int low_latency_blocks;  // fewer, or none, in a small workspace
+  uint32_t low_latency_offset;
+  uint32_t simple_offset;
+  uint32_t simple_buffer_bytes;
 
   // Divides `bytes` among at most `max_blocks` blocks.
   static Layout Fit(int64_t bytes, int ranks, int max_blocks) {
@@ -68,30 +69,32 @@ struct Layout {
     constexpr int64_t kLeastBlockBytes = 64 << 10;
     Layout layout;
     layout.blocks = std::min<int64_t>(max_blocks, bytes / kLeastBlockBytes);
-    const int64_t eager_block_bytes = 2 * EagerBufferBytes(ranks);
-    layout.eager_blocks = std::min<int64_t>(layout.blocks, bytes / 3 / eager_block_bytes);
-    layout.eager_offset = layout.channels() * sizeof(Inbox) + sizeof(News);
-    layout.stream_offset = layout.eager_offset + layout.eager_blocks * eager_block_bytes;
-    layout.stream_buffer_bytes =
-        RoundDown((bytes - layout.stream_offset) / (2 * layout.channels()), kLineBytes);
+    const int64_t low_latency_block_bytes = 2 * LowLatencyBufferBytes(ranks);
+    layout.low_latency_blocks =
+        std::min<int64_t>(layout.blocks, bytes / 3 / low_latency_block_bytes);
+    layout.low_latency_offset = layout.channels() * sizeof(SignalPad) + sizeof(AbortFlag);
+    layout.simple_offset =
+        layout.low_latency_offset + layout.low_latency_blocks * low_latency_block_bytes;
+    layout.simple_buffer_bytes =
+        RoundDown((bytes - layout.simple_offset) / (2 * layout.channels()), kLineBytes);
     return layout;
   }
 
-  int channels() const { return blocks * kMaxTeams; }
+  int channels() const { return blocks * kMaxThreadGroups; }
 
-  JR_INLINE News& NewsIn(std::byte* workspace) const {
-    return reinterpret_cast<News*>(workspace + eager_offset)[-1];
+  JR_INLINE AbortFlag& AbortFlagIn(std::byte* workspace) const {
+    return reinterpret_cast<AbortFlag*>(workspace + low_latency_offset)[-1];
   }
 };
 
 // All that a kernel knows of its group.
-struct Endpoint {
-  Turn* turns;
-  uint32_t* run;  // which run of a program this rank is in; set by its gate
+struct DeviceComm {
+  ChannelState* channel_states;
+  uint32_t* run;  // which run of a program this rank is in; set by its prologue
   int rank;
   int ranks;
   std::byte* own_workspace;
-  std::byte* workspaces[kMaxRanks];  // where to send; what a rank sends itself stays on its card
+  std::byte* workspaces[kMaxRanks];  // where to send; what a rank sends itself stays on its GPU
   Layout layout;
   uint32_t site;      // the same on every rank, and different from call to call in a program
   Failure* failures;  // one a rank, in host memory

@@ -7,35 +7,35 @@
 namespace jaxreduce::gpu {
 namespace {
 
-using NormKernel = void (*)(NormCall);
+using NormKernel = void (*)(NormParams);
 
 constexpr int kEpilogueDepth = kMaxNormRowBytes / kVectorBytes / kMaxThreads;
 
 // Each block all-reduces whole rows into its shared memory, so the norm needs no other block.
 template <class Format, int kRanks>
-__global__ void __launch_bounds__(EagerLink<kRanks>::kThreads, 1)
-    EagerNorm(const __grid_constant__ NormCall call) {
-  constexpr int kThreads = EagerLink<kRanks>::kThreads;
+__global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
+    LowLatencyNorm(const __grid_constant__ NormParams params) {
+  constexpr int kThreads = LowLatencyProtocol<kRanks>::kThreads;
   __shared__ Vector sums[kMaxFusedVectors];
-  EagerLink<kRanks> link(call.endpoint);
-  NormEpilogue<Format, (kMaxFusedVectors + kThreads - 1) / kThreads> epilogue(call);
-  const int ranks = call.endpoint.ranks, size = epilogue.size();
-  const int piece = call.two_shot ? (size + ranks - 1) / ranks : size;
-  const bool active = static_cast<int>(threadIdx.x) < piece;
-  // In one-shot, every rank's piece is the whole.
-  auto at = [&](int p) -> int { return (call.two_shot ? p * piece : 0) + threadIdx.x; };
+  LowLatencyProtocol<kRanks> protocol(params.comm);
+  NormEpilogue<Format, (kMaxFusedVectors + kThreads - 1) / kThreads> epilogue(params);
+  const int ranks = params.comm.ranks, size = epilogue.size();
+  const int chunk = params.two_shot ? (size + ranks - 1) / ranks : size;
+  const bool active = static_cast<int>(threadIdx.x) < chunk;
+  // In one-shot, every rank's chunk is the whole.
+  auto at = [&](int p) -> int { return (params.two_shot ? p * chunk : 0) + threadIdx.x; };
   auto exists = [&](int p) { return active && InGroup<kRanks>(p, ranks) && at(p) < size; };
 
   Vector vectors[kRanks] = {};
   JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-    if (exists(p)) vectors[p] = static_cast<const Vector*>(call.input)[epilogue.first() + at(p)];
+    if (exists(p)) vectors[p] = static_cast<const Vector*>(params.input)[epilogue.first() + at(p)];
   }
-  if (link.Open() && active) {
-    link.Exchange(0, vectors);
+  if (protocol.Open() && active) {
+    protocol.Exchange(0, vectors);
     const Vector sum = SumInOrder<Format>(vectors, ranks, {});
-    if (call.two_shot) {
+    if (params.two_shot) {
       JR_UNROLL for (Vector& vector : vectors) vector = sum;
-      link.Exchange(1, vectors);
+      protocol.Exchange(1, vectors);
       JR_UNROLL for (int p = 0; p < kRanks; ++p) {
         if (exists(p)) sums[at(p)] = vectors[p];
       }
@@ -43,20 +43,22 @@ __global__ void __launch_bounds__(EagerLink<kRanks>::kThreads, 1)
       sums[threadIdx.x] = sum;
     }
   }
-  const bool ok = link.Close();  // also the barrier between writing and reading `sums`
+  const bool ok = protocol.Close();  // also the barrier between writing and reading `sums`
   epilogue.Run([&](int i) { return ok ? sums[i] : Vector{~0u, ~0u, ~0u, ~0u}; });
 }
 
 // For sums that an earlier kernel left in `total`.
 template <class Format>
-__global__ void __launch_bounds__(kMaxThreads) NormAlone(const __grid_constant__ NormCall call) {
-  NormEpilogue<Format, kEpilogueDepth> epilogue(call);
-  epilogue.Run([&](int i) { return static_cast<const Vector*>(call.total)[epilogue.first() + i]; });
+__global__ void __launch_bounds__(kMaxThreads)
+    NormAlone(const __grid_constant__ NormParams params) {
+  NormEpilogue<Format, kEpilogueDepth> epilogue(params);
+  epilogue.Run(
+      [&](int i) { return static_cast<const Vector*>(params.total)[epilogue.first() + i]; });
 }
 
 NormKernel FusedKernel(Dtype dtype, int ranks) {
   return Specialize(dtype, ranks, []<class Format, class Ranks>(Format, Ranks) -> NormKernel {
-    return EagerNorm<Format, Ranks::value>;
+    return LowLatencyNorm<Format, Ranks::value>;
   });
 }
 
@@ -73,23 +75,23 @@ void LoadNorms(int ranks) {
   }
 }
 
-void LaunchAllReduceNorm(const Collective& collective, const Norm& norm, const Group& group,
-                         const Endpoint& endpoint, const void* input, void* total,
+void LaunchAllReduceNorm(const Collective& collective, const Norm& norm, const Communicator& comm,
+                         const DeviceComm& device_comm, const void* input, void* total,
                          const NormBuffers& buffers, cudaStream_t stream) {
   RequireAligned(input, total, buffers.residual, buffers.weight, buffers.normed);
   const int row_bytes = norm.stride * SizeOf(collective.dtype);
   if (row_bytes % kVectorBytes) throw Error("a row of ", row_bytes, " bytes is not whole vectors");
   const int row_vectors = row_bytes / kVectorBytes;
-  NormCall call{norm, buffers, input, total, 1, false, endpoint};
-  if (const auto plan = MakeFusedPlan(collective, norm.rows, row_vectors, group)) {
-    call.rows = plan->rows;
-    call.two_shot = plan->algorithm == Algorithm::kTwoShot;
-    return Enqueue(FusedKernel(collective.dtype, group.ranks()), call, stream,
+  NormParams params{norm, buffers, input, total, 1, false, device_comm};
+  if (const auto plan = MakeFusedPlan(collective, norm.rows, row_vectors, comm)) {
+    params.rows = plan->rows;
+    params.two_shot = plan->algorithm == Algorithm::kTwoShot;
+    return Enqueue(FusedKernel(collective.dtype, comm.ranks()), params, stream,
                    {plan->blocks, dim3(plan->threads)});
   }
-  Launch(collective, MakePlan(collective, group), endpoint, input, total, stream);
+  Launch(collective, MakePlan(collective, comm), device_comm, input, total, stream);
   const int threads = RoundUp(CeilDiv(row_vectors, kEpilogueDepth), kWarp);
-  Enqueue(EpilogueKernel(collective.dtype), call, stream,
+  Enqueue(EpilogueKernel(collective.dtype), params, stream,
           {static_cast<int>(norm.rows), dim3(threads)});
 }
 

@@ -9,13 +9,13 @@
 
 namespace jaxreduce::gpu {
 
-// On the current card.
+// On the current GPU.
 void LoadNorms(int ranks);
 
-// One kernel for as many rows as the eager protocol takes. More, or compressed ones, get the usual
-// all-reduce and then the epilogue alone, with the same bits. Rows are whole vectors.
-void LaunchAllReduceNorm(const Collective& collective, const Norm& norm, const Group& group,
-                         const Endpoint& endpoint, const void* input, void* total,
+// One kernel for as many rows as the low-latency protocol takes. More, or compressed ones, get the
+// usual all-reduce and then the epilogue alone, with the same bits. Rows are whole vectors.
+void LaunchAllReduceNorm(const Collective& collective, const Norm& norm, const Communicator& comm,
+                         const DeviceComm& device_comm, const void* input, void* total,
                          const NormBuffers& buffers, cudaStream_t stream);
 
 }  // namespace jaxreduce::gpu

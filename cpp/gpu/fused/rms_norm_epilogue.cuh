@@ -7,31 +7,32 @@
 
 namespace jaxreduce::gpu {
 
-struct NormCall {
+struct NormParams {
   Norm norm;
   NormBuffers buffers;
   const void* input;
   void* total;
   int rows;  // in a block
   bool two_shot;
-  Endpoint endpoint;
+  DeviceComm comm;
 };
 
-// The rows are cut into chunks of one vector a lane, and each warp takes at most kDepth chunks.
+// The rows are cut into segments of one vector a lane, and each warp takes at most kDepth segments.
 template <class Format, int kDepth>
 class NormEpilogue {
  public:
   // Starts to load the residual and the weight, which then arrive while the ranks exchange their
   // inputs.
-  __device__ explicit NormEpilogue(const NormCall& call)
-      : call_(call),
-        first_row_(int64_t{blockIdx.x} * call.rows),
-        rows_(min(call.norm.rows - first_row_, int64_t{call.rows})),
-        row_vectors_(call.norm.stride / kValues),
-        row_chunks_((row_vectors_ + kWarp - 1) / kWarp),
-        per_row_chunks_(kOne / row_chunks_ + 1) {
-    ForEachChunk([&](int k, const Slot& at) {
-      values_[k] = at.inside ? LoadOperand(call_.buffers.residual, first() + at.vector) : Vector{};
+  __device__ explicit NormEpilogue(const NormParams& params)
+      : params_(params),
+        first_row_(int64_t{blockIdx.x} * params.rows),
+        rows_(min(params.norm.rows - first_row_, int64_t{params.rows})),
+        row_vectors_(params.norm.stride / kValues),
+        row_segments_((row_vectors_ + kWarp - 1) / kWarp),
+        per_row_segments_(kOne / row_segments_ + 1) {
+    ForEachSegment([&](int k, const Slot& at) {
+      values_[k] =
+          at.inside ? LoadOperand(params_.buffers.residual, first() + at.vector) : Vector{};
       if (at.inside) Prefetch(Weights(at.column));
     });
   }
@@ -43,67 +44,68 @@ class NormEpilogue {
   // sum(i) is vector i of that part.
   template <class Sum>
   __device__ void Run(Sum sum) {
-    __shared__ float squares[kMaxChunks], inverse_rms[kMaxChunks];  // of chunks, and of rows
-    __shared__ uint32_t amax[kMaxChunks];
+    __shared__ float squares[kMaxSegments], inverse_rms[kMaxSegments];  // of segments, and of rows
+    __shared__ uint32_t amax[kMaxSegments];
     const bool first_lane = threadIdx.x % kWarp == 0;
-    ForEachChunk([&](int k, const Slot& at) {
+    ForEachSegment([&](int k, const Slot& at) {
       if (at.inside) {
         const Vector both[] = {sum(at.vector), values_[k]};
         values_[k] = SumInOrder<Format>(both, 2, {});
-        static_cast<Vector*>(call_.total)[first() + at.vector] = values_[k];
+        static_cast<Vector*>(params_.total)[first() + at.vector] = values_[k];
       }
-      const float of_chunk = SumOfWarp(SumOfSquares(values_[k]));
-      if (first_lane) squares[at.chunk] = of_chunk;
+      const float of_segment = SumOfWarp(SumOfSquares(values_[k]));
+      if (first_lane) squares[at.segment] = of_segment;
     });
     __syncthreads();
     for (int row = threadIdx.x / kWarp; row < rows_; row += blockDim.x / kWarp) {
-      const float of_row = SumOfRow(squares + row * row_chunks_);
+      const float of_row = SumOfRow(squares + row * row_segments_);
       if (first_lane) {
-        inverse_rms[row] = call_.norm.InverseRms(of_row);
+        inverse_rms[row] = params_.norm.InverseRms(of_row);
         amax[row] = 0;
       }
     }
     __syncthreads();
-    ForEachChunk([&](int k, const Slot& at) {
+    ForEachSegment([&](int k, const Slot& at) {
       if (at.inside) values_[k] = Normalize(values_[k], at.column, inverse_rms[at.row]);
-      if (call_.norm.fp8) {
-        const float of_chunk = LargestInWarp(Amax<Format>(values_[k]));
-        if (first_lane) atomicMax(&amax[at.row], BitCast<uint32_t>(of_chunk));
+      if (params_.norm.fp8) {
+        const float of_segment = LargestInWarp(Amax<Format>(values_[k]));
+        if (first_lane) atomicMax(&amax[at.row], BitCast<uint32_t>(of_segment));
       } else if (at.inside) {
-        static_cast<Vector*>(call_.buffers.normed)[first() + at.vector] = values_[k];
+        static_cast<Vector*>(params_.buffers.normed)[first() + at.vector] = values_[k];
       }
     });
-    if (!call_.norm.fp8) return;
+    if (!params_.norm.fp8) return;
     __syncthreads();
-    ForEachChunk([&](int k, const Slot& at) {
+    ForEachSegment([&](int k, const Slot& at) {
       const float scale =
           DynamicScale(Fp8::kE4M3Fn, Scaling::kPerToken, BitCast<float>(amax[at.row]), INFINITY);
-      if (at.column == 0) call_.buffers.scales[first_row_ + at.row] = scale;
+      if (at.column == 0) params_.buffers.scales[first_row_ + at.row] = scale;
       if (!at.inside) return;
-      static_cast<Codes<Format>*>(call_.buffers.normed)[first() + at.vector] =
+      static_cast<Codes<Format>*>(params_.buffers.normed)[first() + at.vector] =
           ToCodes<Format>(Fp8::kE4M3Fn, values_[k], DivideBy(scale));
     });
   }
 
  private:
   static constexpr int kValues = kValuesPerVector<Format>;
-  static constexpr int kMaxChunks = kMaxNormRowBytes / kVectorBytes / kWarp;
-  static constexpr uint32_t kOne = 1 << 16;  // in fixed point, fine enough to divide chunks exactly
-  static_assert(kMaxChunks * kMaxChunks < kOne);
+  static constexpr int kMaxSegments = kMaxNormRowBytes / kVectorBytes / kWarp;
+  static constexpr uint32_t kOne = 1
+                                   << 16;  // in fixed point, fine enough to divide segments exactly
+  static_assert(kMaxSegments * kMaxSegments < kOne);
 
   struct Slot {
-    int chunk, row, column, vector;
+    int segment, row, column, vector;
     bool inside;
   };
 
   template <class Visit>
-  __device__ void ForEachChunk(Visit visit) const {
+  __device__ void ForEachSegment(Visit visit) const {
     JR_UNROLL for (int k = 0; k < kDepth; ++k) {
-      const int chunk = (k * blockDim.x + threadIdx.x) / kWarp;
-      if (chunk >= rows_ * row_chunks_) break;
-      const int row = chunk * per_row_chunks_ / kOne;
-      const int column = (chunk - row * row_chunks_) * kWarp + threadIdx.x % kWarp;
-      visit(k, Slot{chunk, row, column, row * row_vectors_ + column, column < row_vectors_});
+      const int segment = (k * blockDim.x + threadIdx.x) / kWarp;
+      if (segment >= rows_ * row_segments_) break;
+      const int row = segment * per_row_segments_ / kOne;
+      const int column = (segment - row * row_segments_) * kWarp + threadIdx.x % kWarp;
+      visit(k, Slot{segment, row, column, row * row_vectors_ + column, column < row_vectors_});
     }
   }
 
@@ -123,12 +125,12 @@ class NormEpilogue {
     return value;
   }
 
-  __device__ float SumOfRow(const float* of_chunks) const {
-    constexpr int kPerLane = kMaxChunks / kWarp;
+  __device__ float SumOfRow(const float* of_segments) const {
+    constexpr int kPerLane = kMaxSegments / kWarp;
     float values[kPerLane];
     JR_UNROLL for (int i = 0; i < kPerLane; ++i) {
-      const int chunk = threadIdx.x % kWarp * kPerLane + i;
-      values[i] = chunk < row_chunks_ ? of_chunks[chunk] : 0;
+      const int segment = threadIdx.x % kWarp * kPerLane + i;
+      values[i] = segment < row_segments_ ? of_segments[segment] : 0;
     }
     return SumOfWarp(SumOf(values));
   }
@@ -142,13 +144,13 @@ class NormEpilogue {
   }
 
   __device__ const Vector* Weights(int column) const {
-    return static_cast<const Vector*>(call_.buffers.weight) +
-           column * (call_.norm.float32_weight ? kValues / 4 : 1);
+    return static_cast<const Vector*>(params_.buffers.weight) +
+           column * (params_.norm.float32_weight ? kValues / 4 : 1);
   }
 
   __device__ Vector Normalize(Vector total, int column, float inverse_rms) const {
     float values[kValues], weights[kValues];
-    if (call_.norm.float32_weight) {
+    if (params_.norm.float32_weight) {
       JR_UNROLL for (int i = 0; i < kValues; i += 4) {
         Widen<Float32>(__ldg(Weights(column) + i / 4), weights + i);
       }
@@ -160,10 +162,10 @@ class NormEpilogue {
     return Round<Format>(values);
   }
 
-  const NormCall& call_;
+  const NormParams& params_;
   const int64_t first_row_;
-  const int rows_, row_vectors_, row_chunks_;
-  const uint32_t per_row_chunks_;
+  const int rows_, row_vectors_, row_segments_;
+  const uint32_t per_row_segments_;
   Vector values_[kDepth];  // the residual, then the total, then the normed values
 };
 

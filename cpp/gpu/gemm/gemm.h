@@ -13,7 +13,7 @@ namespace jaxreduce::gpu::sm90 {
 
 // D = A B in float16 or bfloat16, summed in float32. A and D are row-major. All rows, and columns
 // of a column-major B, must start at multiples of 16 bytes.
-struct Product {
+struct GemmArgs {
   Dtype dtype;
   int m, n, k;
   bool column_major_b;
@@ -39,25 +39,25 @@ struct Signals {
   uint32_t* late_chunk;  // in host memory: one more than a chunk that didn't come
 };
 
-// A's pieces are being gathered, but for the rank's own, which is at `own_piece`.
+// A's chunks are being gathered, but for the rank's own, which is at `own_chunk`.
 struct Gathering {
   Progress progress;
-  const void* own_piece;
-  int item_bytes;  // how much of each piece one item of the progress brings
+  const void* own_chunk;
+  int item_bytes;  // how much of each chunk one item of the progress brings
 };
 
 // At most one of `signals`, `gathering` and `departure` is set.
 struct Gemm {
-  Product product;
+  GemmArgs args;
   TileShape shape;
-  Schedule schedule;
+  TileScheduler scheduler;
   int clusters;  // of two blocks
   Signals signals;
   Gathering gathering;
   Progress departure;  // counts the finished items of the schedule
 };
 
-// For the current card. Call before the first launch.
+// For the current GPU. Call before the first launch.
 void LoadGemms();
 
 void LaunchGemm(const Gemm& gemm, cudaStream_t stream);

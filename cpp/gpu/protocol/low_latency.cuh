@@ -13,13 +13,13 @@
 
 namespace jaxreduce::gpu {
 
-// For one team a block, in which a thread has at most one vector for each rank.
+// For one thread group a block, in which a thread has at most one vector for each rank.
 template <int kRanks>
-class EagerLink {
+class LowLatencyProtocol {
  public:
-  static constexpr int kThreads = EagerThreads(kRanks);
+  static constexpr int kThreads = LowLatencyThreads(kRanks);
 
-  __device__ explicit EagerLink(const Endpoint& endpoint) : e_(endpoint), channel_(endpoint, 0) {}
+  __device__ explicit LowLatencyProtocol(const DeviceComm& comm) : comm_(comm), channel_(comm, 0) {}
 
   __device__ bool Open() {
     ok_ = channel_.Open();
@@ -29,7 +29,7 @@ class EagerLink {
 
   // Sends vectors[p] to each peer p, and replaces it by what p sent us. Once for each stage.
   __device__ void Exchange(int stage, Vector (&vectors)[kRanks]) {
-    const uint32_t offset = e_.layout.eager_offset + threadIdx.x * kVectorBytes +
+    const uint32_t offset = comm_.layout.low_latency_offset + threadIdx.x * kVectorBytes +
                             (blockIdx.x * 2 + (channel_.epoch() & 1)) * kBufferBytes;
     auto slot = [&](std::byte* workspace, int from) {
       return reinterpret_cast<Vector*>(workspace + offset) + (stage * kRanks + from) * kThreads;
@@ -39,21 +39,21 @@ class EagerLink {
       vectors[p].x = min(vectors[p].x, kEmpty - 1);
       vectors[p].z = min(vectors[p].z, kEmpty - 1);
       // What follows from a failed stage would pass for a result with a peer that comes late.
-      if (ok_ && IsPeer(p)) StoreRelaxed(slot(e_.workspaces[p], e_.rank), vectors[p]);
+      if (ok_ && IsPeer(p)) StoreRelaxed(slot(comm_.workspaces[p], comm_.rank), vectors[p]);
     }
     Jitter();
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-      if (IsPeer(p)) vectors[p] = LoadRelaxed(slot(e_.own_workspace, p));
+      if (IsPeer(p)) vectors[p] = LoadRelaxed(slot(comm_.own_workspace, p));
     }
-    for (Patience patience; ok_ && AnyEmpty(vectors);) {
+    for (SpinTimeout timeout; ok_ && AnyEmpty(vectors);) {
       JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-        if (IsEmpty(vectors[p])) vectors[p] = LoadRelaxed(slot(e_.own_workspace, p));
+        if (IsEmpty(vectors[p])) vectors[p] = LoadRelaxed(slot(comm_.own_workspace, p));
       }
-      ok_ = patience.Remains(e_, channel_.epoch(), [&] { return LastEmpty(vectors); });
+      ok_ = timeout.KeepWaiting(comm_, channel_.epoch(), [&] { return LastEmpty(vectors); });
     }
     Jitter();
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-      if (IsPeer(p)) StoreRelaxed(slot(e_.own_workspace, p), {kEmpty, kEmpty, kEmpty, kEmpty});
+      if (IsPeer(p)) StoreRelaxed(slot(comm_.own_workspace, p), {kEmpty, kEmpty, kEmpty, kEmpty});
     }
   }
 
@@ -66,9 +66,9 @@ class EagerLink {
 
  private:
   static constexpr uint32_t kEmpty = ~0u;
-  static constexpr uint32_t kBufferBytes = EagerBufferBytes(kRanks);
+  static constexpr uint32_t kBufferBytes = LowLatencyBufferBytes(kRanks);
 
-  __device__ bool IsPeer(int p) const { return InGroup<kRanks>(p, e_.ranks) && p != e_.rank; }
+  __device__ bool IsPeer(int p) const { return InGroup<kRanks>(p, comm_.ranks) && p != comm_.rank; }
   __device__ static bool IsEmpty(Vector vector) { return max(vector.x, vector.z) == kEmpty; }
 
   __device__ static bool AnyEmpty(const Vector (&vectors)[kRanks]) {
@@ -83,7 +83,7 @@ class EagerLink {
     return last;
   }
 
-  const Endpoint& e_;
+  const DeviceComm& comm_;
   Channel channel_;
   bool ok_;
 };

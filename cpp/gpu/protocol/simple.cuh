@@ -1,21 +1,22 @@
 // The protocol for large messages: a round is plain stores into the peers' buffers, then a barrier
 // that releases and acquires them. Any amount of data streams through the same two buffers.
 //
-// Why a buffer is never overwritten early: a team reads what arrived in round n before it signals
-// round n + 1. A peer writes to that buffer again in round n + 2, which it begins only after it has
-// seen that signal. The rounds of consecutive calls continue one count, so this holds between them.
+// Why a buffer is never overwritten early: a thread group reads what arrived in round n before it
+// signals round n + 1. A peer writes to that buffer again in round n + 2, which it begins only
+// after it has seen that signal. The rounds of consecutive calls continue one count, so this holds
+// between them.
 #pragma once
 
 #include "gpu/protocol/channel.cuh"
 
 namespace jaxreduce::gpu {
 
-class StreamLink {
+class SimpleProtocol {
  public:
   // A buffer has one slot of `slot_bytes` for each sender.
-  __device__ StreamLink(const Endpoint& endpoint, uint32_t slot_bytes)
-      : e_(endpoint),
-        channel_(endpoint, threadIdx.y),
+  __device__ SimpleProtocol(const DeviceComm& comm, uint32_t slot_bytes)
+      : comm_(comm),
+        channel_(comm, threadIdx.y),
         slot_bytes_((slot_bytes + kLineBytes - 1) / kLineBytes * kLineBytes) {}
 
   __device__ bool Open() { return channel_.Open(); }
@@ -24,26 +25,26 @@ class StreamLink {
   // Our slot in the workspace of `peer`, to fill in this round.
   __device__ std::byte* To(int peer) const {
     Jitter();
-    return e_.workspaces[peer] + SlotOffset(e_.rank, channel_.epoch());
+    return comm_.workspaces[peer] + SlotOffset(comm_.rank, channel_.epoch());
   }
 
   // What `peer` sent in the round that the last Exchange ended.
   __device__ const std::byte* From(int peer) const {
     Jitter();
-    return e_.own_workspace + SlotOffset(peer, channel_.epoch() - 1);
+    return comm_.own_workspace + SlotOffset(peer, channel_.epoch() - 1);
   }
 
   // What we sent to ourselves in that round.
   __device__ const std::byte* FromSelf() const {
-    return e_.workspaces[e_.rank] + SlotOffset(e_.rank, channel_.epoch() - 1);
+    return comm_.workspaces[comm_.rank] + SlotOffset(comm_.rank, channel_.epoch() - 1);
   }
 
-  // Drops that round's data from the L2 cache once the team has read it, so that it neither pushes
-  // out live data nor is written back. That pays only where the buffers overflow the cache.
+  // Drops that round's data from the L2 cache once the thread group has read it, so that it neither
+  // pushes out live data nor is written back. That pays only where the buffers overflow the cache.
   __device__ void Discard() const {
     channel_.Sync();
-    std::byte* buffer = e_.own_workspace + SlotOffset(0, channel_.epoch() - 1);
-    for (uint32_t at = threadIdx.x * kLineBytes; at < e_.ranks * slot_bytes_;
+    std::byte* buffer = comm_.own_workspace + SlotOffset(0, channel_.epoch() - 1);
+    for (uint32_t at = threadIdx.x * kLineBytes; at < comm_.ranks * slot_bytes_;
          at += blockDim.x * kLineBytes) {
       DiscardLine(buffer + at);
     }
@@ -59,10 +60,11 @@ class StreamLink {
  private:
   __device__ uint32_t SlotOffset(int from, uint32_t epoch) const {
     const uint32_t buffer = ChannelIndex() * 2 + (epoch & 1);
-    return e_.layout.stream_offset + buffer * e_.layout.stream_buffer_bytes + from * slot_bytes_;
+    return comm_.layout.simple_offset + buffer * comm_.layout.simple_buffer_bytes +
+           from * slot_bytes_;
   }
 
-  const Endpoint& e_;
+  const DeviceComm& comm_;
   Channel channel_;
   const uint32_t slot_bytes_;
 };

@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kDepth = 8;  // the most vectors that a thread holds
 constexpr int kTileThreads = 256;
-constexpr int kBusyThreads = 64 << 10;  // a card has as many before any thread gets a second vector
+constexpr int kBusyThreads = 64 << 10;  // a GPU has as many before any thread gets a second vector
 
-struct QuantizeCall {
+struct QuantizeParams {
   Quantization q;
   int depth;  // of a tile, in vectors a thread
   int partials;
@@ -121,14 +121,14 @@ __device__ float Largest(float value) {
 // A row of up to kDepth * kMaxThreads vectors is one tile, and so is read once.
 template <class Row>
 __global__ void __launch_bounds__(kMaxThreads)
-    QuantizeTokens(const __grid_constant__ QuantizeCall call) {
-  const Quantization& q = call.q;
+    QuantizeTokens(const __grid_constant__ QuantizeParams params) {
+  const Quantization& q = params.q;
   using Format = typename Row::Format;
   const int64_t token = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (token >= q.rows) return;
   const Row row(q, token);
-  const Tile<Row> tile(row, 0, call.depth);
-  const int64_t rest = call.depth * blockDim.x + threadIdx.x;
+  const Tile<Row> tile(row, 0, params.depth);
+  const int64_t rest = params.depth * blockDim.x + threadIdx.x;
   float amax = tile.Amax(0);
   _Pragma("unroll 1") for (int64_t i = rest; i < row.vectors(); i += blockDim.x) {
     amax = Amax<Format>(row.Load(i), amax);
@@ -144,29 +144,29 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 template <class Row>
 __global__ void __launch_bounds__(kTileThreads)
-    FindMaxima(const __grid_constant__ QuantizeCall call) {
-  const Row row(call.q, 0);
+    FindMaxima(const __grid_constant__ QuantizeParams params) {
+  const Row row(params.q, 0);
   float amax = 0;
-  for (int64_t tile = blockIdx.x; tile * call.depth * blockDim.x < row.vectors();
+  for (int64_t tile = blockIdx.x; tile * params.depth * blockDim.x < row.vectors();
        tile += gridDim.x) {
-    amax = Tile<Row>(row, tile, call.depth).Amax(amax);
+    amax = Tile<Row>(row, tile, params.depth).Amax(amax);
   }
   amax = Largest(amax);
-  if (threadIdx.x == 0) call.maxima[blockIdx.x] = amax;
+  if (threadIdx.x == 0) params.maxima[blockIdx.x] = amax;
 }
 
 // It goes backwards, to start on what the kernel before it left in the L2 cache.
 template <class Row>
 __global__ void __launch_bounds__(kTileThreads)
-    QuantizeTensor(const __grid_constant__ QuantizeCall call) {
-  const Quantization& q = call.q;
+    QuantizeTensor(const __grid_constant__ QuantizeParams params) {
+  const Quantization& q = params.q;
   const Row row(q, 0);
-  const Tile<Row> tile(row, gridDim.x - 1 - blockIdx.x, call.depth);
+  const Tile<Row> tile(row, gridDim.x - 1 - blockIdx.x, params.depth);
   float scale = *q.parameter;
   if (q.scaling == Scaling::kPerTensor) {
     float amax = 0;
-    for (int i = threadIdx.x; i < call.partials; i += blockDim.x)
-      amax = fmaxf(amax, call.maxima[i]);
+    for (int i = threadIdx.x; i < params.partials; i += blockDim.x)
+      amax = fmaxf(amax, params.maxima[i]);
     scale = DynamicScale(q.type, q.scaling, Largest(amax), scale);
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) *q.scales = scale;
@@ -185,11 +185,12 @@ void Launch(const Quantization& q, float* maxima, cudaStream_t stream) {
                    {static_cast<int>(CeilDiv(q.rows, tokens)), dim3(threads, tokens)});
   }
   const int tiles = CeilDiv(vectors, depth * kTileThreads);
-  const QuantizeCall call{q, static_cast<int>(depth), std::min(tiles, kMaxPartialMaxima), maxima};
+  const QuantizeParams params{q, static_cast<int>(depth), std::min(tiles, kMaxPartialMaxima),
+                              maxima};
   if (q.scaling == Scaling::kPerTensor) {
-    Enqueue(FindMaxima<Row>, call, stream, {call.partials, kTileThreads});
+    Enqueue(FindMaxima<Row>, params, stream, {params.partials, kTileThreads});
   }
-  Enqueue(QuantizeTensor<Row>, call, stream, {tiles, kTileThreads});
+  Enqueue(QuantizeTensor<Row>, params, stream, {tiles, kTileThreads});
 }
 
 template <class Row>

@@ -8,7 +8,7 @@ namespace jaxreduce::gpu {
 
 inline constexpr int kMaxPartialMaxima = 1024;
 
-// On the current card.
+// On the current GPU.
 void LoadQuantizers();
 
 // `maxima` is scratch memory for kMaxPartialMaxima values. It needs no clearing.

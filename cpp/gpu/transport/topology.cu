@@ -13,23 +13,23 @@ namespace jaxreduce::gpu {
 namespace {
 
 // XLA finds its devices through these two symbols of the driver, so we ask the same two. The CUDA
-// runtime goes round them, and would disagree with XLA where one card is shown as several.
-const std::vector<int>& Cards() {
-  static const std::vector<int> cards = [] {
+// runtime goes round them, and would disagree with XLA where one GPU is shown as several.
+const std::vector<int>& Gpus() {
+  static const std::vector<int> gpus = [] {
     void* driver = dlopen("libcuda.so.1", RTLD_NOW);
     if (driver == nullptr) throw Error("can't load the CUDA driver: ", dlerror());
     int count = 0;
     Check(cudaGetDeviceCount(&count), "can't start CUDA");
     const auto get_count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
-    const auto get_card = reinterpret_cast<int (*)(int*, int)>(dlsym(driver, "cuDeviceGet"));
+    const auto get_gpu = reinterpret_cast<int (*)(int*, int)>(dlsym(driver, "cuDeviceGet"));
     if (get_count(&count) != 0) throw Error("the CUDA driver can't count its devices");
     std::vector<int> found(count);
     for (int ordinal = 0; ordinal < count; ++ordinal) {
-      if (get_card(&found[ordinal], ordinal) != 0) throw Error("can't find device ", ordinal);
+      if (get_gpu(&found[ordinal], ordinal) != 0) throw Error("can't find device ", ordinal);
     }
     return found;
   }();
-  return cards;
+  return gpus;
 }
 
 constexpr int kPatternWords = kPatternBytes / sizeof(uint32_t);
@@ -40,7 +40,7 @@ __global__ void StorePattern(uint32_t* words) { words[threadIdx.x] = Pattern(thr
 
 void Verify(int from, int to) {
   // Never freed: freeing waits for running kernels, and holds up the launches they wait for.
-  std::byte* target = OnCard(to, [] {
+  std::byte* target = OnGpu(to, [] {
     return Allocate(kPatternBytes, Placement::kDevice, "a test of peer access").release();
   });
   WritePattern(from, target);
@@ -48,19 +48,19 @@ void Verify(int from, int to) {
 }
 
 // NVLink carries atomics and PCIe doesn't, which tells them apart without NVML.
-Connection KindOfLink(int from, int to) {
-  if (from == to) return Connection::kSameCard;
+Interconnect InterconnectBetween(int from, int to) {
+  if (from == to) return Interconnect::kSameGpu;
   int atomics = 0;
   Check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, from, to),
         "can't query the link between two GPUs");
-  return atomics ? Connection::kNvLink : Connection::kPcie;
+  return atomics ? Interconnect::kNvLink : Interconnect::kPcie;
 }
 
 void EnableAccess(int from, int to) {
   int possible = 0;
   Check(cudaDeviceCanAccessPeer(&possible, from, to), "can't query peer access");
   if (!possible) throw Error("GPU ", from, " has no peer access to GPU ", to);
-  const cudaError_t status = OnCard(from, [&] { return cudaDeviceEnablePeerAccess(to, 0); });
+  const cudaError_t status = OnGpu(from, [&] { return cudaDeviceEnablePeerAccess(to, 0); });
   if (status != cudaErrorPeerAccessAlreadyEnabled) {
     Check(status, "can't enable peer access from GPU ", from, " to GPU ", to);
   }
@@ -68,55 +68,56 @@ void EnableAccess(int from, int to) {
 
 }  // namespace
 
-int CardOfOrdinal(int ordinal) {
-  if (ordinal < 0 || ordinal >= std::ssize(Cards())) throw Error("there is no GPU ", ordinal);
-  return Cards()[ordinal];
+int GpuOfOrdinal(int ordinal) {
+  if (ordinal < 0 || ordinal >= std::ssize(Gpus())) throw Error("there is no GPU ", ordinal);
+  return Gpus()[ordinal];
 }
 
-int CardOf(int device) {
+int GpuOf(int device) {
   const auto ordinal = OrdinalOf(device);
   if (!ordinal) throw Error("device ", device, " is not in this process");
-  return CardOfOrdinal(*ordinal);
+  return GpuOfOrdinal(*ordinal);
 }
 
-std::string BusOf(int card) {
+std::string BusOf(int gpu) {
   char bus[32];
-  Check(cudaDeviceGetPCIBusId(bus, sizeof(bus), card), "can't query GPU ", card);
+  Check(cudaDeviceGetPCIBusId(bus, sizeof(bus), gpu), "can't query GPU ", gpu);
   return bus;
 }
 
-int DevicesOn(int card) { return std::count(Cards().begin(), Cards().end(), card); }
+int DevicesOn(int gpu) { return std::count(Gpus().begin(), Gpus().end(), gpu); }
 
-Connection Connect(int from, int to) {
+Interconnect Connect(int from, int to) {
   static std::mutex mutex;
-  static std::map<std::pair<int, int>, Connection> verified;
+  static std::map<std::pair<int, int>, Interconnect> verified;
   std::lock_guard lock(mutex);
   if (auto it = verified.find({from, to}); it != verified.end()) return it->second;
   if (from != to) EnableAccess(from, to);
   Verify(from, to);
-  return verified[{from, to}] = KindOfLink(from, to);
+  return verified[{from, to}] = InterconnectBetween(from, to);
 }
 
-Connection LinkTo(int from, const std::string& bus) {
+Interconnect InterconnectTo(int from, const std::string& bus) {
   int to = 0;
-  if (cudaDeviceGetByPCIBusId(&to, bus.c_str()) == cudaSuccess) return KindOfLink(from, to);
+  if (cudaDeviceGetByPCIBusId(&to, bus.c_str()) == cudaSuccess)
+    return InterconnectBetween(from, to);
   cudaGetLastError();
-  return Connection::kHidden;
+  return Interconnect::kHidden;
 }
 
-void WritePattern(int card, std::byte* target) {
-  OnCard(card, [&] {
+void WritePattern(int gpu, std::byte* target) {
+  OnGpu(gpu, [&] {
     StorePattern<<<1, kPatternWords, 0, cudaStreamPerThread>>>(reinterpret_cast<uint32_t*>(target));
-    Check(cudaGetLastError(), "can't run a kernel on GPU ", card);
-    Check(cudaStreamSynchronize(cudaStreamPerThread), "GPU ", card, " can't write to its peer");
+    Check(cudaGetLastError(), "can't run a kernel on GPU ", gpu);
+    Check(cudaStreamSynchronize(cudaStreamPerThread), "GPU ", gpu, " can't write to its peer");
   });
 }
 
-bool HoldsPattern(int card, const std::byte* memory) {
+bool HoldsPattern(int gpu, const std::byte* memory) {
   std::vector<uint32_t> words(kPatternWords);
-  OnCard(card, [&] {
+  OnGpu(gpu, [&] {
     Check(cudaMemcpy(words.data(), memory, kPatternBytes, cudaMemcpyDeviceToHost),
-          "can't read GPU ", card);
+          "can't read GPU ", gpu);
   });
   for (int i = 0; i < kPatternWords; ++i) {
     if (words[i] != Pattern(i)) return false;

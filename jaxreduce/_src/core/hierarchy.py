@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxreduce._src.core.replica_groups import Groups
+from jaxreduce._src.core.replica_groups import ReplicaGroups
 
 
 @dataclasses.dataclass(frozen=True)
-class Levels:
+class Hierarchy:
     ranks: tuple[tuple[int, ...], ...]  # a group's ranks, with a row for each host
-    inside: Groups  # the rows
-    between: Groups  # the columns
+    inside: ReplicaGroups  # the rows
+    between: ReplicaGroups  # the columns
 
     @classmethod
-    def split(cls, groups: Groups, hosts: Sequence[Sequence[str]]) -> "Levels | None":
+    def split(cls, groups: ReplicaGroups, hosts: Sequence[Sequence[str]]) -> "Hierarchy | None":
         """`hosts` has the host of each rank of every group in the mesh.
 
         All devices run one program, so this takes groups that lie on their hosts in the same way.
@@ -24,7 +24,7 @@ class Levels:
         if others or len({len(row) for row in ranks}) > 1 or len(ranks[0]) < 2:
             return None
 
-        def select(table: np.ndarray) -> Groups:
+        def select(table: np.ndarray) -> ReplicaGroups:
             indices = np.array(groups.members)[:, table].reshape(-1, table.shape[1])
             return dataclasses.replace(groups, indices=tuple(map(tuple, indices.tolist())))
 

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class LoweringContext:
     platforms: tuple[str, ...]
     device_count: int
     has_devices: bool = True  # False if a program for several devices doesn't know which
@@ -18,16 +18,18 @@ class Target:
     program: str = ""  # the name of the jitted function
 
     @classmethod
-    def of(cls, ctx: mlir.LoweringRuleContext) -> "Target":
+    def of(cls, ctx: mlir.LoweringRuleContext) -> "LoweringContext":
         platforms = tuple(ctx.platforms or ctx.module_context.platforms)
-        context: Any = ctx.module_context.axis_context
+        axes: Any = ctx.module_context.axis_context
         program = str(ctx.module_context.module.operation.attributes["sym_name"])
-        if hasattr(context, "mesh"):
-            return cls(platforms, 1, program=program).within(context.mesh, context.manual_axes)
-        has_devices = context.device_assignment is not None
-        return cls(platforms, context.num_devices, has_devices, program=program)
+        if hasattr(axes, "mesh"):
+            return cls(platforms, 1, program=program).within(axes.mesh, axes.manual_axes)
+        has_devices = axes.device_assignment is not None
+        return cls(platforms, axes.num_devices, has_devices, program=program)
 
-    def within(self, mesh: Mesh | AbstractMesh, manual_axes: frozenset[Hashable]) -> "Target":
+    def within(
+        self, mesh: Mesh | AbstractMesh, manual_axes: frozenset[Hashable]
+    ) -> "LoweringContext":
         """Inside a `shard_map`."""
         return dataclasses.replace(
             self,

@@ -18,7 +18,7 @@ IndexGroups = Sequence[Sequence[int]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Groups:
+class ReplicaGroups:
     """A call's `axis_name` and `axis_index_groups`."""
 
     axes: tuple[Hashable, ...]
@@ -28,7 +28,7 @@ class Groups:
     @classmethod
     def over(
         cls, function: str, axis_name: AxisName, axis_index_groups: IndexGroups | None = None
-    ) -> "Groups":
+    ) -> "ReplicaGroups":
         axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
         for axis in axes:
             if not compat.is_bound(axis):

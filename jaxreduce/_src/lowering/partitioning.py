@@ -49,14 +49,14 @@ def map_shards(
     *,
     blank_result: Callable[[jax.Array], jax.Array],
     rank_dimensions: tuple[int, int],
-    mixes_neighbours: bool,
+    mixes_positions: bool,
 ) -> Arrays:
     """Calls `collective` on the shards, with all axes manual.
 
     Args:
       blank_result: an array with the type of an operand's result.
       rank_dimensions: whether the operands and the results have a first dimension for the ranks.
-      mixes_neighbours: keeps it from the undefined padding of a dimension that is sharded unevenly.
+      mixes_positions: keeps it from the undefined padding of a dimension that is sharded unevenly.
     """
     lead_in, lead_out = rank_dimensions
     manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
@@ -67,7 +67,7 @@ def map_shards(
         inputs, outputs = [], []
         for x in operands:
             tiles = compat.tiles(x.sharding, x.ndim)
-            uneven = [mixes_neighbours and n % t != 0 for n, t in zip(x.shape, tiles, strict=True)]
+            uneven = [mixes_positions and n % t != 0 for n, t in zip(x.shape, tiles, strict=True)]
             kept = [None if d < lead_in or uneven[d] else d for d in range(x.ndim)]
             inputs.append(compat.select_dimensions(x.sharding, x.ndim, kept))
             outputs.append(

@@ -11,56 +11,56 @@ from jax.typing import ArrayLike
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
-from jaxreduce._src.core.replica_groups import Groups
-from jaxreduce._src.numerics import rounding as exact
-from jaxreduce._src.numerics.codecs import block_int as codec
+from jaxreduce._src.core.replica_groups import ReplicaGroups
+from jaxreduce._src.numerics import rounding
+from jaxreduce._src.numerics.codecs import block_int
 
 _ONE_SHOT_BYTES = 1 << 20  # of all ranks' inputs together, which one-shot holds at once
 
 
-def all_reduce(xs: Arrays, groups: Groups, options: Options, *, mean: bool) -> Arrays:
+def all_reduce(xs: Arrays, groups: ReplicaGroups, options: Options, *, mean: bool) -> Arrays:
     divisor = groups.own_size() if mean else 1
     if options.compression:
         return packing.map_packed(
             lambda flat: _compressed_all_reduce(flat, groups, options.bits, divisor),
             xs,
-            alignment=codec.BLOCK,
+            alignment=block_int.BLOCK,
         )
 
     def reduce(x: jax.Array) -> jax.Array:
         if needs_order(x, options):
-            return _ordered_all_reduce(exact.settle(x), groups, options, divisor)
+            return _ordered_all_reduce(rounding.force_rounding(x), groups, options, divisor)
         could_overflow = mean and x.dtype == jnp.float16  # on the way to a mean that doesn't
-        total = lax.psum(exact.widen(x) if could_overflow else x, **groups.lax_arguments)
-        return exact.divide(total, divisor).astype(x.dtype) if mean else total
+        total = lax.psum(rounding.widen(x) if could_overflow else x, **groups.lax_arguments)
+        return rounding.divide(total, divisor).astype(x.dtype) if mean else total
 
     return [reduce(x) for x in xs]
 
 
-def reduce_scatter(xs: Arrays, groups: Groups, options: Options) -> Arrays:
+def reduce_scatter(xs: Arrays, groups: ReplicaGroups, options: Options) -> Arrays:
     """From `[ranks, ...]` to `[...]`."""
 
-    def compressed(pieces: jax.Array) -> jax.Array:
-        packed = _exchange(_encode(pieces, options.bits), groups)
-        total = codec.sum_in_order(packed, options.bits, pieces.dtype, 1)
-        return exact.settle(total.ravel().astype(pieces.dtype))
+    def compressed(chunks: jax.Array) -> jax.Array:
+        packed = _exchange(_encode(chunks, options.bits), groups)
+        total = block_int.sum_in_order(packed, options.bits, chunks.dtype, 1)
+        return rounding.force_rounding(total.ravel().astype(chunks.dtype))
 
     def reduce(x: jax.Array) -> jax.Array:
         if needs_order(x, options):
-            return _sum(_exchange(exact.settle(x), groups), 1)
+            return _sum(_exchange(rounding.force_rounding(x), groups), 1)
         return lax.psum_scatter(x, tiled=True, **groups.lax_arguments)[0]
 
     if options.compression:
-        return packing.map_packed(compressed, xs, rank_dimensions=1, alignment=codec.BLOCK)
+        return packing.map_packed(compressed, xs, rank_dimensions=1, alignment=block_int.BLOCK)
     return [reduce(x) for x in xs]
 
 
-def all_gather(xs: Arrays, groups: Groups, options: Options) -> Arrays:
+def all_gather(xs: Arrays, groups: ReplicaGroups, options: Options) -> Arrays:
     """From `[...]` to `[ranks, ...]`."""
     return [_gather(x, groups) for x in xs]
 
 
-def barrier(xs: Arrays, groups: Groups) -> Arrays:
+def barrier(xs: Arrays, groups: ReplicaGroups) -> Arrays:
     # XLA keeps only the order that data imposes. So each rank's vote depends on its operands, and
     # the results depend on the count of votes.
     vote = jnp.int32(1)
@@ -79,7 +79,7 @@ def needs_order(x: Any, options: Options) -> bool:
 
 
 def _ordered_all_reduce(
-    x: jax.Array, groups: Groups, options: Options, divisor: int | jax.Array
+    x: jax.Array, groups: ReplicaGroups, options: Options, divisor: int | jax.Array
 ) -> jax.Array:
     if len(groups.sizes) > 1:  # -0.0 adds nothing
         return _sum(_gather_uneven(x, groups, -np.zeros((), x.dtype)), divisor)
@@ -89,35 +89,41 @@ def _ordered_all_reduce(
     default = ordered_algorithm(x.nbytes, ranks) if whole else "one_shot"
     if (options.algorithm or default) == "one_shot":
         return _sum(_gather(x, groups), divisor)
-    pieces = packing.pad(x.ravel(), ranks).reshape(ranks, -1)
-    sums = _gather(_sum(_exchange(pieces, groups), divisor), groups)
+    chunks = packing.pad(x.ravel(), ranks).reshape(ranks, -1)
+    sums = _gather(_sum(_exchange(chunks, groups), divisor), groups)
     return sums.ravel()[: x.size].reshape(x.shape)
 
 
 def _compressed_all_reduce(
-    flat: jax.Array, groups: Groups, bits: int, divisor: int | jax.Array
+    flat: jax.Array, groups: ReplicaGroups, bits: int, divisor: int | jax.Array
 ) -> jax.Array:
     def reduce(packed: jax.Array) -> jax.Array:
-        return codec.encode(codec.sum_in_order(packed, bits, flat.dtype, divisor), bits)
+        return block_int.encode(block_int.sum_in_order(packed, bits, flat.dtype, divisor), bits)
 
     if len(groups.sizes) > 1:  # a scale of zero adds nothing
         packed = reduce(_gather_uneven(_encode(flat, bits), groups, np.uint8(0)))
     else:
         (ranks,) = groups.sizes
-        pieces = packing.pad(flat, ranks * codec.BLOCK).reshape(ranks, -1)
-        packed = _gather(reduce(_exchange(_encode(pieces, bits), groups)), groups)
-    return exact.settle(codec.decode(packed, bits, flat.dtype).ravel().astype(flat.dtype))
+        chunks = packing.pad(flat, ranks * block_int.BLOCK).reshape(ranks, -1)
+        packed = _gather(reduce(_exchange(_encode(chunks, bits), groups)), groups)
+    return rounding.force_rounding(
+        block_int.decode(packed, bits, flat.dtype).ravel().astype(flat.dtype)
+    )
 
 
 def _encode(x: jax.Array, bits: int) -> jax.Array:
-    return codec.encode(exact.settle(x).reshape(*x.shape[:-1], -1, codec.BLOCK), bits)
+    return block_int.encode(
+        rounding.force_rounding(x).reshape(*x.shape[:-1], -1, block_int.BLOCK), bits
+    )
 
 
 def _sum(rows: jax.Array, divisor: int | jax.Array) -> jax.Array:
-    return exact.settle(exact.divide(exact.sum_in_order(rows), divisor).astype(rows.dtype))
+    return rounding.force_rounding(
+        rounding.divide(rounding.sum_in_order(rows), divisor).astype(rows.dtype)
+    )
 
 
-def _gather(x: jax.Array, groups: Groups) -> jax.Array:
+def _gather(x: jax.Array, groups: ReplicaGroups) -> jax.Array:
     """Every rank's `x`, stacked in rank order."""
     if not _mixes_vmap_and_mesh(groups):
         return lax.all_gather(x[None], tiled=True, **groups.lax_arguments)
@@ -127,24 +133,24 @@ def _gather(x: jax.Array, groups: Groups) -> jax.Array:
     return rows
 
 
-def _exchange(pieces: jax.Array, groups: Groups) -> jax.Array:
-    """Sends `pieces[r]` to rank r, and returns what each rank sent, stacked in rank order."""
+def _exchange(chunks: jax.Array, groups: ReplicaGroups) -> jax.Array:
+    """Sends `chunks[r]` to rank r, and returns what each rank sent, stacked in rank order."""
     if _mixes_vmap_and_mesh(groups):
-        return _gather(pieces, groups)[:, lax.axis_index(groups.axes)]
-    return lax.all_to_all(pieces, split_axis=0, concat_axis=0, **groups.lax_arguments)
+        return _gather(chunks, groups)[:, lax.axis_index(groups.axes)]
+    return lax.all_to_all(chunks, split_axis=0, concat_axis=0, **groups.lax_arguments)
 
 
-def _mixes_vmap_and_mesh(groups: Groups) -> bool:
+def _mixes_vmap_and_mesh(groups: ReplicaGroups) -> bool:
     """JAX moves data along only one of the two kinds of axis at a time."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return groups.indices is None and len(groups.axes) > 1 and not set(groups.axes) <= set(manual)
 
 
-def _gather_uneven(x: jax.Array, groups: Groups, filler: ArrayLike) -> jax.Array:
+def _gather_uneven(x: jax.Array, groups: ReplicaGroups, filler: ArrayLike) -> jax.Array:
     """XLA gathers only within groups of one size. So gather all, and fill up the short groups."""
     longest = max(groups.sizes)
     members = groups.look_up([[*g, *[-1] * (longest - len(g))] for g in groups.members])
-    rows = _gather(x, Groups(groups.axes, groups.size))[members]
+    rows = _gather(x, ReplicaGroups(groups.axes, groups.size))[members]
     return jnp.where(jnp.expand_dims(members >= 0, range(1, rows.ndim)), rows, filler)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreduce._src.numerics import rounding as exact
+from jaxreduce._src.numerics import rounding
 
 TOPS = {np.dtype(jnp.float8_e4m3fn): 448, np.dtype(jnp.float8_e4m3fnuz): 224}
 
@@ -25,14 +25,16 @@ class Recipe:
         magnitudes = jnp.where(jnp.isnan(x), 0, abs(x))
         amax = magnitudes.max(-1 if per_token else None, initial=0, keepdims=per_token)
         floor = np.float32(1 / (top * 512) if per_token else 2.0**-126)
-        return jnp.maximum(exact.divide(jnp.minimum(exact.widen(amax), parameter), top), floor)
+        return jnp.maximum(
+            rounding.divide(jnp.minimum(rounding.widen(amax), parameter), top), floor
+        )
 
     def codes(self, x: jax.Array, scale: jax.Array) -> jax.Array:
-        x, top = exact.widen(x), TOPS[self.dtype]
+        x, top = rounding.widen(x), TOPS[self.dtype]
         if self.scaling == "per_token":
-            scaled = exact.divide_rows(x, scale)
+            scaled = rounding.divide_rows(x, scale)
         else:
-            scaled = x * exact.reciprocal(scale)
+            scaled = x * rounding.reciprocal(scale)
         return jnp.where(jnp.isnan(scaled), jnp.nan, jnp.clip(scaled, -top, top)).astype(self.dtype)
 
     def quantize(self, x: jax.Array, parameter: jax.Array) -> list[jax.Array]:

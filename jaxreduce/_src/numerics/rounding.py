@@ -9,7 +9,7 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
 
 
-def settle(x: jax.Array) -> jax.Array:
+def force_rounding(x: jax.Array) -> jax.Array:
     """Keeps XLA from skipping the rounding of `x` by fusing it with the next step."""
     if x.dtype.itemsize >= 4:
         # jax 0.10 drops the barrier before it fuses on CPU. No multiply-add forms across a select.

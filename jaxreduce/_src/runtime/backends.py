@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxreduce._src import compat
-from jaxreduce._src.runtime import peer_info as processes
+from jaxreduce._src.runtime import peer_info
 
 # By JAX's name for a platform: our module, and XLA's name for the platform.
 _BACKENDS = {"cpu": ("_cpu", "cpu"), "cuda": ("_cuda", "CUDA")}
@@ -72,12 +72,12 @@ def _start(client: Any) -> None:
     ordinals = {
         d.id: d.id if platform == "cpu" else d.local_hardware_id for d in client.local_devices()
     }
-    trouble = None
+    load_error = None
     try:
         load(platform).set_devices(ordinals, {d.id: d.process_index for d in client.devices()})
     except (UnavailableError, RuntimeError) as error:  # raised again if a call needs the kernels
-        trouble = str(error)
-    processes.publish(platform, client.process_index(), trouble)
+        load_error = str(error)
+    peer_info.publish(platform, client.process_index(), load_error)
 
 
 compat.on_every_backend(_start)

@@ -23,15 +23,15 @@ _erased = collections.Counter[str]()
 _SLICE = 1.0  # seconds; Python hears Ctrl-C only between waits
 
 
-class RefusalError(Exception):
+class SetupError(Exception):
     """One process couldn't take a step. All of them get this error, with the same message."""
 
 
-class FatalError(Exception):
+class FatalSetupError(Exception):
     """The same, if the step's work raises it: for what no fallback should hide."""
 
 
-class Conference:
+class Bootstrap:
     """A context manager. An interruption, by Ctrl-C say, fails a step in every process.
 
     One that comes too late for that is put off until the next step or the end of the `with` block,
@@ -52,7 +52,7 @@ class Conference:
         while True:  # skip those that the others held without us, and gave up on
             _held[self._name] += 1
             self._prefix, self._steps = f"jaxreduce/{self._name}/{_held[self._name]}", 0
-            if _peek(f"{self._prefix}/1/verdict") is None:
+            if _peek(f"{self._prefix}/1/outcome") is None:
                 return
 
     def __enter__(self) -> Self:
@@ -77,19 +77,19 @@ class Conference:
             self._raise_interruption()
             compat.distributed_store().key_value_set(f"{key}/{jax.process_index()}", _report(work))
             deadline = time.monotonic() + self._timeout
-            if self._leads or not wait_for(f"{key}/verdict", deadline):
+            if self._leads or not wait_for(f"{key}/outcome", deadline):
                 _offer(key, self._judge(key, deadline, merge))
         except BaseException as interruption:
             self._interruption = interruption
             _offer(key, {"missing": jax.process_index()})
-        verdict = json.loads(_peek(f"{key}/verdict") or '{"missing": 0}')  # 0 serves the store
-        if "missing" in verdict:
+        outcome = json.loads(_peek(f"{key}/outcome") or '{"missing": 0}')  # 0 serves the store
+        if "missing" in outcome:
             self._raise_interruption()
-            raise silence(verdict["missing"], self._advice)
+            raise silence(outcome["missing"], self._advice)
         self._erase_earlier_ones()
-        if "error" in verdict:
-            raise (FatalError if verdict["fatal"] else RefusalError)(verdict["error"])
-        return key, verdict["union"]
+        if "error" in outcome:
+            raise (FatalSetupError if outcome["fatal"] else SetupError)(outcome["error"])
+        return key, outcome["union"]
 
     def _raise_interruption(self) -> None:
         interruption, self._interruption = self._interruption, None
@@ -106,7 +106,7 @@ class Conference:
     def _judge(self, key: str, deadline: float, merge: bool) -> dict[str, Any]:
         reports = {}
         for process in self._processes:
-            if (text := wait_for(f"{key}/{process}", deadline, f"{key}/verdict")) is None:
+            if (text := wait_for(f"{key}/{process}", deadline, f"{key}/outcome")) is None:
                 return {"missing": process}
             reports[process] = json.loads(text)
         for process, report in reports.items():
@@ -118,14 +118,14 @@ class Conference:
 def _report(work: Callable[[], Any]) -> str:
     try:
         return json.dumps({"result": work()})
-    except (RuntimeError, FatalError) as error:
+    except (RuntimeError, FatalSetupError) as error:
         text = str(error).removeprefix("jaxreduce: ")
-        return json.dumps({"error": text, "fatal": isinstance(error, FatalError)})
+        return json.dumps({"error": text, "fatal": isinstance(error, FatalSetupError)})
 
 
-def _offer(key: str, verdict: dict[str, Any]) -> None:
+def _offer(key: str, outcome: dict[str, Any]) -> None:
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # another process was first
-        compat.distributed_store().key_value_set(f"{key}/verdict", json.dumps(verdict))
+        compat.distributed_store().key_value_set(f"{key}/outcome", json.dumps(outcome))
 
 
 def wait_for(key: str, deadline: float, unless: str | None = None) -> Any:

@@ -5,8 +5,7 @@ import gc
 
 import jax
 
-from jaxreduce._src.runtime import backends
-from jaxreduce._src.runtime import communicators as sharing
+from jaxreduce._src.runtime import backends, communicators
 
 
 def check() -> None:
@@ -39,5 +38,5 @@ def release() -> int:
     before = sum(size for _, _, size in cuda.groups())
     jax.clear_caches()
     gc.collect()
-    sharing.release(cuda)
+    communicators.release(cuda)
     return before - sum(size for _, _, size in cuda.groups())

@@ -15,39 +15,38 @@ from pathlib import Path
 import jax
 
 from jaxreduce._src import compat
-from jaxreduce._src.runtime import bootstrap as conference
-from jaxreduce._src.runtime import tuning
+from jaxreduce._src.runtime import bootstrap, tuning
 from jaxreduce._src.version import __version__
 
 CONCURRENT = "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"
 
 
 @dataclasses.dataclass(frozen=True)
-class Identity:
+class PeerInfo:
     host: str
-    trouble: str | None  # why its kernels can't be used
+    load_error: str | None  # why its kernels can't be used
     settings: dict[str, str]  # must be the same in all processes
 
 
-def publish(platform: str, process: int, trouble: str | None) -> None:
+def publish(platform: str, process: int, load_error: str | None) -> None:
     if store := compat.distributed_store():
-        identity = json.dumps(dataclasses.asdict(Identity(_host(), trouble, _settings())))
+        identity = json.dumps(dataclasses.asdict(PeerInfo(_host(), load_error, _settings())))
         store.key_value_set(f"jaxreduce/{platform}/{process}", identity, allow_overwrite=True)
 
 
 @functools.cache
-def identities(platform: str, processes: frozenset[int], timeout: float) -> dict[int, Identity]:
+def identities(platform: str, processes: frozenset[int], timeout: float) -> dict[int, PeerInfo]:
     store, prefix = compat.distributed_store(), f"jaxreduce/{platform}"
     texts = {int(key.rpartition("/")[2]): text for key, text in store.key_value_dir_get(prefix)}
     deadline = time.monotonic() + timeout
     for process in sorted(processes - texts.keys()):
-        if (text := conference.wait_for(f"{prefix}/{process}", deadline)) is None:
-            raise conference.silence(process, "Every process must import jaxreduce")
+        if (text := bootstrap.wait_for(f"{prefix}/{process}", deadline)) is None:
+            raise bootstrap.silence(process, "Every process must import jaxreduce")
         texts[process] = text
-    return {process: Identity(**json.loads(texts[process])) for process in processes}
+    return {process: PeerInfo(**json.loads(texts[process])) for process in processes}
 
 
-def disagreement(known: dict[int, Identity]) -> str | None:
+def disagreement(known: dict[int, PeerInfo]) -> str | None:
     """Why these processes can't use the kernels together. Each of them gets the same answer."""
     if (own := known.get(jax.process_index())) and own.settings != _settings():
         raise ValueError(
@@ -56,8 +55,8 @@ def disagreement(known: dict[int, Identity]) -> str | None:
         )
     (first, model), *_ = in_order = sorted(known.items())
     for process, other in in_order:
-        if other.trouble:
-            return f"in process {process}, {other.trouble}"
+        if other.load_error:
+            return f"in process {process}, {other.load_error}"
         for name, value in model.settings.items():
             if other.settings.get(name) != value:
                 return (

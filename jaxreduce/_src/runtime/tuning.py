@@ -16,9 +16,9 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxreduce._src.core.log import warn_once
-from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.core.replica_groups import Groups
+from jaxreduce._src.core.replica_groups import ReplicaGroups
 
 FORMAT, VERSION = "jaxreduce tuning", 1
 OPERATIONS = {"all_reduce": "psum", "reduce_scatter": "psum_scatter", "all_gather": "all_gather"}
@@ -66,17 +66,19 @@ class Tuning:
         )
 
 
-def fastest(target: Target, operation: str, size: int, groups: Groups, options: Options) -> Any:
+def fastest(
+    context: LoweringContext, operation: str, size: int, groups: ReplicaGroups, options: Options
+) -> Any:
     """One of CANDIDATES, or None if the call is not for the file to decide."""
-    adds = operation != "all_gather"
-    given = options.implementation or options.algorithm or (adds and options.compression)
-    if given or not isinstance(target.mesh, Mesh) or not (tuning := current()):
+    is_reduction = operation != "all_gather"
+    given = options.implementation or options.algorithm or (is_reduction and options.compression)
+    if given or not isinstance(context.mesh, Mesh) or not (tuning := current()):
         return None
-    if reason := tuning.why_not_for(target.mesh.devices.flat[0]):
+    if reason := tuning.why_not_for(context.mesh.devices.flat[0]):
         advice = "Run `python -m jaxreduce bench --save` on them"
         warn_once(f"jaxreduce ignores JAXREDUCE_TUNING: {reason}. {advice}.")
         return None
-    shapes = {(len(g), len({d.process_index for d in g})) for g in groups.devices(target.mesh)}
+    shapes = {(len(g), len({d.process_index for d in g})) for g in groups.devices(context.mesh)}
     entries = [
         entry
         for entry in tuning.entries
@@ -87,7 +89,9 @@ def fastest(target: Target, operation: str, size: int, groups: Groups, options: 
     nearest = min(entries, key=lambda entry: abs(math.log(entry.bytes / size)))
     # XLA was timed without the rank order, and on CPUs it flushes subnormals.
     allowed = (
-        name for name in nearest.ranking if name != "xla" or not (adds and options.deterministic)
+        name
+        for name in nearest.ranking
+        if name != "xla" or not (is_reduction and options.deterministic)
     )
     return next(allowed, None)
 

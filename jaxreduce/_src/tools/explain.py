@@ -9,10 +9,9 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 from jax.sharding import Mesh
 
-from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.runtime import backends
-from jaxreduce._src.tools import explain_rows as rows
-from jaxreduce._src.tools import tables
+from jaxreduce._src.tools import explain_rows, tables
 from jaxreduce._src.tools.explain_rows import Row
 
 
@@ -41,7 +40,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     return Explanation(_walk(used, _target(jax.tree.leaves((args, kwargs)))))
 
 
-def _target(arguments: list[Any]) -> Target:
+def _target(arguments: list[Any]) -> LoweringContext:
     mesh = jax.sharding.get_mesh()
     shardings = [getattr(argument, "sharding", None) for argument in arguments]
     devices = [] if mesh.empty else list(mesh.devices.flat)
@@ -51,23 +50,23 @@ def _target(arguments: list[Any]) -> Target:
         ):
             devices = max(devices, list(sharding.device_set), key=len)
     client = (devices or jax.devices())[0].client
-    return Target((backends.platform_of(client),), max(len(devices), 1))
+    return LoweringContext((backends.platform_of(client),), max(len(devices), 1))
 
 
-def _walk(jaxpr: Jaxpr, target: Target) -> Iterator[Row]:
+def _walk(jaxpr: Jaxpr, context: LoweringContext) -> Iterator[Row]:
     for eqn in jaxpr.eqns:
-        yield from rows.describe(eqn, target)
-        inside = _enter(eqn.params, target) if eqn.primitive.name == "shard_map" else target
+        yield from explain_rows.describe(eqn, context)
+        inside = _enter(eqn.params, context) if eqn.primitive.name == "shard_map" else context
         for inner in jaxprs_in_params(eqn.params):
             yield from _walk(inner, inside)
 
 
-def _enter(params: dict[str, Any], target: Target) -> Target:
+def _enter(params: dict[str, Any], context: LoweringContext) -> LoweringContext:
     """As JAX does when it lowers a `shard_map`."""
     mesh, ambient = params["mesh"], jax.sharding.get_mesh()
     if not isinstance(mesh, Mesh) and not ambient.empty:
         mesh = ambient
     if isinstance(mesh, Mesh):
         platform = backends.platform_of(mesh.devices.flat[0].client)
-        target = dataclasses.replace(target, platforms=(platform,))
-    return target.within(mesh, params.get("newly_manual_axes") or params["manual_axes"])
+        context = dataclasses.replace(context, platforms=(platform,))
+    return context.within(mesh, params.get("newly_manual_axes") or params["manual_axes"])

@@ -10,15 +10,13 @@ from jax.extend.core import JaxprEqn
 
 from jaxreduce._src import compat
 from jaxreduce._src.core import packing
-from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.core.replica_groups import Groups
-from jaxreduce._src.lowering import dispatch
-from jaxreduce._src.lowering import selection as choice
-from jaxreduce._src.lowering import xla_fallback as xla
+from jaxreduce._src.core.replica_groups import ReplicaGroups
+from jaxreduce._src.lowering import dispatch, selection, xla_fallback
 from jaxreduce._src.lowering.dispatch import Operation
-from jaxreduce._src.lowering.selection import Choice, Fallback, Native
-from jaxreduce._src.numerics.codecs import block_int as codec
+from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+from jaxreduce._src.numerics.codecs import block_int
 from jaxreduce._src.ops.matmul import async_input as async_matmul
 from jaxreduce._src.ops.matmul import rules as matmul_rules
 from jaxreduce._src.ops.quantize import rules as quantize_rules
@@ -45,17 +43,17 @@ class Row:
     reason: str | None = None  # why the native kernel doesn't run
 
 
-def describe(eqn: JaxprEqn, target: Target) -> Iterator[Row]:
+def describe(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
     insists = getattr(eqn.params.get("options"), "implementation", None) == "native"
-    for row in _describe(eqn, target):
+    for row in _describe(eqn, context):
         raises = insists and row.implementation == "xla"
         yield dataclasses.replace(row, implementation="error") if raises else row
 
 
-def _describe(eqn: JaxprEqn, target: Target) -> Iterator[Row]:
+def _describe(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
     name, params = eqn.primitive.name, eqn.params
     if name in lax_collectives.OPERATIONS:
-        yield _lax(eqn, target)
+        yield _lax(eqn, context)
         return
     operation = name.removeprefix("jaxreduce_")
     if operation == name or operation in _ONLY_RETYPE:
@@ -71,43 +69,45 @@ def _describe(eqn: JaxprEqn, target: Target) -> Iterator[Row]:
         "",
     )
     if operation in _COLLECTIVES:
-        yield from _collective(row, target, _COLLECTIVES[operation], xs, groups, params["options"])
+        yield from _collective(row, context, _COLLECTIVES[operation], xs, groups, params["options"])
     elif operation == "barrier":
-        yield _with_choice(row, choice.for_fusion(target, groups, Options()))
+        yield _with_choice(row, selection.for_fusion(context, groups, Options()))
     elif operation == "quantize_fp8":
         row = dataclasses.replace(row, shape=_shapes(xs[:1]), algorithm=params["recipe"].scaling)
         yield _with_choice(
-            row, quantize_rules.choose(target, xs[0], params["recipe"], params["options"])
+            row, quantize_rules.choose(context, xs[0], params["recipe"], params["options"])
         )
     elif operation == "async_input_matmul":
-        reason = async_matmul.why_no_kernel(target.platforms[0], xs[0], xs[1], params["product"])
+        reason = async_matmul.why_no_kernel(context.platforms[0], xs[0], xs[1], params["dot"])
         yield dataclasses.replace(
             row, implementation="native + xla" if reason else "native", reason=reason
         )
     else:
-        yield from _fused(row, target, xs, params)
+        yield from _fused(row, context, xs, params)
 
 
-def _fused(row: Row, target: Target, xs: Sequence[Any], params: dict[str, Any]) -> Iterator[Row]:
+def _fused(
+    row: Row, context: LoweringContext, xs: Sequence[Any], params: dict[str, Any]
+) -> Iterator[Row]:
     """Without its own kernel, it is a collective and XLA's arithmetic."""
     groups, options, x = params["groups"], params["options"], xs[0]
     operation: Operation
     if row.operation == "psum_rms_norm":
-        operation, place = "all_reduce", norm_rules.choose(target, x, xs[1], groups, options)
+        operation, selected = "all_reduce", norm_rules.choose(context, x, xs[1], groups, options)
     elif row.operation == "all_gather_matmul":
         operation = "all_gather"
-        place = matmul_rules.choose(target, x, xs[1], math.prod(x.shape[:-1]), **params)
+        selected = matmul_rules.choose(context, x, xs[1], math.prod(x.shape[:-1]), **params)
     else:
         operation = "reduce_scatter"
         rhs = jax.ShapeDtypeStruct((sum(y.shape[0] for y in xs[1::2]), xs[1].shape[1]), xs[1].dtype)
-        place = matmul_rules.choose(target, x, rhs, math.prod(x.shape[1:-1]), **params)
-        x = jax.ShapeDtypeStruct((*x.shape[:-1], rhs.shape[1]), params["product"].dtype)
-    if isinstance(place, Native):
-        yield _with_traffic(_with_choice(row, place), operation, [x], groups, options, place)
+        selected = matmul_rules.choose(context, x, rhs, math.prod(x.shape[1:-1]), **params)
+        x = jax.ShapeDtypeStruct((*x.shape[:-1], rhs.shape[1]), params["dot"].dtype)
+    if isinstance(selected, Native):
+        yield _with_traffic(_with_choice(row, selected), operation, [x], groups, options, selected)
         return
-    for part in _collective(row, target, operation, [x], groups, options):
+    for part in _collective(row, context, operation, [x], groups, options):
         implementation = "native + xla" if part.implementation == "native" else part.implementation
-        reason = part.reason or place.reason
+        reason = part.reason or selected.reason
         yield dataclasses.replace(
             part, shape=row.shape, implementation=implementation, reason=reason
         )
@@ -115,22 +115,22 @@ def _fused(row: Row, target: Target, xs: Sequence[Any], params: dict[str, Any]) 
 
 def _collective(
     row: Row,
-    target: Target,
+    context: LoweringContext,
     operation: Operation,
     xs: Sequence[Any],
-    groups: Groups,
+    groups: ReplicaGroups,
     options: Options,
 ) -> Iterator[Row]:
     if groups.sizes == {1}:
-        yield _with_choice(row, Fallback("a group of one rank sends nothing", harmless=True))
+        yield _with_choice(row, Fallback("a group of one rank sends nothing", is_noop=True))
         return
-    for launch in dispatch.plan(target, operation, xs, groups, options):
+    for launch in dispatch.plan(context, operation, xs, groups, options):
         operands = [xs[i] for i in launch.operands]
         part = _with_choice(dataclasses.replace(row, shape=_shapes(operands)), launch.choice)
         yield _with_traffic(part, operation, operands, groups, launch.options, launch.choice)
 
 
-def _lax(eqn: JaxprEqn, target: Target) -> Row:
+def _lax(eqn: JaxprEqn, context: LoweringContext) -> Row:
     operation, axes = lax_collectives.OPERATIONS[eqn.primitive.name], lax_collectives.mesh_axes(eqn)
     xs = [operand.aval for operand in eqn.invars]
     reason = lax_collectives.why_left(eqn) or "it is lax's own; swap_psum can replace it"
@@ -143,52 +143,62 @@ def _lax(eqn: JaxprEqn, target: Target) -> Row:
     return dataclasses.replace(row, group=_group(axes, sizes), bytes_sent=round(sent))
 
 
-def _with_choice(row: Row, place: Choice) -> Row:
-    if isinstance(place, Fallback):
+def _with_choice(row: Row, selected: Selection) -> Row:
+    if isinstance(selected, Fallback):
         return dataclasses.replace(
-            row, implementation="none" if place.harmless else "xla", reason=place.reason
+            row, implementation="none" if selected.is_noop else "xla", reason=selected.reason
         )
-    return dataclasses.replace(row, implementation="native + xla" if place.levels else "native")
+    return dataclasses.replace(
+        row, implementation="native + xla" if selected.hierarchy else "native"
+    )
 
 
 def _with_traffic(
     row: Row,
     operation: Operation,
     xs: Sequence[Any],
-    groups: Groups,
+    groups: ReplicaGroups,
     options: Options,
-    place: Choice,
+    selected: Selection,
 ) -> Row:
     size, ranks = packing.nbytes(xs), max(groups.sizes)
     if not isinstance(size, int):  # symbolic
         return row
     compression = None if operation == "all_gather" else options.compression
-    packed = sum(x.size for x in xs) * (4 * options.bits + 2) / codec.BLOCK if compression else size
-    if isinstance(place, Native) and place.levels:
-        algorithm, hosts = "two_level", len(place.levels.ranks)
+    packed = (
+        sum(x.size for x in xs) * (4 * options.bits + 2) / block_int.BLOCK if compression else size
+    )
+    if isinstance(selected, Native) and selected.hierarchy:
+        algorithm, hosts = "two_level", len(selected.hierarchy.ranks)
         on_host = ranks // hosts
         if operation == "all_gather":
             size, packed = size * hosts, packed * on_host
         sent = _bytes_sent(operation, None, size, on_host)
         sent += _bytes_sent(operation, None, packed / on_host, hosts)
     else:
-        algorithm = _algorithm(operation, xs, groups, options, place)
+        algorithm = _algorithm(operation, xs, groups, options, selected)
         sent = _bytes_sent(operation, algorithm, packed, ranks)
     return dataclasses.replace(row, algorithm=algorithm, codec=compression, bytes_sent=round(sent))
 
 
 def _algorithm(
-    operation: Operation, xs: Sequence[Any], groups: Groups, options: Options, place: Choice
+    operation: Operation,
+    xs: Sequence[Any],
+    groups: ReplicaGroups,
+    options: Options,
+    selected: Selection,
 ) -> Any:
     size, ranks = packing.nbytes(xs), max(groups.sizes)
-    if isinstance(place, Fallback) and not (options.compression or xla.needs_order(xs[0], options)):
+    if isinstance(selected, Fallback) and not (
+        options.compression or xla_fallback.needs_order(xs[0], options)
+    ):
         return None
     if operation != "all_reduce" or options.compression or options.algorithm:
         return options.algorithm or "two_shot"
-    if isinstance(place, Fallback):
-        return xla.ordered_algorithm(max(packing.nbytes([x]) for x in xs), ranks)
-    backend = backends.load(place.platform)
-    return "one_shot" if backend.is_one_shot(size, place.groups[0]) else "two_shot"
+    if isinstance(selected, Fallback):
+        return xla_fallback.ordered_algorithm(max(packing.nbytes([x]) for x in xs), ranks)
+    backend = backends.load(selected.platform)
+    return "one_shot" if backend.is_one_shot(size, selected.groups[0]) else "two_shot"
 
 
 def _bytes_sent(operation: Operation, algorithm: str | None, size: float, ranks: int) -> float:

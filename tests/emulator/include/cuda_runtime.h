@@ -21,7 +21,7 @@ enum cudaError_t {
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t error);
 
-// Cards.
+// GPUs.
 
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
@@ -31,11 +31,11 @@ enum cudaDeviceAttr {
 enum cudaDeviceP2PAttr { cudaDevP2PAttrNativeAtomicSupported };
 
 cudaError_t cudaGetDeviceCount(int* count);
-cudaError_t cudaGetDevice(int* card);
-cudaError_t cudaSetDevice(int card);
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int card);
-cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int card);
-cudaError_t cudaDeviceGetByPCIBusId(int* card, const char* id);
+cudaError_t cudaGetDevice(int* gpu);
+cudaError_t cudaSetDevice(int gpu);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu);
+cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int gpu);
+cudaError_t cudaDeviceGetByPCIBusId(int* gpu, const char* id);
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int from, int to);
 cudaError_t cudaDeviceEnablePeerAccess(int to, unsigned flags);
 cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr attribute, int from, int to);

@@ -8,9 +8,9 @@
 #include <map>
 #include <optional>
 
-#include "card.h"
 #include "core/partition.h"
 #include "errors.h"
+#include "gpu.h"
 #include "settings.h"
 
 using namespace emulator;
@@ -38,7 +38,7 @@ enum class Kind { kDevice, kHost, kImported };
 struct Mapping {
   Kind kind;
   Extent extent;
-  Card* card;
+  Gpu* gpu;
 };
 
 std::mutex mutex;
@@ -65,7 +65,7 @@ void* Map(Kind kind, const Extent& extent, int file) {
   }
   void* memory = static_cast<std::byte*>(pages) + extent.padding();
   std::lock_guard lock(mutex);
-  mappings[memory] = {kind, extent, &Card::Current()};
+  mappings[memory] = {kind, extent, &Gpu::Current()};
   return memory;
 }
 
@@ -82,13 +82,13 @@ std::optional<Mapping> Find(Kind kind, void* memory) {
   return it->second;
 }
 
-// As in CUDA, this waits for the card's kernels.
+// As in CUDA, this waits for the GPU's kernels.
 cudaError_t Release(Kind kind, void* memory) {
   if (memory == nullptr) return cudaSuccess;
   const std::optional<Mapping> mapping = Find(kind, memory);
   if (!mapping) return Report(cudaErrorInvalidValue);
   const Extent& extent = mapping->extent;
-  mapping->card->backlog.Drain();
+  mapping->gpu->backlog.Drain();
   std::lock_guard lock(mutex);
   mappings.erase(memory);
   munmap(static_cast<std::byte*>(memory) - extent.padding(), extent.whole_pages() + kPage);
@@ -96,15 +96,15 @@ cudaError_t Release(Kind kind, void* memory) {
     fallocate(extent.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, extent.offset,
               extent.whole_pages());
   }
-  if (kind == Kind::kDevice) mapping->card->allocated_bytes -= extent.bytes;
+  if (kind == Kind::kDevice) mapping->gpu->allocated_bytes -= extent.bytes;
   return cudaSuccess;
 }
 
 }  // namespace
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
-  std::atomic<size_t>& allocated = Card::Current().allocated_bytes;
-  for (size_t before = allocated; bytes <= kCardBytes - before;) {
+  std::atomic<size_t>& allocated = Gpu::Current().allocated_bytes;
+  for (size_t before = allocated; bytes <= kGpuBytes - before;) {
     if (!allocated.compare_exchange_weak(before, before + bytes)) continue;
     *memory = Allocate(Kind::kDevice, bytes);
     return cudaSuccess;
@@ -122,8 +122,8 @@ cudaError_t cudaFreeHost(void* memory) { return Release(Kind::kHost, memory); }
 cudaError_t cudaIpcCloseMemHandle(void* memory) { return Release(Kind::kImported, memory); }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  *free = kCardBytes - Card::Current().allocated_bytes;
-  *total = kCardBytes;
+  *free = kGpuBytes - Gpu::Current().allocated_bytes;
+  *total = kGpuBytes;
   return cudaSuccess;
 }
 

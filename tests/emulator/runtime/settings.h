@@ -11,11 +11,11 @@ inline int64_t Setting(const char* name, int64_t fallback) {
   return value ? std::atoll(value) : fallback;
 }
 
-inline constexpr int kHostCards = 12;
-inline const int kCards = Setting("EMULATOR_CARDS", kHostCards);
-inline const int kFirstCard = Setting("EMULATOR_FIRST_CARD", 0);
-inline const int kDevicesPerCard = Setting("EMULATOR_DEVICES_PER_CARD", 1);
+inline constexpr int kHostGpus = 12;
+inline const int kGpus = Setting("EMULATOR_GPUS", kHostGpus);
+inline const int kFirstGpu = Setting("EMULATOR_FIRST_GPU", 0);
+inline const int kDevicesPerGpu = Setting("EMULATOR_DEVICES_PER_GPU", 1);
 inline const int kSms = Setting("EMULATOR_SMS", 8);
-inline const size_t kCardBytes = Setting("EMULATOR_CARD_BYTES", 1 << 30);
+inline const size_t kGpuBytes = Setting("EMULATOR_GPU_BYTES", 1 << 30);
 
 }  // namespace emulator

@@ -1,10 +1,10 @@
-// A stream is a thread that does one piece of work after the other.
+// A stream is a thread that does one chunk of work after the other.
 #include <cstring>
 #include <map>
 #include <thread>
 
-#include "card.h"
 #include "errors.h"
+#include "gpu.h"
 
 using namespace emulator;
 
@@ -15,11 +15,11 @@ struct CUstream_st {
     thread_.join();
   }
 
-  Card& card() const { return card_; }
+  Gpu& gpu() const { return gpu_; }
 
   cudaError_t Enqueue(std::function<void()> work) {
     backlog_.Add(1);
-    card_.backlog.Add(1);
+    gpu_.backlog.Add(1);
     queue_.Push(std::move(work));
     return Report(KernelStatus());
   }
@@ -33,20 +33,20 @@ struct CUstream_st {
   void Serve() {
     while (const std::function<void()> work = queue_.Pop()) {
       work();
-      card_.backlog.Add(-1);
+      gpu_.backlog.Add(-1);
       backlog_.Add(-1);
     }
   }
 
-  Card& card_ = Card::Current();
+  Gpu& gpu_ = Gpu::Current();
   Queue<std::function<void()>> queue_;
   Backlog backlog_;
   std::thread thread_{&CUstream_st::Serve, this};
 };
 
 static CUstream_st& Resolve(cudaStream_t stream) {
-  thread_local std::map<Card*, CUstream_st> own;
-  return stream == cudaStreamPerThread ? own[&Card::Current()] : *stream;
+  thread_local std::map<Gpu*, CUstream_st> own;
+  return stream == cudaStreamPerThread ? own[&Gpu::Current()] : *stream;
 }
 
 cudaError_t emulator::Launch(const cudaLaunchConfig_t& config, std::function<void()> thread) {
@@ -56,10 +56,10 @@ cudaError_t emulator::Launch(const cudaLaunchConfig_t& config, std::function<voi
   if (config.dynamicSmemBytes != 0) Abort("dynamic shared memory is not emulated");
   if (config.numAttrs != 0) Abort("clusters and dependent launches need sm_90");
   CUstream_st& stream = Resolve(config.stream);
-  Card* const card = &stream.card();
-  if (card != &Card::Current()) Abort("a kernel was launched on a stream of another card");
+  Gpu* const gpu = &stream.gpu();
+  if (gpu != &Gpu::Current()) Abort("a kernel was launched on a stream of another GPU");
   const Kernel kernel{config.gridDim, config.blockDim, std::move(thread)};
-  return stream.Enqueue([=] { card->Run(kernel); });
+  return stream.Enqueue([=] { gpu->Run(kernel); });
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {

@@ -10,7 +10,7 @@ from harness import make_mesh, needs_gpu, normal, on_ranks
 
 import jaxreduce as jr
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.lowering import selection as choice
+from jaxreduce._src.lowering import selection
 from jaxreduce._src.runtime import backends
 
 WITH_OPTIONS = [jr.psum, jr.pmean, jr.pvary, jr.psum_scatter, jr.all_gather]
@@ -140,7 +140,7 @@ def test_a_bad_workspace_size(value, monkeypatch):
 def choose_on_fake_gpus(monkeypatch, groups, connect, **options):
     devices = [[types.SimpleNamespace(id=i, process_index=0) for i in g] for g in groups]
     monkeypatch.setattr(backends, "load", lambda _: types.SimpleNamespace(connect=connect))
-    return choice._on_hosts("cuda", devices, Options(**options))
+    return selection._on_hosts("cuda", devices, Options(**options))
 
 
 def test_one_pair_without_peer_access_makes_every_rank_fall_back(monkeypatch):
@@ -152,16 +152,16 @@ def test_one_pair_without_peer_access_makes_every_rank_fall_back(monkeypatch):
     assert choose_on_fake_gpus(monkeypatch, [[0, 2], [1, 3]], connect).groups == [[0, 2], [1, 3]]
     chosen = choose_on_fake_gpus(monkeypatch, [[0, 1], [2, 3]], connect)
     with pytest.warns(RuntimeWarning, match="falls back to XLA: GPU 3 has no peer access to GPU 2"):
-        assert choice.accept(chosen, Options()) is None
+        assert selection.accept(chosen, Options()) is None
 
 
 def test_more_than_two_gpus_on_pcie_default_to_xla(monkeypatch):
     def choose(group, **options):
         return type(choose_on_fake_gpus(monkeypatch, [group], lambda *_: "pcie", **options))
 
-    assert choose([0, 1]) is choice.Native
-    assert choose([0, 1, 2]) is choice.Fallback
-    assert choose([0, 1, 2], implementation="native") is choice.Native
+    assert choose([0, 1]) is selection.Native
+    assert choose([0, 1, 2]) is selection.Fallback
+    assert choose([0, 1, 2], implementation="native") is selection.Native
 
 
 def test_a_missing_extension_is_reported(monkeypatch):

@@ -9,13 +9,13 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxreduce as jr
-from jaxreduce._src.lowering import selection as choice
+from jaxreduce._src.lowering import selection
 
 
 @pytest.fixture(params=[True, pytest.param(False, marks=needs_xla_collectives)])
 def native(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr(choice, "MAX_RANKS", 1)
+        monkeypatch.setattr(selection, "MAX_RANKS", 1)
     return request.param
 
 

@@ -24,7 +24,7 @@ from harness import (
 )
 
 import jaxreduce as jr
-from jaxreduce._src.numerics.codecs import block_int as codec
+from jaxreduce._src.numerics.codecs import block_int
 
 every_codec = pytest.mark.parametrize("bits", [8, 6, 4])
 
@@ -64,10 +64,10 @@ def test_bits_are_the_oracles(ranks, bits, options):
 def test_mean_and_scatter(bits, options):
     inputs = [normal((5, 5, n), dtype) for n in (7, 50_001) for dtype in DTYPES]
     means = reduce_each(inputs, bits, options, jr.pmean)
-    pieces = reduce_each(inputs, bits, options, jr.psum_scatter)
-    for xs, mean, piece in zip(inputs, means, pieces, strict=True):
+    chunks = reduce_each(inputs, bits, options, jr.psum_scatter)
+    for xs, mean, chunk in zip(inputs, means, chunks, strict=True):
         assert_same_bits(mean, oracle.compressed_psum(xs, bits, divisor=5))
-        assert_same_bits(piece, oracle.compressed_psum_scatter(xs, bits))
+        assert_same_bits(chunk, oracle.compressed_psum_scatter(xs, bits))
 
 
 @every_codec
@@ -88,10 +88,10 @@ def test_the_fallback_packs_the_oracles_bytes(bits):
     blocks[0, :5, 0] = np.inf, np.nan, 3.4e38, 9, -9
     blocks[0, 3:5, 1] = -9, 9
     blocks[1, 0] = 0
-    packed = jax.jit(codec.encode, static_argnums=1)(blocks, bits)
+    packed = jax.jit(block_int.encode, static_argnums=1)(blocks, bits)
     assert packed.shape[-1] * 8 / 32 == bits + 0.5
     assert_same_bits(np.asarray(packed), oracle.packed_bytes(blocks, bits))
-    total = jax.jit(lambda p: codec.sum_in_order(p, bits, blocks.dtype, 3))(packed)
+    total = jax.jit(lambda p: block_int.sum_in_order(p, bits, blocks.dtype, 3))(packed)
     assert_same_bits(np.asarray(total), oracle.compressed_psum(blocks, bits, 3, quantizations=1))
 
 

@@ -38,13 +38,13 @@ def on_cpu(function, *stacked):
 @pytest.mark.parametrize("ranks", [2, 3, 5, 8])
 def test_the_halves_make_the_bits_of_psum(ranks, options):
     def both(xs, axis, **options):
-        pieces = [jr.psum_scatter(x, axis, **options) for x in xs]
-        return pieces, [jr.all_gather(piece, axis, **options) for piece in pieces]
+        chunks = [jr.psum_scatter(x, axis, **options) for x in xs]
+        return chunks, [jr.all_gather(chunk, axis, **options) for chunk in chunks]
 
     inputs = [normal((ranks, ranks, n), dtype) for n in (1, 1031, 300_001) for dtype in DTYPES]
-    pieces, wholes = run_with(options, both, inputs)
-    for xs, piece, whole in zip(inputs, pieces, wholes, strict=True):
-        assert_same_bits(piece, oracle.psum(xs))
+    chunks, wholes = run_with(options, both, inputs)
+    for xs, chunk, whole in zip(inputs, chunks, wholes, strict=True):
+        assert_same_bits(chunk, oracle.psum(xs))
         assert_same_bits(whole, oracle.psum(xs))
 
 

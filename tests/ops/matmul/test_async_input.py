@@ -22,7 +22,7 @@ from harness import (
 )
 
 import jaxreduce as jr
-from jaxreduce._src.core import dot_config as products
+from jaxreduce._src.core import dot_config
 
 KERNEL = "async_input_matmul" if ON_HOPPER else "copy_when_raised"
 
@@ -154,7 +154,7 @@ def test_the_kernel_says_why_it_does_not_apply():
     def reason(capability="9.0", k=64, rows=128):
         gpu = types.SimpleNamespace(compute_capability=capability, device_kind="A100")
         a, b = integers((rows, k)), integers((k, 8))
-        return products.why_no_kernel(gpu, a, b, products.Product(a.dtype), rows)
+        return dot_config.why_no_kernel(gpu, a, b, dot_config.DotConfig(a.dtype), rows)
 
     assert reason() is None
     assert "not for A100" in reason(capability="8.0")

@@ -19,9 +19,9 @@ from harness import (
     needs_xla_collectives,
     normal,
     on_ranks,
-    place,
     product,
     run,
+    shard_rows,
 )
 from jax import lax
 from jax.sharding import Mesh
@@ -45,7 +45,7 @@ LAX = types.SimpleNamespace(
 
 def run_checked(function, expected_calls, *stacked):
     mesh = make_mesh(i=len(stacked[0]))
-    args = place(stacked, mesh)
+    args = shard_rows(stacked, mesh)
     compiled = compile_checked(on_ranks(function, mesh), *args)
     assert sorted(native_calls(compiled)) == sorted(expected_calls)
     return jax.device_get(compiled(*args))
@@ -94,11 +94,11 @@ def test_replays_wait_for_this_runs_data():
         return x
 
     mesh = make_mesh(i=4)
-    ws = place(np.stack([np.eye(512, dtype=jnp.bfloat16)[::-1]] * 4), mesh)
-    compiled = compile_checked(on_ranks(chain, mesh), place(integers((4, 256, 512)), mesh), ws)
+    ws = shard_rows(np.stack([np.eye(512, dtype=jnp.bfloat16)[::-1]] * 4), mesh)
+    compiled = compile_checked(on_ranks(chain, mesh), shard_rows(integers((4, 256, 512)), mesh), ws)
     for seed in range(30):
         xs = integers((4, 256, 512), seed=seed)
-        assert_same_bits(np.asarray(compiled(place(xs, mesh), ws)) + xs.dtype.type(0), xs)
+        assert_same_bits(np.asarray(compiled(shard_rows(xs, mesh), ws)) + xs.dtype.type(0), xs)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

@@ -12,23 +12,23 @@ class Arrival {
  public:
   __device__ explicit Arrival(const Gemm& gemm) : g_(gemm) {}
 
-  __device__ bool IsOwnPiece(int row) const {
-    return g_.gathering.progress.counts && row / g_.schedule.piece_rows() == g_.schedule.first;
+  __device__ bool IsOwnChunk(int row) const {
+    return g_.gathering.progress.counts && row / g_.scheduler.chunk_rows() == g_.scheduler.first;
   }
 
   // False if a signal didn't come in time, now or before.
   __device__ bool Await(int row) {
-    if (row == g_.schedule.rows || IsOwnPiece(row)) return ok_;
+    if (row == g_.scheduler.rows || IsOwnChunk(row)) return ok_;
     const int tile_rows = TileRows(g_.shape);
     if (g_.signals.raised && ok_) {
       const int chunk_rows = g_.signals.chunk_rows;
-      const int last_row = min((row + 1) * tile_rows, g_.product.m) - 1;
+      const int last_row = min((row + 1) * tile_rows, g_.args.m) - 1;
       ok_ = AwaitChunks(g_.signals, row * tile_rows / chunk_rows + threadIdx.x % 32,
                         last_row / chunk_rows, 32);
     }
     if (g_.gathering.progress.counts) {
       const int64_t bytes =
-          int64_t{row % g_.schedule.piece_rows() + 1} * tile_rows * g_.product.k * 2;
+          int64_t{row % g_.scheduler.chunk_rows() + 1} * tile_rows * g_.args.k * 2;
       const int64_t items = (bytes + g_.gathering.item_bytes - 1) / g_.gathering.item_bytes;
       AwaitItems(g_.gathering.progress, items, threadIdx.x % 32, 32);
     }

@@ -31,8 +31,8 @@ void LoadGemms() {
 }
 
 void LaunchGemm(const Gemm& gemm, cudaStream_t stream) {
-  const Product& product = gemm.product;
-  Kernels(product.dtype, product.column_major_b)[static_cast<int>(gemm.shape)](&gemm, stream);
+  const GemmArgs& args = gemm.args;
+  Kernels(args.dtype, args.column_major_b)[static_cast<int>(gemm.shape)](&gemm, stream);
 }
 
 }  // namespace jaxreduce::gpu::sm90

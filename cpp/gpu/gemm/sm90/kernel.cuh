@@ -38,7 +38,7 @@ struct GemmKernel {
 
   struct Params {
     typename Mainloop::Params operands;
-    typename Mainloop::Params own_piece;
+    typename Mainloop::Params own_chunk;
     alignas(128) cute::TmaDescriptor d;
     Gemm gemm;
   };
@@ -51,7 +51,7 @@ struct GemmKernel {
   };
 
   static Params Describe(const Gemm& gemm) {
-    const Product& p = gemm.product;
+    const GemmArgs& p = gemm.args;
     auto operands = [&](const void* a, int m) {
       typename Mainloop::Arguments arguments{
           static_cast<const Element*>(a), {}, static_cast<const Element*>(p.b), {}};
@@ -61,8 +61,8 @@ struct GemmKernel {
                                                nullptr);
     };
     const auto all = operands(p.a, p.m);
-    const void* own = gemm.gathering.own_piece;
-    return {all, own ? operands(own, p.m / gemm.schedule.pieces) : all,
+    const void* own = gemm.gathering.own_chunk;
+    return {all, own ? operands(own, p.m / gemm.scheduler.chunks) : all,
             Output::Describe(p.d, p.m, p.n), gemm};
   }
 
@@ -91,23 +91,23 @@ struct GemmKernel {
   }
 
  private:
-  __device__ static int Steps(const Gemm& gemm) { return (gemm.product.k + kTileK - 1) / kTileK; }
+  __device__ static int Steps(const Gemm& gemm) { return (gemm.args.k + kTileK - 1) / kTileK; }
 
   __device__ static void Load(const Params& params, Pipeline pipeline, Shared& shared) {
     const Gemm& gemm = params.gemm;
-    const Schedule& schedule = gemm.schedule;
-    const auto shape = cute::make_shape(gemm.product.m, gemm.product.n, gemm.product.k, 1);
+    const TileScheduler& scheduler = gemm.scheduler;
+    const auto shape = cute::make_shape(gemm.args.m, gemm.args.n, gemm.args.k, 1);
     const int half = blockIdx.x % 2, steps = Steps(gemm);
     Mainloop mainloop;
     Arrival arrival(gemm);
     auto state = cutlass::make_producer_start_state<Pipeline>();
-    for (int item = blockIdx.x / 2; item < schedule.items(); item += gemm.clusters) {
-      const auto [row, column] = schedule.At(item, half);
+    for (int item = blockIdx.x / 2; item < scheduler.items(); item += gemm.clusters) {
+      const auto [row, column] = scheduler.At(item, half);
       if (!arrival.Await(row)) shared.poisoned = true;
-      const bool own = arrival.IsOwnPiece(row);
-      const auto& source = own ? params.own_piece : params.operands;
+      const bool own = arrival.IsOwnChunk(row);
+      const auto& source = own ? params.own_chunk : params.operands;
       mainloop.load(source, pipeline, state, mainloop.load_init(shape, source),
-                    cute::make_coord(own ? row % schedule.piece_rows() : row, column, cute::_, 0),
+                    cute::make_coord(own ? row % scheduler.chunk_rows() : row, column, cute::_, 0),
                     cute::make_coord_iterator(steps), steps, threadIdx.x, half, shared.operands);
       state.advance(steps);
     }
@@ -127,7 +127,7 @@ struct GemmKernel {
       asm volatile("barrier.sync 1, %0;" ::"n"(kConsumers) : "memory");
       if (thread == 0) Count(gemm.departure, blockIdx.x).store(stored, cuda::memory_order_release);
     };
-    for (int item = blockIdx.x / 2; item < gemm.schedule.items(); item += gemm.clusters) {
+    for (int item = blockIdx.x / 2; item < gemm.scheduler.items(); item += gemm.clusters) {
       auto sums = cute::partition_fragment_C(typename Mainloop::TiledMma{},
                                              cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>>{});
       static_assert(decltype(cute::size<2>(sums))::value == 1, "one wgmma must span the tile");
@@ -136,7 +136,7 @@ struct GemmKernel {
       state.advance(steps);
       // The tile before this one was stored long ago, so announcing it now costs no wait.
       if (gemm.departure.counts) announce();
-      const auto [row, column] = gemm.schedule.At(item, blockIdx.x % 2);
+      const auto [row, column] = gemm.scheduler.At(item, blockIdx.x % 2);
       const bool poisoned = shared.poisoned;
       JR_UNROLL for (int part = 0; part < kTileM / 128; ++part) {
         output.Store(sums(cute::_, part, 0), row * kTileM + part * 128 + warp * Output::kRows,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreduce._src.numerics import rounding as exact
+from jaxreduce._src.numerics import rounding
 
 BLOCK = 32
 
@@ -26,7 +26,7 @@ def encode(blocks: jax.Array, bits: int) -> jax.Array:
     peak = jnp.clip(jnp.maximum(-low, high), _SMALLEST_SCALE * offset, _LARGEST_PEAK)
     magnitude = _round_to_bfloat16(peak * (1 / offset))
     scale = jnp.where((-low >= high) & (low < 0), magnitude, -magnitude)
-    steps = jnp.clip(values, -_LARGEST_PEAK, _LARGEST_PEAK) * exact.reciprocal(scale)
+    steps = jnp.clip(values, -_LARGEST_PEAK, _LARGEST_PEAK) * rounding.reciprocal(scale)
     codes = jnp.minimum(jnp.round(steps), offset - 1) + offset
     scale_bits = jnp.where(finite, lax.bitcast_convert_type(scale, jnp.uint32) >> 16, 0x7FC0)
     # Four codes make a whole number of bytes.
@@ -51,8 +51,8 @@ def sum_in_order(
     """
     codes, scale = _unpack(packed, bits)
     steps = scale * _SHRINK
-    total = exact.divide(_without_negative_zeros(exact.sum_in_order(codes * steps)), divisor)
-    slack = exact.sum_in_order(abs(steps)) * (1 + 2 ** (bits - 8))
+    total = rounding.divide(_without_negative_zeros(rounding.sum_in_order(codes * steps)), divisor)
+    slack = rounding.sum_in_order(abs(steps)) * (1 + 2 ** (bits - 8))
     limit = float(jnp.finfo(dtype).max) * _SHRINK
     overflows = abs(total) - limit > slack
     return jnp.where(overflows, total * jnp.inf, jnp.clip(total, -limit, limit)) * (1 / _SHRINK)

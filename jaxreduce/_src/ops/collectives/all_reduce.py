@@ -14,10 +14,9 @@ from jaxreduce._src import compat
 from jaxreduce._src.core import primitives
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where, with_varying
-from jaxreduce._src.core.replica_groups import AxisName, Groups, IndexGroups
-from jaxreduce._src.lowering import dispatch
-from jaxreduce._src.lowering import xla_fallback as xla
-from jaxreduce._src.ops.collectives import vmap_rules as batches
+from jaxreduce._src.core.replica_groups import AxisName, IndexGroups, ReplicaGroups
+from jaxreduce._src.lowering import dispatch, xla_fallback
+from jaxreduce._src.ops.collectives import vmap_rules
 
 
 def psum(
@@ -49,7 +48,7 @@ def psum(
         algorithm=algorithm,
         implementation=implementation,
     )
-    return reduce(x, Groups.over("psum", axis_name, axis_index_groups), options, mean=False)
+    return reduce(x, ReplicaGroups.over("psum", axis_name, axis_index_groups), options, mean=False)
 
 
 def pmean(
@@ -72,7 +71,7 @@ def pmean(
         algorithm=algorithm,
         implementation=implementation,
     )
-    return reduce(x, Groups.over("pmean", axis_name, axis_index_groups), options, mean=True)
+    return reduce(x, ReplicaGroups.over("pmean", axis_name, axis_index_groups), options, mean=True)
 
 
 def pvary(
@@ -97,7 +96,7 @@ def pvary(
         algorithm=algorithm,
         implementation=implementation,
     )
-    groups = Groups.over("pvary", axis_name)
+    groups = ReplicaGroups.over("pvary", axis_name)
     if options.given() and not compat.checks_vma():
         warnings.warn(
             f"jaxreduce.pvary has no gradient sum under check_vma=False, so {options.given()} "
@@ -116,7 +115,7 @@ def pvary(
     return jax.tree.unflatten(tree, vary(leaves, groups, options))
 
 
-def vary(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
+def vary(xs: Sequence[Any], groups: ReplicaGroups, options: Options) -> list[Any]:
     """Marks each of `xs` along those of the axes that it doesn't vary over yet."""
     typed = groups.typed_axes()
     # The gradient of a `reduced` value stays unsummed.
@@ -129,7 +128,7 @@ def vary(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
     missing = [tuple(a for a in groups.axes if a in typed - jax.typeof(x).mat.varying) for x in xs]
 
     def mark(xs: list[Any], axes: tuple[Hashable, ...]) -> list[Any]:
-        params = {"groups": Groups.over("pvary", axes), "options": options}
+        params = {"groups": ReplicaGroups.over("pvary", axes), "options": options}
         return map_where([m == axes for m in missing], lambda ys: pvary_p.bind(*ys, **params), xs)
 
     for axes in dict.fromkeys(filter(None, missing)):
@@ -137,7 +136,7 @@ def vary(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
     return xs
 
 
-def vary_alike(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]:
+def vary_alike(xs: Sequence[Any], groups: ReplicaGroups, options: Options) -> list[Any]:
     """Gives the operands of a product one type before JAX does, so their gradients' sums are ours.
 
     The options are not for the mesh's other axes.
@@ -145,10 +144,10 @@ def vary_alike(xs: Sequence[Any], groups: Groups, options: Options) -> list[Any]
     xs = [jnp.asarray(x) for x in xs]
     varying = {axis for x in xs for axis in jax.typeof(x).mat.varying} - set(groups.axes)
     others = tuple(a for a in jax.sharding.get_abstract_mesh().axis_names if a in varying)
-    return vary(vary(xs, Groups.over("pvary", others), Options()), groups, options)
+    return vary(vary(xs, ReplicaGroups.over("pvary", others), Options()), groups, options)
 
 
-def reduce(x: Any, groups: Groups, options: Options, *, mean: bool) -> Any:
+def reduce(x: Any, groups: ReplicaGroups, options: Options, *, mean: bool) -> Any:
     if not groups.axes:
         return x
 
@@ -174,7 +173,7 @@ def reduce(x: Any, groups: Groups, options: Options, *, mean: bool) -> Any:
     return jax.tree.unflatten(tree, map_where([not f for f in for_lax], with_primitive, leaves))
 
 
-def _is_for_lax(x: Any, groups: Groups, options: Options) -> bool:
+def _is_for_lax(x: Any, groups: ReplicaGroups, options: Options) -> bool:
     if not isinstance(x, jax.core.Tracer):
         # The sum of a constant is a constant, as in the idiom `psum(1, axis)`.
         # An array of floats is summed like any other, for the same bits.
@@ -190,14 +189,19 @@ def _is_for_lax(x: Any, groups: Groups, options: Options) -> bool:
     return True
 
 
-def _bind(xs: Arrays, groups: Groups, options: Options, *, mean: bool) -> Arrays:
+def _bind(xs: Arrays, groups: ReplicaGroups, options: Options, *, mean: bool) -> Arrays:
     # Sums within index groups still differ from group to group.
     equalized = groups.typed_axes() if groups.indices is None else frozenset()
     return psum_p.bind(*xs, groups=groups, options=options, mean=mean, equalized=equalized)
 
 
 def _transpose_psum(
-    cts: Arrays, *, groups: Groups, options: Options, mean: bool, equalized: frozenset[Hashable]
+    cts: Arrays,
+    *,
+    groups: ReplicaGroups,
+    options: Options,
+    mean: bool,
+    equalized: frozenset[Hashable],
 ) -> Arrays:
     if not equalized:
         return psum_p.bind(*cts, groups=groups, options=options, mean=mean, equalized=equalized)
@@ -207,9 +211,9 @@ def _transpose_psum(
 def _batch_psum(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Dims]:
     groups, options, mean = params["groups"], params["options"], params["mean"]
     if axis.name not in groups.axes:
-        return batches.batch_sum(lambda ys: psum_p.bind(*ys, **params), xs, dims, options)
-    fallback = functools.partial(xla.all_reduce, groups=groups, options=options, mean=mean)
-    ys = batches.over_vmap_axis(axis, xs, dims, options, fallback)
+        return vmap_rules.batch_sum(lambda ys: psum_p.bind(*ys, **params), xs, dims, options)
+    fallback = functools.partial(xla_fallback.all_reduce, groups=groups, options=options, mean=mean)
+    ys = vmap_rules.over_vmap_axis(axis, xs, dims, options, fallback)
     return [y[0] for y in ys], [None] * len(xs)
 
 
@@ -217,7 +221,7 @@ def _lower_psum(
     ctx: mlir.LoweringRuleContext,
     xs: Arrays,
     *,
-    groups: Groups,
+    groups: ReplicaGroups,
     options: Options,
     mean: bool,
     **_: Any,
@@ -236,7 +240,7 @@ psum_p: Any = primitives.define(
 )
 
 
-def _varying_type(x: Any, *, groups: Groups, **_: Any) -> Any:
+def _varying_type(x: Any, *, groups: ReplicaGroups, **_: Any) -> Any:
     x = x.update(sharding=x.sharding.update(mesh=jax.sharding.get_abstract_mesh()))
     return with_varying(x, x.mat.varying | set(groups.axes))
 

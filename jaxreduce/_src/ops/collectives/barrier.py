@@ -7,13 +7,11 @@ import jax
 from jax.interpreters import mlir
 
 from jaxreduce._src.core import primitives
-from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
-from jaxreduce._src.core.replica_groups import AxisName, Groups
-from jaxreduce._src.lowering import custom_calls as native
-from jaxreduce._src.lowering import selection as choice
-from jaxreduce._src.lowering import xla_fallback as xla
+from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
+from jaxreduce._src.lowering import custom_calls, selection, xla_fallback
 
 
 def barrier(x: Any, axis_name: AxisName) -> Any:
@@ -22,7 +20,7 @@ def barrier(x: Any, axis_name: AxisName) -> Any:
     Only what depends on the result waits, and a barrier whose result is unused is removed.
     Tangents and cotangents pass through a barrier too.
     """
-    groups = Groups.over("barrier", axis_name)
+    groups = ReplicaGroups.over("barrier", axis_name)
     leaves, tree = jax.tree.flatten(x)
     return (
         jax.tree.unflatten(tree, barrier_p.bind(*leaves, groups=groups))
@@ -32,18 +30,23 @@ def barrier(x: Any, axis_name: AxisName) -> Any:
 
 
 def _batch(
-    axis: Any, xs: Arrays, dims: Sequence[int | None], *, groups: Groups
+    axis: Any, xs: Arrays, dims: Sequence[int | None], *, groups: ReplicaGroups
 ) -> tuple[Arrays, Sequence[int | None]]:
     others = tuple(name for name in groups.axes if name != axis.name)  # a vmap is always in step
     return barrier(list(xs), others), dims
 
 
-def _lower(ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: Groups) -> Arrays:
+def _lower(ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: ReplicaGroups) -> Arrays:
     if groups.size == 1:
         return xs
-    place = choice.accept(choice.for_fusion(Target.of(ctx), groups, Options()), Options())
+    selected = selection.accept(
+        selection.for_fusion(LoweringContext.of(ctx), groups, Options()), Options()
+    )
     return primitives.on_key_data(
-        lambda ys: native.barrier(ys, place) if place else xla.barrier(ys, groups), xs
+        lambda ys: (
+            custom_calls.barrier(ys, selected) if selected else xla_fallback.barrier(ys, groups)
+        ),
+        xs,
     )
 
 

@@ -16,10 +16,9 @@ from jaxreduce._src import compat
 from jaxreduce._src.core import primitives
 from jaxreduce._src.core.options import Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where
-from jaxreduce._src.core.replica_groups import AxisName, Groups, IndexGroups
-from jaxreduce._src.lowering import dispatch
-from jaxreduce._src.lowering import xla_fallback as xla
-from jaxreduce._src.ops.collectives import vmap_rules as batches
+from jaxreduce._src.core.replica_groups import AxisName, IndexGroups, ReplicaGroups
+from jaxreduce._src.lowering import dispatch, xla_fallback
+from jaxreduce._src.ops.collectives import vmap_rules
 from jaxreduce._src.ops.collectives.all_reduce import vary
 
 To = Literal["varying", "invarying", "reduced"]
@@ -53,13 +52,13 @@ def psum_scatter(
         algorithm=algorithm,
         implementation=implementation,
     )
-    groups = Groups.over("psum_scatter", axis_name, axis_index_groups)
+    groups = ReplicaGroups.over("psum_scatter", axis_name, axis_index_groups)
     leaves, tree = jax.tree.flatten(x)
     ranks = validate("psum_scatter", leaves, groups, options)
     if not groups.axes or not leaves:
         return x
 
-    def to_pieces(leaf: Any) -> jax.Array:
+    def to_chunks(leaf: Any) -> jax.Array:
         leaf = jnp.asarray(leaf)
         d = canonical("scatter_dimension", scatter_dimension, leaf.ndim)
         length = leaf.shape[d]
@@ -72,17 +71,17 @@ def psum_scatter(
             )
         return split(leaf, d, ranks) if tiled else jnp.moveaxis(leaf, d, 0)
 
-    pieces = [to_pieces(leaf) for leaf in leaves]
-    unreduced = [bool(jax.typeof(p).mat.unreduced & set(groups.axes)) for p in pieces]
+    chunks = [to_chunks(leaf) for leaf in leaves]
+    unreduced = [bool(jax.typeof(p).mat.unreduced & set(groups.axes)) for p in chunks]
     if any(unreduced) and groups.indices is not None:
         raise ValueError("jaxreduce.psum_scatter: an unreduced value takes no axis_index_groups.")
-    pieces = map_where(unreduced, lambda ps: scatter(ps, groups, options, "reduced"), pieces)
+    chunks = map_where(unreduced, lambda ps: scatter(ps, groups, options, "reduced"), chunks)
     return jax.tree.unflatten(
         tree,
         map_where(
             [not u for u in unreduced],
             lambda ps: scatter(vary(ps, groups, options), groups, options, "varying"),
-            pieces,
+            chunks,
         ),
     )
 
@@ -118,7 +117,7 @@ def all_gather(
         algorithm=algorithm,
         implementation=implementation,
     )
-    groups = Groups.over("all_gather", axis_name, axis_index_groups)
+    groups = ReplicaGroups.over("all_gather", axis_name, axis_index_groups)
     if to not in get_args(To):
         raise ValueError(f"jaxreduce.all_gather: {to=} is not accepted. Use one of {get_args(To)}.")
     if to != "varying" and groups.indices is not None:
@@ -140,7 +139,7 @@ def all_gather(
     return jax.tree.unflatten(tree, map(from_rows, gather(leaves, groups, options, to)))
 
 
-def validate(function: str, leaves: Arrays, groups: Groups, options: Options) -> int:
+def validate(function: str, leaves: Arrays, groups: ReplicaGroups, options: Options) -> int:
     """Returns the size of the groups."""
     options.check_operands(function, leaves)
     if options.algorithm == "one_shot":
@@ -151,17 +150,17 @@ def validate(function: str, leaves: Arrays, groups: Groups, options: Options) ->
 
 
 def split(x: jax.Array, d: int, ranks: int) -> jax.Array:
-    """Cuts dimension `d` into a piece for each rank, and stacks them in front."""
+    """Cuts dimension `d` into a chunk for each rank, and stacks them in front."""
     shape = (*x.shape[:d], ranks, x.shape[d] // ranks, *x.shape[d + 1 :])
     spec = jax.typeof(x).sharding.spec.partitions
     return jnp.moveaxis(_reshape(x, shape, (*spec[:d], None, *spec[d:])), d, 0)
 
 
-def join(pieces: jax.Array, d: int) -> jax.Array:
+def join(chunks: jax.Array, d: int) -> jax.Array:
     """The inverse of `split`."""
-    shape, spec = list(pieces.shape[1:]), jax.typeof(pieces).sharding.spec.partitions[1:]
-    shape[d] *= len(pieces)
-    return _reshape(jnp.moveaxis(pieces, 0, d), tuple(shape), spec)
+    shape, spec = list(chunks.shape[1:]), jax.typeof(chunks).sharding.spec.partitions[1:]
+    shape[d] *= len(chunks)
+    return _reshape(jnp.moveaxis(chunks, 0, d), tuple(shape), spec)
 
 
 def _reshape(x: jax.Array, shape: tuple[int, ...], spec: tuple[Any, ...]) -> jax.Array:
@@ -179,11 +178,11 @@ def canonical(name: str, dimension: int, ndim: int) -> int:
 
 
 # `to` is the type of the gathered side; a scatter from "reduced" takes its unreduced cotangent.
-def scatter(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
+def scatter(xs: Arrays, groups: ReplicaGroups, options: Options, to: To) -> Arrays:
     return scatter_p.bind(*xs, groups=groups, options=options, to=to)
 
 
-def gather(xs: Arrays, groups: Groups, options: Options, to: To) -> Arrays:
+def gather(xs: Arrays, groups: ReplicaGroups, options: Options, to: To) -> Arrays:
     return gather_p.bind(*xs, groups=groups, options=options, to=to)
 
 
@@ -194,7 +193,7 @@ def _retype(x: Any, shape: tuple[int, ...], spec: tuple[Any, ...], **axes: Any) 
     return x.update(shape=shape, sharding=sharding, manual_axis_type=mat)
 
 
-def _scattered_type(x: Any, *, groups: Groups, to: To, **_: Any) -> Any:
+def _scattered_type(x: Any, *, groups: ReplicaGroups, to: To, **_: Any) -> Any:
     retype = functools.partial(_retype, x, x.shape[1:], x.sharding.spec.partitions[1:])
     if to == "varying":
         return retype()
@@ -202,14 +201,14 @@ def _scattered_type(x: Any, *, groups: Groups, to: To, **_: Any) -> Any:
     return retype(varying=x.mat.varying | axes, unreduced=x.mat.unreduced - axes)
 
 
-def _gathered_type(x: Any, *, groups: Groups, to: To, **_: Any) -> Any:
+def _gathered_type(x: Any, *, groups: ReplicaGroups, to: To, **_: Any) -> Any:
     shape, spec = (max(groups.sizes), *x.shape), (None, *x.sharding.spec.partitions)
     axes = groups.typed_axes() if to != "varying" else frozenset()
     reduced = x.mat.reduced | axes if to == "reduced" else x.mat.reduced
     return _retype(x, shape, spec, varying=x.mat.varying - axes, reduced=reduced)
 
 
-def _transpose_gather(cts: Arrays, *, groups: Groups, options: Options, to: To) -> Arrays:
+def _transpose_gather(cts: Arrays, *, groups: ReplicaGroups, options: Options, to: To) -> Arrays:
     if to != "invarying":
         return scatter(cts, groups, options, to)
     rank = lax.axis_index(groups.axes)
@@ -217,26 +216,28 @@ def _transpose_gather(cts: Arrays, *, groups: Groups, options: Options, to: To) 
 
 
 def _batch_scatter(
-    axis: Any, xs: Arrays, dims: Dims, *, groups: Groups, options: Options, to: To
+    axis: Any, xs: Arrays, dims: Dims, *, groups: ReplicaGroups, options: Options, to: To
 ) -> tuple[Arrays, Dims]:
     if axis.name not in groups.axes:
-        return batches.batch_sum(lambda ys: scatter(ys, groups, options, to), xs, dims, options, 1)
-    fallback = functools.partial(xla.reduce_scatter, groups=groups, options=options)
-    return batches.over_vmap_axis(axis, xs, dims, options, fallback), [0] * len(xs)
+        return vmap_rules.batch_sum(
+            lambda ys: scatter(ys, groups, options, to), xs, dims, options, 1
+        )
+    fallback = functools.partial(xla_fallback.reduce_scatter, groups=groups, options=options)
+    return vmap_rules.over_vmap_axis(axis, xs, dims, options, fallback), [0] * len(xs)
 
 
 def _batch_gather(
-    axis: Any, xs: Arrays, dims: Dims, *, groups: Groups, options: Options, to: To
+    axis: Any, xs: Arrays, dims: Dims, *, groups: ReplicaGroups, options: Options, to: To
 ) -> tuple[Arrays, Dims]:
     if axis.name not in groups.axes:
         return gather(xs, groups, options, to), [None if d is None else d + 1 for d in dims]
-    fallback = functools.partial(xla.all_gather, groups=groups, options=options)
-    ys = batches.over_vmap_axis(axis, xs, dims, options, fallback)
+    fallback = functools.partial(xla_fallback.all_gather, groups=groups, options=options)
+    ys = vmap_rules.over_vmap_axis(axis, xs, dims, options, fallback)
     return [y[0] for y in ys], [None] * len(xs)
 
 
 def _lower_scatter(
-    ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: Groups, options: Options, **_: Any
+    ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: ReplicaGroups, options: Options, **_: Any
 ) -> Arrays:
     if groups.sizes == {1}:
         return [x[0] for x in xs]
@@ -244,7 +245,7 @@ def _lower_scatter(
 
 
 def _lower_gather(
-    ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: Groups, options: Options, **_: Any
+    ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: ReplicaGroups, options: Options, **_: Any
 ) -> Arrays:
     if groups.sizes == {1}:
         return [x[None] for x in xs]

@@ -10,15 +10,17 @@ from jax.interpreters import batching
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
-from jaxreduce._src.lowering import selection as choice
-from jaxreduce._src.numerics.codecs import block_int as codec
+from jaxreduce._src.lowering import selection
+from jaxreduce._src.numerics.codecs import block_int
 
 
 def over_vmap_axis(
     axis: Any, xs: Arrays, dims: Dims, options: Options, xla: Callable[[Arrays], Arrays]
 ) -> Arrays:
     """Runs a collective along the axis of a vmap. The results are batched in front."""
-    choice.accept(choice.Fallback(f"{axis.name!r} is an axis of vmap, not of a mesh"), options)
+    selection.accept(
+        selection.Fallback(f"{axis.name!r} is an axis of vmap, not of a mesh"), options
+    )
     if options.compression:
         raise ValueError(
             f"jaxreduce: compression={options.compression!r} needs mesh axes, and {axis.name!r} "
@@ -46,7 +48,7 @@ def batch_sum(
     lead = rank_dimensions + 1
     batched = [d is not None and x.size > 0 for x, d in zip(xs, dims, strict=True)]
     rows = [
-        packing.pad(x.reshape(*x.shape[:lead], -1), codec.BLOCK) if b else x
+        packing.pad(x.reshape(*x.shape[:lead], -1), block_int.BLOCK) if b else x
         for x, b in zip(xs, batched, strict=True)
     ]
     return [

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxreduce._src.core import dot_config as products
-from jaxreduce._src.core.dot_config import Product
+from jaxreduce._src.core import dot_config
+from jaxreduce._src.core.dot_config import DotConfig
 from jaxreduce._src.core.options import Compression, Implementation, Options
-from jaxreduce._src.core.replica_groups import AxisName, Groups
-from jaxreduce._src.ops.collectives import gather_scatter as halves
+from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
+from jaxreduce._src.ops.collectives import gather_scatter
 from jaxreduce._src.ops.collectives.all_reduce import vary_alike
 from jaxreduce._src.ops.matmul.rules import (
     gather_matmul_p,
@@ -50,14 +50,14 @@ def all_gather_matmul(
         algorithm=algorithm,
         implementation=implementation,
     )
-    groups = Groups.over("all_gather_matmul", axis_name)
+    groups = ReplicaGroups.over("all_gather_matmul", axis_name)
     lhs, rhs, d = _prepare("all_gather_matmul", lhs, rhs, ("axis", axis), groups, options)
-    product = _describe(lhs, precision, preferred_element_type)
+    dot = _describe(lhs, precision, preferred_element_type)
     if not groups.axes:
-        return product(lhs, rhs)
+        return dot(lhs, rhs)
     gather = gather_then_multiply if _leaves_explicit_axes() else gather_matmul_p.bind
-    results, _ = gather(lhs, rhs, groups=groups, options=options, product=product)
-    return halves.join(results, d)
+    results, _ = gather(lhs, rhs, groups=groups, options=options, dot=dot)
+    return gather_scatter.join(results, d)
 
 
 def matmul_psum_scatter(
@@ -90,21 +90,21 @@ def matmul_psum_scatter(
         algorithm=algorithm,
         implementation=implementation,
     )
-    groups = Groups.over("matmul_psum_scatter", axis_name)
+    groups = ReplicaGroups.over("matmul_psum_scatter", axis_name)
     dimension = ("scatter_dimension", scatter_dimension)
     lhs, rhs, d = _prepare("matmul_psum_scatter", lhs, rhs, dimension, groups, options)
-    product = _describe(lhs, precision, preferred_element_type)
-    options.check_operands("matmul_psum_scatter", [np.zeros((), product.dtype)])
+    dot = _describe(lhs, precision, preferred_element_type)
+    options.check_operands("matmul_psum_scatter", [np.zeros((), dot.dtype)])
     if not groups.axes:
-        return product(lhs, rhs)
+        return dot(lhs, rhs)
     if lhs.shape[d] % groups.size:
         raise ValueError(
             f"jaxreduce.matmul_psum_scatter: dimension {d} must be divisible by the group's size, "
             f"{groups.size}. Got the shapes {lhs.shape} and {rhs.shape}."
         )
-    pieces = halves.split(lhs, d, groups.size)
+    chunks = gather_scatter.split(lhs, d, groups.size)
     scatter = multiply_then_scatter if _leaves_explicit_axes() else matmul_scatter_p.bind
-    return scatter(pieces, rhs, groups=groups, options=options, product=product)[0]
+    return scatter(chunks, rhs, groups=groups, options=options, dot=dot)[0]
 
 
 def _leaves_explicit_axes() -> bool:
@@ -114,12 +114,17 @@ def _leaves_explicit_axes() -> bool:
 
 
 def _prepare(
-    function: str, lhs: Any, rhs: Any, dimension: tuple[str, int], groups: Groups, options: Options
+    function: str,
+    lhs: Any,
+    rhs: Any,
+    dimension: tuple[str, int],
+    groups: ReplicaGroups,
+    options: Options,
 ) -> tuple[jax.Array, jax.Array, int]:
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
-    products.check_operands(function, lhs, rhs)
-    halves.validate(function, [lhs], groups, options)
-    d = halves.canonical(*dimension, lhs.ndim)
+    dot_config.check_operands(function, lhs, rhs)
+    gather_scatter.validate(function, [lhs], groups, options)
+    d = gather_scatter.canonical(*dimension, lhs.ndim)
     if d == lhs.ndim - 1:
         raise ValueError(
             f"jaxreduce.{function}: {dimension[0]} can be any dimension of lhs but the last. "
@@ -129,7 +134,9 @@ def _prepare(
     return lhs, rhs, d
 
 
-def _describe(lhs: jax.Array, precision: Any, preferred_element_type: DTypeLike | None) -> Product:
+def _describe(
+    lhs: jax.Array, precision: Any, preferred_element_type: DTypeLike | None
+) -> DotConfig:
     # JAX checks the arguments, and decides on the result's type.
     result = jax.eval_shape(
         lambda x: jnp.matmul(
@@ -137,4 +144,4 @@ def _describe(lhs: jax.Array, precision: Any, preferred_element_type: DTypeLike 
         ),
         jax.ShapeDtypeStruct((1, 1), lhs.dtype),
     )
-    return Product(result.dtype, tuple(precision) if isinstance(precision, list) else precision)
+    return DotConfig(result.dtype, tuple(precision) if isinstance(precision, list) else precision)

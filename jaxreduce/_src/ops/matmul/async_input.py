@@ -9,11 +9,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxreduce._src.core import dot_config as products
-from jaxreduce._src.core import primitives
-from jaxreduce._src.core.dot_config import Product
+from jaxreduce._src.core import dot_config, primitives
+from jaxreduce._src.core.dot_config import DotConfig
 from jaxreduce._src.core.options import NATIVE_DTYPES
-from jaxreduce._src.lowering import custom_calls as native
+from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.runtime import backends
 
 
@@ -35,7 +34,7 @@ def async_input_matmul(
       column_major_b: saves a copy if `b` is the transpose of another array. The result is the same.
     """
     a, b, signals = map(jnp.asarray, (a, b, signals))
-    products.check_operands("async_input_matmul", a, b)
+    dot_config.check_operands("async_input_matmul", a, b)
     if a.dtype not in NATIVE_DTYPES or signals.dtype != jnp.uint32:
         raise TypeError(
             "jaxreduce.async_input_matmul takes float32, float16 or bfloat16 operands and uint32 "
@@ -50,8 +49,8 @@ def async_input_matmul(
         raise ValueError(
             f"jaxreduce.async_input_matmul: {pivot=} is not a chunk. Use 0 to {signals.size - 1}."
         )
-    product = Product(a.dtype, column_major=column_major_b)
-    return _bind(a, b, signals, pivot=operator.index(pivot), product=product)
+    dot = DotConfig(a.dtype, column_major=column_major_b)
+    return _bind(a, b, signals, pivot=operator.index(pivot), dot=dot)
 
 
 def _result_type(a: Any, b: Any, signals: Any, **_: Any) -> Any:
@@ -60,20 +59,20 @@ def _result_type(a: Any, b: Any, signals: Any, **_: Any) -> Any:
     return primitives.with_varying(result, a.mat.varying | b.mat.varying)
 
 
-def why_no_kernel(platform: str, a: Any, b: Any, product: Product) -> str | None:
+def why_no_kernel(platform: str, a: Any, b: Any, dot: DotConfig) -> str | None:
     device = jax.local_devices()[0]
     if backends.platform_of(device.client) != platform:
         device = jax.local_devices(backend=platform)[0]
-    return products.why_no_kernel(device, a, b, product)
+    return dot_config.why_no_kernel(device, a, b, dot)
 
 
 def _lower(
-    platform: str, a: jax.Array, b: jax.Array, signals: jax.Array, *, pivot: int, product: Product
+    platform: str, a: jax.Array, b: jax.Array, signals: jax.Array, *, pivot: int, dot: DotConfig
 ) -> jax.Array:
     backends.load(platform)  # XLA has no way to wait, so there is nothing to fall back to
-    if why_no_kernel(platform, a, b, product) is None:
-        return native.async_input_matmul(a, b, signals, np.int32(pivot), product)
-    return product(native.copy_when_raised(a, signals) if a.size else a, b)
+    if why_no_kernel(platform, a, b, dot) is None:
+        return custom_calls.async_input_matmul(a, b, signals, np.int32(pivot), dot)
+    return dot(custom_calls.copy_when_raised(a, signals) if a.size else a, b)
 
 
 def _register(platform: str) -> None:
@@ -87,6 +86,6 @@ def _register(platform: str) -> None:
 
 async_matmul_p = Primitive("jaxreduce_async_input_matmul")
 async_matmul_p.def_abstract_eval(_result_type)
-_bind = jax.jit(async_matmul_p.bind, static_argnames=["pivot", "product"], inline=True)
+_bind = jax.jit(async_matmul_p.bind, static_argnames=["pivot", "dot"], inline=True)
 _register("cpu")
 _register("cuda")

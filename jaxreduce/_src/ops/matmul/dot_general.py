@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
-from jaxreduce._src.core.replica_groups import AxisName, Groups
+from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
 from jaxreduce._src.ops.collectives.all_reduce import psum, vary_alike
 from jaxreduce._src.ops.collectives.gather_scatter import all_gather
 from jaxreduce._src.ops.matmul.api import all_gather_matmul
@@ -96,7 +96,9 @@ class _PsumDotGeneral:
         out_sharding: Any = None,
     ) -> jax.Array:
         function = "psum_dot_general"
-        lhs, rhs = vary_alike([lhs, rhs], Groups.over(function, self.axis_name), self.options)
+        lhs, rhs = vary_alike(
+            [lhs, rhs], ReplicaGroups.over(function, self.axis_name), self.options
+        )
         if problem := _why_no_contraction(lhs, rhs, dimension_numbers):
             raise _misfit(function, problem, lhs, rhs, dimension_numbers)
         product = lax.dot_general(
@@ -128,7 +130,9 @@ class _AllGatherDotGeneral:
         out_sharding: Any = None,
     ) -> jax.Array:
         function = "all_gather_dot_general"
-        lhs, rhs = vary_alike([lhs, rhs], Groups.over(function, self.axis_name), self.options)
+        lhs, rhs = vary_alike(
+            [lhs, rhs], ReplicaGroups.over(function, self.axis_name), self.options
+        )
         if problem := _why_no_contraction(lhs, rhs, dimension_numbers) or _why_no_gather(
             lhs, self.axis, dimension_numbers
         ):

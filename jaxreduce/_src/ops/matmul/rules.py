@@ -18,29 +18,27 @@ from jax import lax
 from jax.interpreters import ad, mlir
 from jax.sharding import Mesh
 
-from jaxreduce._src.core import dot_config as products
-from jaxreduce._src.core import primitives
-from jaxreduce._src.core.dot_config import Product
-from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.core import dot_config, primitives
+from jaxreduce._src.core.dot_config import DotConfig
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
-from jaxreduce._src.core.replica_groups import Groups
-from jaxreduce._src.lowering import custom_calls as native
-from jaxreduce._src.lowering import selection as choice
-from jaxreduce._src.ops.collectives import gather_scatter as halves
+from jaxreduce._src.core.replica_groups import ReplicaGroups
+from jaxreduce._src.lowering import custom_calls, selection
+from jaxreduce._src.ops.collectives import gather_scatter
 
 
 def gather_then_multiply(
-    lhs: jax.Array, rhs: jax.Array, *, groups: Groups, options: Options, product: Product
+    lhs: jax.Array, rhs: jax.Array, *, groups: ReplicaGroups, options: Options, dot: DotConfig
 ) -> Arrays:
-    (gathered,) = halves.gather([lhs], groups, options, "varying")
-    return [product(gathered, rhs), gathered]
+    (gathered,) = gather_scatter.gather([lhs], groups, options, "varying")
+    return [dot(gathered, rhs), gathered]
 
 
 def multiply_then_scatter(
-    *pairs: jax.Array, groups: Groups, options: Options, product: Product
+    *pairs: jax.Array, groups: ReplicaGroups, options: Options, dot: DotConfig
 ) -> Arrays:
-    return halves.scatter([product(*_as_one_pair(pairs))], groups, options, "varying")
+    return gather_scatter.scatter([dot(*_as_one_pair(pairs))], groups, options, "varying")
 
 
 def _as_one_pair(pairs: Arrays) -> tuple[jax.Array, jax.Array]:
@@ -55,7 +53,7 @@ def _gather_jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> tupl
     else:
         d_products, d_gathered = gather_matmul_p.bind(d_lhs, rhs, **params)
     if not isinstance(d_rhs, ad.Zero):
-        d_products = ad.add_tangents(d_products, params["product"](results[1], d_rhs))
+        d_products = ad.add_tangents(d_products, params["dot"](results[1], d_rhs))
     return results, [d_products, d_gathered]
 
 
@@ -68,56 +66,64 @@ def _scatter_jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> tup
 
 
 def _gather_transpose(
-    cts: Sequence[Any], lhs: Any, rhs: Any, *, groups: Groups, options: Options, product: Product
+    cts: Sequence[Any],
+    lhs: Any,
+    rhs: Any,
+    *,
+    groups: ReplicaGroups,
+    options: Options,
+    dot: DotConfig,
 ) -> list[Any]:
     ct, ct_gathered = cts
     if not ad.is_undefined_primal(lhs):
-        (gathered,) = halves.gather([lhs], groups, options, "varying")
-        return [None, _rhs_cotangent(gathered, ad.instantiate_zeros(ct), rhs.aval.dtype, product)]
+        (gathered,) = gather_scatter.gather([lhs], groups, options, "varying")
+        return [None, _rhs_cotangent(gathered, ad.instantiate_zeros(ct), rhs.aval.dtype, dot)]
     total = ad.Zero(lhs.aval.to_ct_aval())
     if not isinstance(ct, ad.Zero):
         params = {
             "groups": groups,
             "options": options,
-            "product": product.transposed(lhs.aval.dtype),
+            "dot": dot.transposed(lhs.aval.dtype),
         }
         (total,) = matmul_scatter_p.bind(ct, rhs.T.astype(ct.dtype), **params)
     if not isinstance(ct_gathered, ad.Zero):
-        total = ad.add_tangents(total, *halves.scatter([ct_gathered], groups, options, "varying"))
+        total = ad.add_tangents(
+            total, *gather_scatter.scatter([ct_gathered], groups, options, "varying")
+        )
     return [total, None]
 
 
 def _scatter_transpose(
-    cotangents: Sequence[Any], *pairs: Any, groups: Groups, options: Options, product: Product
+    cotangents: Sequence[Any], *pairs: Any, groups: ReplicaGroups, options: Options, dot: DotConfig
 ) -> list[Any]:
     ct = ad.instantiate_zeros(cotangents[0])
     cts: list[Any] = [None] * len(pairs)
     gathered = None
     for i in range(0, len(pairs), 2):
         if ad.is_undefined_primal(pairs[i]):
-            transposed = product.transposed(pairs[i].aval.dtype)
+            transposed = dot.transposed(pairs[i].aval.dtype)
             cts[i], gathered = gather_matmul_p.bind(
                 ct,
                 pairs[i + 1].T.astype(ct.dtype),
                 groups=groups,
                 options=options,
-                product=transposed,
+                dot=transposed,
             )
     for i in range(1, len(pairs), 2):
         if ad.is_undefined_primal(pairs[i]):
             if gathered is None:
-                (gathered,) = halves.gather([ct], groups, options, "varying")
-            cts[i] = _rhs_cotangent(pairs[i - 1], gathered, pairs[i].aval.dtype, product)
+                (gathered,) = gather_scatter.gather([ct], groups, options, "varying")
+            cts[i] = _rhs_cotangent(pairs[i - 1], gathered, pairs[i].aval.dtype, dot)
     return cts
 
 
-def _rhs_cotangent(lhs: jax.Array, ct: jax.Array, dtype: Any, product: Product) -> jax.Array:
+def _rhs_cotangent(lhs: jax.Array, ct: jax.Array, dtype: Any, dot: DotConfig) -> jax.Array:
     rows = tuple(range(lhs.ndim - 1))
     dimensions = (rows, rows), ((), ())
-    return lax.dot_general(lhs, ct, dimensions, product.precision, ct.dtype).astype(dtype)
+    return lax.dot_general(lhs, ct, dimensions, dot.precision, ct.dtype).astype(dtype)
 
 
-def _only_adds_rows(axis: Any, dims: Dims, groups: Groups) -> bool:
+def _only_adds_rows(axis: Any, dims: Dims, groups: ReplicaGroups) -> bool:
     """Whether a vmap just makes every left operand taller, which leaves it one matmul."""
     return axis.name not in groups.axes and None not in dims[::2] and set(dims[1::2]) == {None}
 
@@ -142,37 +148,39 @@ def _scatter_batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Ar
 
 
 def choose(
-    target: Target,
+    context: LoweringContext,
     lhs: Any,
     rhs: Any,
     rows: int,
-    groups: Groups,
+    groups: ReplicaGroups,
     options: Options,
-    product: Product,
-) -> choice.Choice:
+    dot: DotConfig,
+) -> selection.Selection:
     """Whether the overlapping kernel runs. If not, the collective chooses for itself."""
-    place = choice.for_fusion(target, groups, options)
-    if isinstance(place, choice.Fallback):
-        return place
-    assert isinstance(target.mesh, Mesh)
-    reasons = (products.why_no_kernel(d, lhs, rhs, product, rows) for d in target.mesh.devices.flat)
-    return next((choice.Fallback(reason) for reason in reasons if reason), place)
+    selected = selection.for_fusion(context, groups, options)
+    if isinstance(selected, selection.Fallback):
+        return selected
+    assert isinstance(context.mesh, Mesh)
+    reasons = (dot_config.why_no_kernel(d, lhs, rhs, dot, rows) for d in context.mesh.devices.flat)
+    return next((selection.Fallback(reason) for reason in reasons if reason), selected)
 
 
 def _lower_gather(
     ctx: mlir.LoweringRuleContext, lhs: jax.Array, rhs: jax.Array, **params: Any
 ) -> Arrays:
-    place = choose(Target.of(ctx), lhs, rhs, math.prod(lhs.shape[:-1]), **params)
-    if isinstance(place, choice.Native):
-        return native.all_gather_matmul(lhs, rhs, place, params["product"])
+    selected = choose(LoweringContext.of(ctx), lhs, rhs, math.prod(lhs.shape[:-1]), **params)
+    if isinstance(selected, selection.Native):
+        return custom_calls.all_gather_matmul(lhs, rhs, selected, params["dot"])
     return gather_then_multiply(lhs, rhs, **params)
 
 
 def _lower_scatter(ctx: mlir.LoweringRuleContext, *pairs: jax.Array, **params: Any) -> Arrays:
     lhs, rhs = _as_one_pair(pairs)
-    place = choose(Target.of(ctx), lhs, rhs, math.prod(lhs.shape[1:-1]), **params)
-    if isinstance(place, choice.Native):
-        return [native.matmul_reduce_scatter(lhs, rhs, place, params["options"], params["product"])]
+    selected = choose(LoweringContext.of(ctx), lhs, rhs, math.prod(lhs.shape[1:-1]), **params)
+    if isinstance(selected, selection.Native):
+        return [
+            custom_calls.matmul_reduce_scatter(lhs, rhs, selected, params["options"], params["dot"])
+        ]
     return multiply_then_scatter(lhs, rhs, **params)
 
 

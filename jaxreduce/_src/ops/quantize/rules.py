@@ -11,27 +11,31 @@ from jax.interpreters import batching, mlir
 
 from jaxreduce._src import compat
 from jaxreduce._src.core import primitives
-from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
-from jaxreduce._src.lowering import custom_calls as native
-from jaxreduce._src.lowering import partitioning as shards
-from jaxreduce._src.lowering import selection as choice
+from jaxreduce._src.lowering import custom_calls, partitioning, selection
 from jaxreduce._src.numerics.fp8 import Recipe
 
-_SPLIT_TOKENS = choice.Fallback("each token is sharded over several devices")
+_SPLIT_TOKENS = selection.Fallback("each token is sharded over several devices")
 
 
-def choose(target: Target, x: Any, recipe: Recipe, options: Options) -> choice.Choice:
+def choose(
+    context: LoweringContext, x: Any, recipe: Recipe, options: Options
+) -> selection.Selection:
     if x.size == 0:
-        return choice.Fallback("the input is empty", harmless=True)
-    if target.automatic_axes:
-        return choice.Fallback(f"the shard_map is not manual over the axes {target.automatic_axes}")
-    if target.partitions and not target.has_devices:
-        return choice.Fallback("the program is lowered for several devices, and not told which")
-    if recipe.scaling == "per_token" and target.partitions and x.sharding.spec.partitions[-1]:
+        return selection.Fallback("the input is empty", is_noop=True)
+    if context.automatic_axes:
+        return selection.Fallback(
+            f"the shard_map is not manual over the axes {context.automatic_axes}"
+        )
+    if context.partitions and not context.has_devices:
+        return selection.Fallback("the program is lowered for several devices, and not told which")
+    if recipe.scaling == "per_token" and context.partitions and x.sharding.spec.partitions[-1]:
         return _SPLIT_TOKENS
-    return choice.against_operand(x, adds=True) or choice.on_one_device(target, options)
+    return selection.against_operand(x, is_reduction=True) or selection.on_one_device(
+        context, options
+    )
 
 
 def _lower(
@@ -42,14 +46,14 @@ def _lower(
     recipe: Recipe,
     options: Options,
 ) -> Arrays:
-    target = Target.of(ctx)
-    if not choice.accept(choose(target, ctx.avals_in[0], recipe, options), options):
+    context = LoweringContext.of(ctx)
+    if not selection.accept(choose(context, ctx.avals_in[0], recipe, options), options):
         return recipe.quantize(x, parameter)
-    if not target.partitions:
-        return native.quantize_fp8(x, parameter, recipe)
+    if not context.partitions:
+        return custom_calls.quantize_fp8(x, parameter, recipe)
     # XLA knows how to find a maximum across shards.
     scale = recipe.scale(x, parameter)
-    with shards.described_as(recipe, options):
+    with partitioning.described_as(recipe, options):
         if recipe.scaling == "per_token":
             return _tokens_in_shards(x, parameter, scale, (recipe, options))
         return [_scale_in_shards(x, scale, dataclasses.replace(recipe, scaling="static")), scale]
@@ -57,19 +61,19 @@ def _lower(
 
 @functools.partial(custom_partitioning, static_argnums=(2,))
 def _scale_in_shards(x: jax.Array, scale: jax.Array, recipe: Recipe) -> jax.Array:
-    return native.quantize_fp8(x, scale, recipe)[0]
+    return custom_calls.quantize_fp8(x, scale, recipe)[0]
 
 
 def _partition_scaling(recipe: Recipe, mesh: Any, operands: Any, _: Any) -> Any:
     x, scale = (operand.sharding for operand in operands)
-    quantize = shards.on_one_device(lambda y, by: native.quantize_fp8(y, by, recipe)[0])
+    quantize = partitioning.on_one_device(lambda y, by: custom_calls.quantize_fp8(y, by, recipe)[0])
     return mesh, quantize, x, (x, scale)
 
 
 @functools.partial(custom_partitioning, static_argnums=(3,))
 def _tokens_in_shards(x: jax.Array, cap: jax.Array, scale: jax.Array, how: Any) -> Arrays:
     """Uses `scale` only where rows are sharded. Otherwise XLA removes its computation."""
-    return native.quantize_fp8(x, cap, how[0])
+    return custom_calls.quantize_fp8(x, cap, how[0])
 
 
 def _partition_tokens(how: tuple[Recipe, Options], mesh: Any, operands: Any, _: Any) -> Any:
@@ -77,14 +81,14 @@ def _partition_tokens(how: tuple[Recipe, Options], mesh: Any, operands: Any, _: 
 
     def quantize(shard: jax.Array, cap: jax.Array, scale: jax.Array) -> Arrays:
         if shard.shape[-1] == x.shape[-1]:
-            return native.quantize_fp8(shard, cap, recipe)
-        choice.accept(_SPLIT_TOKENS, options)
+            return custom_calls.quantize_fp8(shard, cap, recipe)
+        selection.accept(_SPLIT_TOKENS, options)
         return [recipe.codes(shard, scale), scale]
 
     rows = compat.select_dimensions(x.sharding, x.ndim, [*range(x.ndim - 1), None])
     return (
         mesh,
-        shards.on_one_device(quantize),
+        partitioning.on_one_device(quantize),
         [x.sharding, rows],
         (x.sharding, cap.sharding, rows),
     )

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
-from jaxreduce._src.core.replica_groups import AxisName, Groups
-from jaxreduce._src.numerics import rounding as exact
+from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
+from jaxreduce._src.numerics import rounding
 from jaxreduce._src.ops.collectives.all_reduce import vary
 from jaxreduce._src.ops.quantize import straight_through
 from jaxreduce._src.ops.rms_norm.rules import along_width, norm_p, sum_tokens
@@ -49,7 +49,7 @@ def psum_rms_norm(
         algorithm=algorithm,
         implementation=implementation,
     )
-    groups = Groups.over("psum_rms_norm", axis_name)
+    groups = ReplicaGroups.over("psum_rms_norm", axis_name)
     x, residual, weight = map(jnp.asarray, (x, residual, weight))
     _validate(x, residual, weight, eps, fp8)
     options.check_operands("psum_rms_norm", [x])
@@ -58,7 +58,7 @@ def psum_rms_norm(
     total, *normed = norm_p.bind(*lax.stop_gradient((x, residual, weight)), **params)
     total = _total(total, x, residual, groups, options)
     # Only its derivative is used.
-    wide = exact.widen(total)
+    wide = rounding.widen(total)
     model = wide * lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + eps) * along_width(weight, wide)
     if fp8:
         q, scale = normed
@@ -89,12 +89,12 @@ def _validate(x: jax.Array, residual: jax.Array, weight: jax.Array, eps: Any, fp
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
 def _total(
-    total: jax.Array, x: jax.Array, residual: jax.Array, groups: Groups, options: Options
+    total: jax.Array, x: jax.Array, residual: jax.Array, groups: ReplicaGroups, options: Options
 ) -> jax.Array:
     return total
 
 
 @_total.defjvp
-def _total_jvp(groups: Groups, options: Options, primals: Any, tangents: Any) -> Any:
+def _total_jvp(groups: ReplicaGroups, options: Options, primals: Any, tangents: Any) -> Any:
     _, dx, d_residual = tangents
     return _total(*primals, groups, options), sum_tokens(dx, groups, options) + d_residual

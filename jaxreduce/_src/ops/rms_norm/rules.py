@@ -9,23 +9,22 @@ import numpy as np
 from jax.interpreters import batching, mlir
 
 from jaxreduce._src.core import packing, primitives
-from jaxreduce._src.core.lowering_context import Target
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
-from jaxreduce._src.core.replica_groups import Groups
-from jaxreduce._src.lowering import custom_calls as native
-from jaxreduce._src.lowering import selection as choice
-from jaxreduce._src.numerics import rounding as exact
-from jaxreduce._src.numerics.codecs import block_int as codec
+from jaxreduce._src.core.replica_groups import ReplicaGroups
+from jaxreduce._src.lowering import custom_calls, selection
+from jaxreduce._src.numerics import rounding
+from jaxreduce._src.numerics.codecs import block_int
 from jaxreduce._src.numerics.fp8 import Recipe
 from jaxreduce._src.ops.collectives.all_reduce import reduce
 
 _MAX_ROW_BYTES = 64 << 10  # kMaxNormRowBytes in cpp/core/norm.h
 
 
-def sum_tokens(x: jax.Array, groups: Groups, options: Options) -> jax.Array:
+def sum_tokens(x: jax.Array, groups: ReplicaGroups, options: Options) -> jax.Array:
     """`psum`, in which each token starts a new block."""
-    rows = packing.pad(x, codec.BLOCK) if options.compression else x
+    rows = packing.pad(x, block_int.BLOCK) if options.compression else x
     return reduce(rows, groups, options, mean=False)[..., : x.shape[-1]]
 
 
@@ -34,7 +33,13 @@ def along_width(weight: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _types(
-    x: jax.Array, residual: jax.Array, weight: jax.Array, *, groups: Groups, fp8: bool, **_: Any
+    x: jax.Array,
+    residual: jax.Array,
+    weight: jax.Array,
+    *,
+    groups: ReplicaGroups,
+    fp8: bool,
+    **_: Any,
 ) -> Arrays:
     """Those of `_in_steps`, whose tree JAX can't type if an Explicit axis shards the width."""
     total = reduce(x, groups, Options(), mean=False) + residual
@@ -49,44 +54,50 @@ def _in_steps(
     residual: jax.Array,
     weight: jax.Array,
     *,
-    groups: Groups,
+    groups: ReplicaGroups,
     options: Options,
     eps: float,
     fp8: bool,
 ) -> Arrays:
     """With the bits of cpp/core/norm.h."""
-    total = exact.settle(sum_tokens(x, groups, options)) + exact.settle(residual)
-    total = exact.settle(total)
-    wide = exact.widen(total)
-    squares = exact.sum_in_tree(exact.settle(wide * wide))
-    unit = exact.settle(wide * exact.inverse_root_of_mean(squares, x.shape[-1], eps))
+    total = rounding.force_rounding(sum_tokens(x, groups, options)) + rounding.force_rounding(
+        residual
+    )
+    total = rounding.force_rounding(total)
+    wide = rounding.widen(total)
+    squares = rounding.sum_in_tree(rounding.force_rounding(wide * wide))
+    unit = rounding.force_rounding(wide * rounding.inverse_root_of_mean(squares, x.shape[-1], eps))
     normed = (unit * along_width(weight, wide)).astype(total.dtype)
     if not fp8:
         return [total, normed]
     recipe = Recipe("per_token", np.dtype(jnp.float8_e4m3fn))
-    return [total, *recipe.quantize(exact.settle(normed), jnp.float32(np.inf))]
+    return [total, *recipe.quantize(rounding.force_rounding(normed), jnp.float32(np.inf))]
 
 
 def choose(
-    target: Target, x: Any, residual: Any, groups: Groups, options: Options
-) -> choice.Choice:
+    context: LoweringContext, x: Any, residual: Any, groups: ReplicaGroups, options: Options
+) -> selection.Selection:
     """Whether the fused kernel runs. If not, the sum chooses for itself and XLA does the rest."""
-    place = choice.against_operand(x, adds=True) or choice.for_fusion(target, groups, options)
-    if isinstance(place, choice.Fallback):
-        return place
+    selected = selection.against_operand(x, is_reduction=True) or selection.for_fusion(
+        context, groups, options
+    )
+    if isinstance(selected, selection.Fallback):
+        return selected
     if x.size == 0:
-        return choice.Fallback("the input is empty")
+        return selection.Fallback("the input is empty")
     if x.dtype != residual.dtype:
-        return choice.Fallback(f"x is {x.dtype}, and the residual is {residual.dtype}")
+        return selection.Fallback(f"x is {x.dtype}, and the residual is {residual.dtype}")
     if x.shape[-1] * x.dtype.itemsize > _MAX_ROW_BYTES:
-        return choice.Fallback(f"a token is larger than {_MAX_ROW_BYTES >> 10} KiB")
-    return place
+        return selection.Fallback(f"a token is larger than {_MAX_ROW_BYTES >> 10} KiB")
+    return selected
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *xs: jax.Array, groups: Groups, **params: Any) -> Arrays:
-    place = choose(Target.of(ctx), xs[0], xs[1], groups, params["options"])
-    if isinstance(place, choice.Native):
-        return native.all_reduce_norm(*xs, place=place, **params)
+def _lower(
+    ctx: mlir.LoweringRuleContext, *xs: jax.Array, groups: ReplicaGroups, **params: Any
+) -> Arrays:
+    selected = choose(LoweringContext.of(ctx), xs[0], xs[1], groups, params["options"])
+    if isinstance(selected, selection.Native):
+        return custom_calls.all_reduce_norm(*xs, selected=selected, **params)
     return _in_steps(*xs, groups=groups, **params)
 
 

@@ -9,9 +9,8 @@ from typing import Any, TypeVar, overload
 from jaxreduce._src import compat
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.core.replica_groups import AxisName
-from jaxreduce._src.passes.jaxpr import diagnostics as survey
-from jaxreduce._src.passes.jaxpr import rewriting, staging
-from jaxreduce._src.passes.jaxpr.config import Request
+from jaxreduce._src.passes.jaxpr import diagnostics, rewriting, staging
+from jaxreduce._src.passes.jaxpr.config import SwapConfig
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -69,8 +68,8 @@ def swap_psum(
         algorithm=algorithm,
         implementation=implementation,
     )
-    request = Request(_as_tuple(axes), options)
-    return functools.partial(_swap, request=request) if fn is None else _swap(fn, request)
+    config = SwapConfig(_as_tuple(axes), options)
+    return functools.partial(_swap, config=config) if fn is None else _swap(fn, config)
 
 
 def _as_tuple(axes: AxisName | None) -> tuple[Hashable, ...] | None:
@@ -82,13 +81,13 @@ def _as_tuple(axes: AxisName | None) -> tuple[Hashable, ...] | None:
     return names
 
 
-def _swap(fn: Callable[..., Any], request: Request) -> Callable[..., Any]:
+def _swap(fn: Callable[..., Any], config: SwapConfig) -> Callable[..., Any]:
     if not callable(fn):
         raise TypeError(
             f"jaxreduce.swap_psum takes a function, not {fn!r}. Pass axes and options by keyword."
         )
-    swapped = _rewritten(fn, request)
-    jitted = compat.under_jit(fn, lambda inner: _rewritten(inner, request))
+    swapped = _rewritten(fn, config)
+    jitted = compat.under_jit(fn, lambda inner: _rewritten(inner, config))
     return swapped if jitted is None else _Jitted(swapped, jitted)
 
 
@@ -116,10 +115,10 @@ class _Jitted:
         return getattr(self._under_jit, name)
 
 
-def _rewritten(fn: Callable[..., Any], request: Request) -> Callable[..., Any]:
+def _rewritten(fn: Callable[..., Any], config: SwapConfig) -> Callable[..., Any]:
     def edit(jaxpr: Any) -> Any:
-        here = dataclasses.replace(request, differentiated=staging.is_differentiated())
-        survey.check(jaxpr, here, getattr(fn, "__name__", "the function"))
+        here = dataclasses.replace(config, differentiated=staging.is_differentiated())
+        diagnostics.check(jaxpr, here, getattr(fn, "__name__", "the function"))
         return rewriting.rewrite(jaxpr, here)
 
     return functools.wraps(fn, updated=())(staging.edited(fn, edit))

@@ -7,11 +7,15 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxreduce._src import compat
 from jaxreduce._src.core import packing
-from jaxreduce._src.ops.collectives import all_reduce as psum
-from jaxreduce._src.ops.collectives import gather_scatter as halves
+from jaxreduce._src.ops.collectives import all_reduce, gather_scatter
 
 # Merged marks have one sum for their gradient.
-_MERGEABLE = (psum.psum_p, psum.pvary_p, halves.scatter_p, halves.gather_p)
+_MERGEABLE = (
+    all_reduce.psum_p,
+    all_reduce.pvary_p,
+    gather_scatter.scatter_p,
+    gather_scatter.gather_p,
+)
 
 
 def bucket(eqns: list[JaxprEqn]) -> list[JaxprEqn]:

@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxreduce._src.core.options import NATIVE_DTYPES, Options
-from jaxreduce._src.numerics.codecs import block_int as codec
+from jaxreduce._src.numerics.codecs import block_int
 from jaxreduce._src.passes.jaxpr import lax_collectives
 from jaxreduce._src.passes.jaxpr.lax_collectives import is_inexact
 
@@ -17,7 +17,7 @@ MARKS = ("pvary", "preduced")
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class SwapConfig:
     axes: tuple[Hashable, ...] | None  # None is all
     options: Options
     differentiated: bool = False  # the result is known to run under `grad`
@@ -35,17 +35,17 @@ class Request:
             wanted = known and lax_collectives.why_left(eqn) is None
         return self.among(lax_collectives.mesh_axes(eqn)) if wanted else ()
 
-    def options_for(self, piece: Any) -> Options:
-        """For a call whose operand or result, whichever is smaller, has the type `piece`."""
+    def options_for(self, chunk: Any) -> Options:
+        """For a call whose operand or result, whichever is smaller, has the type `chunk`."""
         if not self.options.compression:
             return self.options
         # Losses, norms and counts: they fill no block, and their errors wouldn't average out.
-        tiny = isinstance(piece.size, int) and piece.size < codec.BLOCK
-        if not tiny and piece.dtype in NATIVE_DTYPES:
+        tiny = isinstance(chunk.size, int) and chunk.size < block_int.BLOCK
+        if not tiny and chunk.dtype in NATIVE_DTYPES:
             return self.options
-        if not tiny and is_inexact(piece):
+        if not tiny and is_inexact(chunk):
             warnings.warn(
-                f"jaxreduce.swap_psum sums {piece.dtype} values without "
+                f"jaxreduce.swap_psum sums {chunk.dtype} values without "
                 f"compression={self.options.compression!r}, which takes float32, float16 or "
                 "bfloat16. Cast them to have them compressed.",
                 stacklevel=1,

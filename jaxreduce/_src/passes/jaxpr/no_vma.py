@@ -13,29 +13,29 @@ import jax
 from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec as P
 
-from jaxreduce._src.core.replica_groups import Groups
-from jaxreduce._src.ops.collectives import all_reduce as psum
+from jaxreduce._src.core.replica_groups import ReplicaGroups
+from jaxreduce._src.ops.collectives import all_reduce
 from jaxreduce._src.passes.jaxpr import jaxprs
-from jaxreduce._src.passes.jaxpr.config import Request, has_gradient
+from jaxreduce._src.passes.jaxpr.config import SwapConfig, has_gradient
 
 Axes = tuple[Hashable, ...]
 
 
-def replicated_operands(eqn: JaxprEqn, request: Request) -> dict[int, Axes]:
+def replicated_operands(eqn: JaxprEqn, config: SwapConfig) -> dict[int, Axes]:
     """The operands whose gradients JAX would sum along chosen axes, and those axes."""
-    if not request.differentiated or eqn.primitive.name != "shard_map" or eqn.params["check_vma"]:
+    if not config.differentiated or eqn.primitive.name != "shard_map" or eqn.params["check_vma"]:
         return {}
     manual = [a for a in eqn.params["mesh"].axis_names if a in eqn.params["newly_manual_axes"]]
 
     def missing(spec: P) -> Axes:
         mentioned = {*jax.tree.leaves(spec.partitions), *spec.reduced, *spec.unreduced}
-        return request.among(axis for axis in manual if axis not in mentioned)
+        return config.among(axis for axis in manual if axis not in mentioned)
 
     operands = enumerate(zip(eqn.invars, eqn.params["in_specs"], strict=True))
     return {i: axes for i, (x, spec) in operands if has_gradient(x) and (axes := missing(spec))}
 
 
-def with_copies(eqn: JaxprEqn, replicated: dict[int, Axes], request: Request) -> list[JaxprEqn]:
+def with_copies(eqn: JaxprEqn, replicated: dict[int, Axes], config: SwapConfig) -> list[JaxprEqn]:
     """The equations that take the place of the `shard_map`."""
     body, specs = eqn.params["jaxpr"], eqn.params["in_specs"]
     where = {"mesh": eqn.params["mesh"], "axis_names": eqn.params["newly_manual_axes"]}
@@ -45,9 +45,11 @@ def with_copies(eqn: JaxprEqn, replicated: dict[int, Axes], request: Request) ->
     def mark(xs: dict[int, jax.Array]) -> dict[int, jax.Array]:
         alike = collections.defaultdict(list)
         for i, x in xs.items():
-            alike[replicated[i], request.options_for(jax.typeof(x))].append(i)
+            alike[replicated[i], config.options_for(jax.typeof(x))].append(i)
         for (axes, options), indices in alike.items():
-            marked = psum.vary([xs[i] for i in indices], Groups.over("swap_psum", axes), options)
+            marked = all_reduce.vary(
+                [xs[i] for i in indices], ReplicaGroups.over("swap_psum", axes), options
+            )
             xs |= zip(indices, marked, strict=True)
         return {i: x[None] for i, x in xs.items()}
 

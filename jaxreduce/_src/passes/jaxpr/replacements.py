@@ -17,15 +17,14 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from jaxreduce._src import compat
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.core.replica_groups import Groups
-from jaxreduce._src.ops.collectives import all_reduce as psum
-from jaxreduce._src.ops.collectives import gather_scatter as halves
+from jaxreduce._src.core.replica_groups import ReplicaGroups
+from jaxreduce._src.ops.collectives import all_reduce, gather_scatter
 from jaxreduce._src.passes.jaxpr import jaxprs, lax_collectives, unreduced
-from jaxreduce._src.passes.jaxpr.config import Request
+from jaxreduce._src.passes.jaxpr.config import SwapConfig
 
 Axes = tuple[Hashable, ...]
 
-_GATHERED_TYPES: dict[str, halves.To] = {
+_GATHERED_TYPES: dict[str, gather_scatter.To] = {
     "all_gather": "varying",
     "reduce_scatter": "varying",
     "all_gather_invariant": "invarying",
@@ -55,22 +54,22 @@ class _Call:
         """The axes in order, cut wherever a chosen one meets another."""
         return [tuple(run) for _, run in itertools.groupby(self.axes, self.chosen.__contains__)]
 
-    def groups(self, axes: Axes) -> Groups:
-        return Groups.over("swap_psum", axes, self["axis_index_groups"])
+    def groups(self, axes: Axes) -> ReplicaGroups:
+        return ReplicaGroups.over("swap_psum", axes, self["axis_index_groups"])
 
     def with_lax(self, x: jax.Array, **changes: Any) -> jax.Array:
         return self.primitive.bind(x, **dict(self.params) | changes)
 
 
-def replace(eqn: JaxprEqn, chosen: Axes, request: Request) -> list[JaxprEqn]:
+def replace(eqn: JaxprEqn, chosen: Axes, config: SwapConfig) -> list[JaxprEqn]:
     name, axes = eqn.primitive.name, lax_collectives.axes(eqn)
     if chosen != axes and eqn.params.get("axis_index_groups"):
         raise ValueError(
             f"jaxreduce.swap_psum can't swap only {chosen} of a {name} over {axes}, because its "
             "axis_index_groups span them all. Choose all of those axes, or none."
         )
-    piece = (eqn.outvars if "scatter" in name else eqn.invars)[0].aval
-    options = request.options_for(piece)
+    chunk = (eqn.outvars if "scatter" in name else eqn.invars)[0].aval
+    options = config.options_for(chunk)
     if chosen == axes and name in ("psum", "psum_invariant", "pvary"):
         return [_rename(eqn, axes, options)]
     call = _Call(eqn.primitive, tuple(eqn.params.items()), axes, chosen, options)
@@ -80,13 +79,15 @@ def replace(eqn: JaxprEqn, chosen: Axes, request: Request) -> list[JaxprEqn]:
 def _rename(eqn: JaxprEqn, axes: Axes, options: Options) -> JaxprEqn:
     """The common case, which a model has once per parameter, needs no tracing."""
     size = math.prod(lax_collectives.mesh_of(eqn).shape[axis] for axis in axes)
-    groups = Groups(axes, size, eqn.params.get("axis_index_groups"))
+    groups = ReplicaGroups(axes, size, eqn.params.get("axis_index_groups"))
     params: dict[str, Any] = {"groups": groups, "options": options}
     if eqn.primitive.name == "pvary":
-        return eqn.replace(primitive=psum.pvary_p, params=params, effects=compat.axis_effects(axes))
+        return eqn.replace(
+            primitive=all_reduce.pvary_p, params=params, effects=compat.axis_effects(axes)
+        )
     equalized = frozenset(axes if eqn.primitive.name == "psum_invariant" else ())
     params |= {"mean": False, "equalized": equalized}
-    return eqn.replace(primitive=psum.psum_p, params=params)
+    return eqn.replace(primitive=all_reduce.psum_p, params=params)
 
 
 def _psum(call: _Call, x: jax.Array) -> jax.Array:
@@ -97,7 +98,7 @@ def _psum(call: _Call, x: jax.Array) -> jax.Array:
     if call.primitive.name == "unreduced_psum":
         x = unreduced.before_psum(x, groups)
     equalized = groups.typed_axes()
-    return psum.psum_p.bind(
+    return all_reduce.psum_p.bind(
         x, groups=groups, options=call.options, mean=False, equalized=equalized
     )[0]
 
@@ -105,7 +106,7 @@ def _psum(call: _Call, x: jax.Array) -> jax.Array:
 def _mark(call: _Call, x: jax.Array) -> jax.Array:
     """The transpose of `_psum`."""
     groups = call.groups(call.chosen)
-    (x,) = psum.pvary_p.bind(x, groups=groups, options=call.options)
+    (x,) = all_reduce.pvary_p.bind(x, groups=groups, options=call.options)
     if call.primitive.name == "preduced":
         x = unreduced.after_pvary(x, groups)
     return call.with_lax(x, axes=call.others) if call.others else x
@@ -116,7 +117,9 @@ def _psum_scatter(call: _Call, x: jax.Array) -> jax.Array:
     for axes in call.runs():
         groups = call.groups(axes)
         if axes[0] in call.chosen:
-            (x,) = halves.scatter([halves.split(x, d, *groups.sizes)], groups, call.options, to)
+            (x,) = gather_scatter.scatter(
+                [gather_scatter.split(x, d, *groups.sizes)], groups, call.options, to
+            )
         else:
             x = call.with_lax(x, axis_name=axes, axis_size=groups.size, tiled=True)
     return x if call["tiled"] else lax.squeeze(x, [d])
@@ -128,7 +131,7 @@ def _all_gather(call: _Call, x: jax.Array) -> jax.Array:
     for axes in reversed(call.runs()):
         groups = call.groups(axes)
         if axes[0] in call.chosen:
-            x = halves.join(halves.gather([x], groups, call.options, to)[0], d)
+            x = gather_scatter.join(gather_scatter.gather([x], groups, call.options, to)[0], d)
         else:
             x = call.with_lax(x, axis_name=axes, axis_size=groups.size, tiled=True)
     return x

@@ -9,9 +9,15 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.sharding import Sharding
 
 from jaxreduce._src import compat
-from jaxreduce._src.passes.jaxpr import bucketing, jaxprs, lax_collectives, replacements, staging
-from jaxreduce._src.passes.jaxpr import no_vma as unchecked
-from jaxreduce._src.passes.jaxpr.config import Request
+from jaxreduce._src.passes.jaxpr import (
+    bucketing,
+    jaxprs,
+    lax_collectives,
+    no_vma,
+    replacements,
+    staging,
+)
+from jaxreduce._src.passes.jaxpr.config import SwapConfig
 
 # Derivative rules are traced only when they are needed. These parameters then return the jaxpr.
 _THUNKS = {
@@ -29,52 +35,52 @@ _INLINED_EQUATIONS = 32
 
 
 @jaxprs.once_per_jaxpr
-def rewrite(jaxpr: Any, request: Request) -> Any:
+def rewrite(jaxpr: Any, config: SwapConfig) -> Any:
     """Returns `jaxpr` itself if there is nothing to do."""
     if not isinstance(jaxpr, Jaxpr):
-        inner = rewrite(jaxpr.jaxpr, request)
+        inner = rewrite(jaxpr.jaxpr, config)
         return jaxpr if inner is jaxpr.jaxpr else ClosedJaxpr(inner, jaxpr.consts)
-    eqns = [new for eqn in jaxpr.eqns for new in _rewrite_equation(eqn, request)]
+    eqns = [new for eqn in jaxpr.eqns for new in _rewrite_equation(eqn, config)]
     if eqns == jaxpr.eqns:
         return jaxpr
     effects = set(jaxpr.effects).union(*(_axis_effects(eqn) for eqn in eqns if eqn.effects))
-    return jaxpr.replace(eqns=bucketing.bucket(eqns) if request.bucketed else eqns, effects=effects)
+    return jaxpr.replace(eqns=bucketing.bucket(eqns) if config.bucketed else eqns, effects=effects)
 
 
-def _rewrite_equation(eqn: JaxprEqn, request: Request) -> list[JaxprEqn]:
-    if chosen := request.axes_of(eqn):
-        return replacements.replace(eqn, chosen, request)
+def _rewrite_equation(eqn: JaxprEqn, config: SwapConfig) -> list[JaxprEqn]:
+    if chosen := config.axes_of(eqn):
+        return replacements.replace(eqn, chosen, config)
     name = eqn.primitive.name
     if name == "pallas_call":  # its kernel isn't lowered by XLA
         return [eqn]
-    params = {key: _rewrite_param(name, key, value, request) for key, value in eqn.params.items()}
+    params = {key: _rewrite_param(name, key, value, config) for key, value in eqn.params.items()}
     if any(params[key] is not value for key, value in eqn.params.items()):
         # Our `pvary` depends on its axes, as far out as the `shard_map` that binds them.
         inner = () if name == "shard_map" else jaxprs.within(tuple(params.values()))
         eqn = eqn.replace(params=params, effects=set(eqn.effects).union(*map(_axis_effects, inner)))
         if _is_worth_inlining(eqn):
             return _inline(eqn)
-    if replicated := unchecked.replicated_operands(eqn, request):
-        return unchecked.with_copies(eqn, replicated, request)
+    if replicated := no_vma.replicated_operands(eqn, config):
+        return no_vma.with_copies(eqn, replicated, config)
     return [eqn]
 
 
-def _rewrite_param(primitive: str, key: str, value: Any, request: Request) -> Any:
+def _rewrite_param(primitive: str, key: str, value: Any, config: SwapConfig) -> Any:
     if (primitive, key) in _THUNKS:
         # A merged call would tie primals to tangents, which `remat` must be able to part.
-        request = dataclasses.replace(request, bucketed=False) if "jvp" in key else request
-        return _wrap(value, lambda thunk: lambda *args: _rewrite_within(thunk(*args), request))
+        config = dataclasses.replace(config, bucketed=False) if "jvp" in key else config
+        return _wrap(value, lambda thunk: lambda *args: _rewrite_within(thunk(*args), config))
     if (primitive, key) in _FUNCTIONS:
-        return _wrap(value, lambda rule: staging.edited(rule, lambda j: rewrite(j, request)))
-    return _rewrite_within(value, request)
+        return _wrap(value, lambda rule: staging.edited(rule, lambda j: rewrite(j, config)))
+    return _rewrite_within(value, config)
 
 
-def _rewrite_within(value: Any, request: Request) -> Any:
+def _rewrite_within(value: Any, config: SwapConfig) -> Any:
     if isinstance(value, jaxprs.JAXPRS):
-        return rewrite(value, request)
+        return rewrite(value, config)
     if not isinstance(value, tuple):
         return value
-    items = [_rewrite_within(item, request) for item in value]
+    items = [_rewrite_within(item, config) for item in value]
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value
     return getattr(value, "_make", tuple)(items)  # it may be a named tuple

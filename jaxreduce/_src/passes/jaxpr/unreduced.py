@@ -10,18 +10,18 @@ from typing import Any
 import jax
 
 from jaxreduce._src.core import primitives
-from jaxreduce._src.core.replica_groups import Groups
+from jaxreduce._src.core.replica_groups import ReplicaGroups
 
 
-def before_psum(x: jax.Array, groups: Groups) -> jax.Array:
+def before_psum(x: jax.Array, groups: ReplicaGroups) -> jax.Array:
     return _cast_p.bind(x, groups=groups, reduced=False)[0]
 
 
-def after_pvary(x: jax.Array, groups: Groups) -> jax.Array:
+def after_pvary(x: jax.Array, groups: ReplicaGroups) -> jax.Array:
     return _cast_p.bind(x, groups=groups, reduced=True)[0]
 
 
-def _cast_type(x: Any, *, groups: Groups, reduced: bool) -> Any:
+def _cast_type(x: Any, *, groups: ReplicaGroups, reduced: bool) -> Any:
     axes = frozenset(groups.axes)
     mat = jax.sharding.ManualAxisType(
         varying=x.mat.varying - axes if reduced else x.mat.varying | axes,

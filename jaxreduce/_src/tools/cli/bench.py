@@ -12,8 +12,7 @@ from tqdm import tqdm
 import jaxreduce as jr
 from jaxreduce._src.runtime import tuning
 from jaxreduce._src.tools import tables
-from jaxreduce._src.tools.cli import cases, plot
-from jaxreduce._src.tools.cli import runner as trial
+from jaxreduce._src.tools.cli import cases, plot, runner
 from jaxreduce._src.tools.cli.cases import Case
 
 
@@ -81,35 +80,35 @@ def _grid(args: argparse.Namespace) -> Iterator[tuple[Case, int, int]]:
 
 
 def _measure(case: Case, ranks: int, size: int, quick: bool) -> Iterator[Result]:
-    attempt = trial.Trial(case, ranks, size)
-    ours = {label: attempt.ours(variant) for label, variant in case.variants.items()}
+    trial = runner.Runner(case, ranks, size)
+    ours = {label: trial.ours(variant) for label, variant in case.variants.items()}
     for label, (function, _) in ours.items():
-        attempt.check(function, case.variants[label].tolerance)
+        trial.check(function, case.variants[label].tolerance)
     functions = [function for function, _ in ours.values()]
-    if compares := trial.xla_collectives_run() or not case.collective:
-        attempt.check(case.theirs)
+    if compares := runner.xla_collectives_run() or not case.collective:
+        trial.check(case.theirs)
         functions.append(case.theirs)
     # Enough calls that the start of a program hardly counts. Every process makes as many.
     most, budget = (100, 256 << 20) if jax.default_backend() == "gpu" else (16, 4 << 20)
     calls = min(max(budget // size, 1), most)
-    times = attempt.microseconds(functions, calls, repeats=3 if quick else 9)
+    times = trial.microseconds(functions, calls, repeats=3 if quick else 9)
     theirs = times.pop() if compares else None
 
     def bandwidth(microseconds: float | None) -> float | None:
-        moved = case.bus_bytes and case.bus_bytes(attempt.size, ranks)
+        moved = case.bus_bytes and case.bus_bytes(trial.size, ranks)
         return moved / microseconds / 1e3 if moved and microseconds else None
 
-    processes = len({device.process_index for device in attempt.mesh.devices[0]})
+    processes = len({device.process_index for device in trial.mesh.devices[0]})
     for (label, (_, row)), time in zip(ours.items(), times, strict=True):
         yield Result(
-            *(case.name, label, ranks, processes, attempt.size, row.implementation),
+            *(case.name, label, ranks, processes, trial.size, row.implementation),
             *(time, bandwidth(time), theirs, bandwidth(theirs), theirs and theirs / time),
         )
 
 
 def _conditions() -> str:
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    sharing = "" if trial.xla_collectives_run() else " that share a card, so without NCCL"
+    sharing = "" if runner.xla_collectives_run() else " that share a GPU, so without NCCL"
     return f"jaxreduce {jr.__version__}, jax {jax.__version__}; {cases.DTYPE} on {devices}{sharing}"
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 
 import jaxreduce as jr
-from jaxreduce._src.core.replica_groups import Groups
-from jaxreduce._src.lowering import xla_fallback as xla
+from jaxreduce._src.core.replica_groups import ReplicaGroups
+from jaxreduce._src.lowering import xla_fallback
 
 AXIS = "ranks"
 DTYPE = np.dtype(jnp.bfloat16)
@@ -125,7 +125,7 @@ CASES = [
     Case(
         "barrier",
         lambda x, **_: jr.barrier(x, AXIS),
-        lambda x: xla.barrier([x], Groups.over("barrier", AXIS))[0],
+        lambda x: xla_fallback.barrier([x], ReplicaGroups.over("barrier", AXIS))[0],
         lambda xs: xs,
     ),
     Case(

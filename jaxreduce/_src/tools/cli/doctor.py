@@ -13,10 +13,9 @@ from typing import Any
 import jax
 
 import jaxreduce as jr
-from jaxreduce._src.lowering import selection as choice
+from jaxreduce._src.lowering import selection
 from jaxreduce._src.runtime import backends, tuning
-from jaxreduce._src.tools.cli import cases
-from jaxreduce._src.tools.cli import runner as trial
+from jaxreduce._src.tools.cli import cases, runner
 from jaxreduce._src.tools.cli.cases import Case, Variant
 
 SIZES = (4 << 10, 1 << 20)  # one for each protocol
@@ -50,7 +49,7 @@ def run() -> int:
         _describe_links(report)
     ranks = jax.device_count()
     if jax.process_count() == 1:
-        ranks = min(ranks, choice.MAX_RANKS)
+        ranks = min(ranks, selection.MAX_RANKS)
     for case in cases.CASES:
         for label, variant in case.variants.items():
             topic = f"{case.name} {label}"
@@ -58,10 +57,10 @@ def run() -> int:
                 report.say(topic, "needs two devices", "skip")
             else:
                 report.check(topic, functools.partial(_operation, case, variant, ranks))
-    if ranks > 1 and trial.xla_collectives_run():
+    if ranks > 1 and runner.xla_collectives_run():
         report.check("mixed with lax", functools.partial(_mixed, ranks))
     else:
-        report.say("mixed with lax", "XLA's collectives need a card for each of two ranks", "skip")
+        report.say("mixed with lax", "XLA's collectives need a GPU for each of two ranks", "skip")
     report.say(f"{report.failures} checks failed." if report.failures else "All checks passed.")
     return int(report.failures > 0)
 
@@ -116,21 +115,21 @@ def _describe_links(report: _Report) -> None:
 
 def _operation(case: Case, variant: Variant, ranks: int) -> str:
     for size in SIZES:
-        attempt = trial.Trial(case, ranks, size)
-        function, row = attempt.ours(variant)
-        attempt.check(function, variant.tolerance)
+        trial = runner.Runner(case, ranks, size)
+        function, row = trial.ours(variant)
+        trial.check(function, variant.tolerance)
     return f"{row.implementation}: {row.reason}" if row.reason else row.implementation
 
 
 def _mixed(ranks: int) -> str:
     """Neither kind of kernel may keep the other from running."""
-    attempt = trial.Trial(cases.CASES[0], ranks, SIZES[-1])
-    ours, _ = attempt.ours(Variant())
+    trial = runner.Runner(cases.CASES[0], ranks, SIZES[-1])
+    ours, _ = trial.ours(Variant())
 
     def alternate(x: jax.Array) -> jax.Array:
         for _ in range(4):
-            x = ours(x) - attempt.case.theirs(x) + x
+            x = ours(x) - trial.case.theirs(x) + x
         return ours(x)
 
-    attempt.check(alternate)
+    trial.check(alternate)
     return "psum and lax.psum in turn"

@@ -25,13 +25,13 @@ class WrongResultError(RuntimeError):
 
 
 def xla_collectives_run() -> bool:
-    """NCCL refuses ranks that share a card, unless a recent one is specially set up."""
+    """NCCL refuses ranks that share a GPU, unless a recent one is specially set up."""
     if not (cuda := backends.loaded().get("cuda")) or jax.default_backend() != "gpu":
         return True
-    return len({cuda.card(d.id)[0] for d in jax.local_devices()}) == jax.local_device_count()
+    return len({cuda.gpu(d.id)[0] for d in jax.local_devices()}) == jax.local_device_count()
 
 
-class Trial:
+class Runner:
     def __init__(self, case: Case, ranks: int, size: int) -> None:
         # Every process has to take part in a program, so with several, all their groups run.
         devices = jax.devices()[: ranks if jax.process_count() == 1 else None]

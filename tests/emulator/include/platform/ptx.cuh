@@ -41,9 +41,9 @@ inline uint64_t Nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-inline void TeamSync(int team) { emulator::Barrier(team, blockDim.x); }
+inline void SyncThreadGroup(int team) { emulator::Barrier(team, blockDim.x); }
 
-inline bool TeamAll(int team, bool ok) {
+inline bool AllInThreadGroup(int team, bool ok) {
   return emulator::Barrier(team, blockDim.x, ok) == blockDim.x;
 }
 

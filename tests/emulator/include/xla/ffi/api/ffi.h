@@ -33,7 +33,7 @@ class LentStream {
     static std::mutex mutex;
     static auto& streams = *new std::map<int, cudaStream_t>;
     std::lock_guard lock(mutex);
-    cudaSetDevice(jaxreduce::gpu::CardOfOrdinal(device));
+    cudaSetDevice(jaxreduce::gpu::GpuOfOrdinal(device));
     if (!streams[device]) cudaStreamCreateWithFlags(&streams[device], cudaStreamNonBlocking);
     return streams[device];
   }

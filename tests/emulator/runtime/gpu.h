@@ -8,17 +8,17 @@
 
 namespace emulator {
 
-class Card {
+class Gpu {
  public:
   // The one that cudaSetDevice chose for this thread.
-  static Card& Current();
+  static Gpu& Current();
 
   // Returns when the kernel is done. Its blocks wait their turn for an SM, and then keep it.
   void Run(const Kernel& kernel);
 
   Backlog backlog;  // of all its streams
   std::atomic<size_t> allocated_bytes = 0;
-  std::atomic<uint64_t> peers = 0;  // a bit for each card that it has access to
+  std::atomic<uint64_t> peers = 0;  // a bit for each GPU that it has access to
 
  private:
   struct Block {

@@ -1,4 +1,4 @@
-#include "card.h"
+#include "gpu.h"
 
 #include <cstdio>
 #include <thread>
@@ -11,20 +11,20 @@ namespace {
 
 thread_local int current = 0;
 
-cudaError_t Validate(int card) {
-  return Report(0 <= card && card < kCards ? cudaSuccess : cudaErrorInvalidDevice);
+cudaError_t Validate(int gpu) {
+  return Report(0 <= gpu && gpu < kGpus ? cudaSuccess : cudaErrorInvalidDevice);
 }
 
 }  // namespace
 
-Card& Card::Current() {
-  static Card* const cards = new Card[kCards];  // never destroyed: their SMs run until the exit
-  return cards[current];
+Gpu& Gpu::Current() {
+  static Gpu* const gpus = new Gpu[kGpus];  // never destroyed: their SMs run until the exit
+  return gpus[current];
 }
 
-void Card::Run(const Kernel& kernel) {
+void Gpu::Run(const Kernel& kernel) {
   std::call_once(started_, [&] {
-    for (int sm = 0; sm < kSms; ++sm) std::thread(&Card::Serve, this, sm + 1).detach();
+    for (int sm = 0; sm < kSms; ++sm) std::thread(&Gpu::Serve, this, sm + 1).detach();
   });
   Backlog unfinished;
   unfinished.Add(Volume(kernel.grid));
@@ -32,7 +32,7 @@ void Card::Run(const Kernel& kernel) {
   unfinished.Drain();
 }
 
-void Card::Serve(unsigned seed) {
+void Gpu::Serve(unsigned seed) {
   for (Sm sm(seed);;) {
     const Block block = blocks_.Pop();
     if (!trapped) sm.RunBlock(*block.kernel, block.number);
@@ -46,48 +46,48 @@ using namespace emulator;
 
 // The driver's two functions that cpp/gpu/transport/topology.cu looks up.
 extern "C" int cuDeviceGetCount(int* count) {
-  *count = kCards * kDevicesPerCard;
+  *count = kGpus * kDevicesPerGpu;
   return 0;
 }
 
-extern "C" int cuDeviceGet(int* card, int ordinal) {
-  *card = ordinal / kDevicesPerCard;
-  return Validate(*card);
+extern "C" int cuDeviceGet(int* gpu, int ordinal) {
+  *gpu = ordinal / kDevicesPerGpu;
+  return Validate(*gpu);
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = kCards;
+  *count = kGpus;
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDevice(int* card) {
-  *card = current;
+cudaError_t cudaGetDevice(int* gpu) {
+  *gpu = current;
   return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int card) {
-  if (const cudaError_t error = Validate(card)) return error;
-  current = card;
+cudaError_t cudaSetDevice(int gpu) {
+  if (const cudaError_t error = Validate(gpu)) return error;
+  current = gpu;
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int card) {
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu) {
   if (attribute == cudaDevAttrMultiProcessorCount) *value = kSms;
   if (attribute == cudaDevAttrComputeCapabilityMajor) *value = 8;
   if (attribute == cudaDevAttrComputeCapabilityMinor) *value = 0;
-  return Validate(card);
+  return Validate(gpu);
 }
 
-cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int card) {
-  std::snprintf(id, length, "0000:%02X:00.0", (kFirstCard + card) % kHostCards);
-  return Validate(card);
+cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int gpu) {
+  std::snprintf(id, length, "0000:%02X:00.0", (kFirstGpu + gpu) % kHostGpus);
+  return Validate(gpu);
 }
 
-cudaError_t cudaDeviceGetByPCIBusId(int* card, const char* id) {
+cudaError_t cudaDeviceGetByPCIBusId(int* gpu, const char* id) {
   unsigned bus;
   if (std::sscanf(id, "%*x:%x:", &bus) != 1) return Report(cudaErrorInvalidValue);
-  *card = (bus + kHostCards - kFirstCard) % kHostCards;
-  return Validate(*card);
+  *gpu = (bus + kHostGpus - kFirstGpu) % kHostGpus;
+  return Validate(*gpu);
 }
 
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int from, int to) {
@@ -98,7 +98,7 @@ cudaError_t cudaDeviceCanAccessPeer(int* possible, int from, int to) {
 cudaError_t cudaDeviceEnablePeerAccess(int to, unsigned) {
   if (to == current || Validate(to)) return Report(cudaErrorInvalidDevice);
   const uint64_t bit = uint64_t{1} << to;
-  const bool again = Card::Current().peers.fetch_or(bit) & bit;
+  const bool again = Gpu::Current().peers.fetch_or(bit) & bit;
   return Report(again ? cudaErrorPeerAccessAlreadyEnabled : cudaSuccess);
 }
 
@@ -108,6 +108,6 @@ cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr, int from, i
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  Card::Current().backlog.Drain();
+  Gpu::Current().backlog.Drain();
   return Report(KernelStatus());
 }
