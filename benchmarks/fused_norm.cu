@@ -4,7 +4,7 @@
 
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "peers.cuh"
-#include "timer.cuh"
+#include "timer.h"
 
 namespace jaxreduce::gpu {
 namespace {
@@ -64,7 +64,7 @@ void AgainstPeer() {
         return microseconds;
       };
       const double ours = time([&](int rank) {
-        LaunchAllReduceNorm(sum, norm, rig.comm(), rig.comm().DeviceCommOf(rank, 1, rig.timeout),
+        LaunchAllReduceNorm(sum, norm, rig.shape(), rig.comm().DeviceCommOf(rank, 1, rig.timeout),
                             rig.input(rank), rig.output(rank), buffers[rank], rig.stream(rank));
       });
       const bool fits = kRanks * sum.bytes() / kVectorBytes <= kMostPeerThreads;

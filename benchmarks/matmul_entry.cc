@@ -1,14 +1,17 @@
 // A C entry to the async-input matmul, so that matmul.py can time it with PyTorch's timer.
-#include "gpu/fused/collective_matmul.h"
 #include "gpu/gemm/async_input.h"
+#include "gpu/gemm/heuristics.h"
+#include "platform/launch.h"
+#include "runtime/settings.h"
 
 extern "C" __attribute__((visibility("default"))) void async_input_matmul(
     const void* a, const void* b, void* d, int m, int n, int k, const uint32_t* signals, int chunks,
     cudaStream_t stream) {
   using namespace jaxreduce;
   using namespace jaxreduce::gpu;
-  static const int sms = GpuAttribute(0, cudaDevAttrMultiProcessorCount);
-  if (!PrepareMatmuls(0)) throw Error("this GPU is not sm_90");
+  static const int sms = SmCount(0);
+  if (!IsSm90(0)) throw Error("this GPU is not sm_90");
+  LoadKernelTable(0);
   sm90::LaunchGemm(PlanAsyncInputMatmul({Dtype::kBFloat16, m, n, k, false, a, b, d},
                                         DescribeSignals(signals, m / chunks, Timeout()), 0, sms),
                    stream);

@@ -7,7 +7,7 @@
 #include "core/norm.h"
 #include "flashinfer/comm/trtllm_allreduce_fusion.cuh"
 #include "flashinfer/comm/vllm_custom_all_reduce.cuh"
-#include "rig.cuh"
+#include "rig.h"
 
 namespace jaxreduce::gpu {
 

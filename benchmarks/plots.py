@@ -1,4 +1,4 @@
-"""Draws docs/benchmarks.png from the tables in docs/benchmarks.md, so that the two agree."""
+"""Draws the figure in docs/reference/benchmarks.md from that page's tables, so the two agree."""
 
 import itertools
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parent.parent / "docs" / "reference"
 
 
 def table(section: str) -> list[dict[str, str]]:
@@ -30,13 +30,13 @@ def main() -> None:
     left, right = figure.subplots(1, 2)
     for ranks in "248":
         rows = [row for row in table("All-reduce") if row["Ranks"] == ranks]
-        draw(left, rows, "Speedup over the best", f"{ranks} ranks")
+        draw(left, rows, "Over all peers", f"{ranks} ranks")
     left.set(title="All-reduce", ylabel="speedup over the best peer")
-    rows = table("Compression and the two halves")
-    rows = [row for row in rows if (row["Workspaces"], row["Size"]) == ("Slow link", "64 MiB")]
+    rows = table("Compression")
+    rows = [row for row in rows if (row["Workspaces"], row["Size"]) == ("Host memory", "64 MiB")]
     for codec in ("Q4", "Q6", "Q8"):
         draw(right, rows, codec, codec, by="Ranks")
-    right.set(title="64 MiB over PCIe", xlabel="ranks", ylabel="speedup over uncompressed")
+    right.set(title="64 MiB through host memory (benchmark mode)", xlabel="ranks", ylabel="speedup over uncompressed")
     for axes in (left, right):
         axes.axhline(1, color="gray", linewidth=0.8)
         axes.legend()

@@ -1,4 +1,4 @@
-# Finds Python, and the packages of it whose headers we build with.
+# Finds Python, and the Python packages whose headers we build with.
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 function(find_python_package variable name)
   execute_process(

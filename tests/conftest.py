@@ -4,6 +4,7 @@ import os
 
 import jax
 import pytest
+import ranges
 
 os.environ.setdefault("JAXREDUCE_TIMEOUT", "60")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start other processes
@@ -13,6 +14,7 @@ if build := os.environ.get("JAXREDUCE_EMULATOR"):
     import emulator
 
     emulator.install(build)
+ranges.install()
 
 
 def pytest_addoption(parser):
@@ -22,6 +24,15 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--gpu") and jax.default_backend() != "gpu":
         raise pytest.UsageError("--gpu was given, but JAX finds no GPU")
+
+
+def pytest_runtest_setup(item):
+    import harness  # it starts JAX's devices, which a process of a cluster must not do on import
+
+    if item.get_closest_marker("cuda") and not harness.ON_CUDA:
+        pytest.skip("needs a GPU or the emulator")
+    if item.get_closest_marker("xla_collectives") and not harness.HAS_XLA_COLLECTIVES:
+        pytest.skip("NCCL before 2.30 refuses ranks that share a GPU")
 
 
 def pytest_report_header():

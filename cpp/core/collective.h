@@ -1,55 +1,80 @@
 // The description of a call, which is the same on every rank and for every back end.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <iterator>
+#include <type_traits>
 
+#include "core/codecs/registry.h"
 #include "core/dtype.h"
-#include "platform/portable.h"
+#include "core/reduce_op.h"
 
 namespace jaxreduce {
 
 inline constexpr int kMaxRanks = 8;
 
-enum class Operation { kAllReduce, kReduceScatter, kAllGather };
 enum class Algorithm { kAuto, kOneShot, kTwoShot };
-enum class Compression { kNone = 0, kQ4 = 4, kQ6 = 6, kQ8 = 8 };  // by the bits of a code
+
+enum class Operation { kAllReduce, kReduceScatter, kAllGather };
+inline constexpr Operation kOperations[] = {Operation::kAllReduce, Operation::kReduceScatter,
+                                            Operation::kAllGather};
+
+// The fields have the meaning of those in jaxreduce/_src/core/collectives.py.
+struct OperationTraits {
+  const char* target;  // of XLA's FFI
+  bool is_reduction = false;
+  bool operand_has_ranks = false;
+  bool result_has_ranks = false;
+
+  // Whether the array is one equal chunk for each rank.
+  constexpr bool is_chunked() const { return operand_has_ranks || result_has_ranks; }
+};
+
+constexpr OperationTraits TraitsOf(Operation operation) {
+  switch (operation) {
+    case Operation::kAllReduce:
+      return {.target = "jaxreduce_all_reduce", .is_reduction = true};
+    case Operation::kReduceScatter:
+      return {
+          .target = "jaxreduce_reduce_scatter", .is_reduction = true, .operand_has_ranks = true};
+    case Operation::kAllGather:
+      return {.target = "jaxreduce_all_gather", .result_has_ranks = true};
+  }
+  ThrowUnsupported("operation", operation);
+}
+
+// Calls `visit` with a std::integral_constant that holds `operation`.
+template <size_t kIndex = 0, class Visit>
+auto WithOperation(Operation operation, Visit visit) {
+  if (operation == kOperations[kIndex]) {
+    return visit(std::integral_constant<Operation, kOperations[kIndex]>{});
+  }
+  if constexpr (kIndex + 1 < std::size(kOperations))
+    return WithOperation<kIndex + 1>(operation, visit);
+  ThrowUnsupported("operation", operation);
+}
 
 struct Collective {
   Dtype dtype;
-  int64_t count;  // values in the whole array: before a scatter, after a gather
+  int64_t count;  // the values in the whole array: before a scatter, or after a gather
   Algorithm algorithm = Algorithm::kAuto;
   Compression compression = Compression::kNone;
   Operation operation = Operation::kAllReduce;
-  bool mean = false;
+  ReduceOp reduce_op = ReduceOp::kSum;
   bool has_nan = true;  // whether a value with all bits set is NaN, and so can report a failure
 
+  OperationTraits traits() const { return TraitsOf(operation); }
   int64_t bytes() const { return count * SizeOf(dtype); }
-};
 
-// Where a sum starts. Adding x to it gives exactly x, also for zeros of either sign.
-inline constexpr float kEmptySum = -0.0f;
-
-// Turns float32 sums into means, with the bits of a true division: up to 8 ranks, the product with
-// a float64 reciprocal rounds to the same float32 as the quotient does.
-class Divisor {
- public:
-  Divisor() = default;
-  Divisor(bool mean, int ranks) : n_(mean ? ranks : 1), exact_(1.0f / n_), wide_(1.0 / n_) {}
-
-  JR_INLINE void Apply(float* sums, int count) const {
-    if (n_ == 1) [[likely]]
-      return;
-    if (n_ & (n_ - 1)) {
-      JR_UNROLL for (int i = 0; i < count; ++i) sums[i] = static_cast<float>(sums[i] * wide_);
-    } else {
-      JR_UNROLL for (int i = 0; i < count; ++i) sums[i] *= exact_;
-    }
-  }
+  // The values in one rank's operand, and in its result.
+  int64_t operand_count(int ranks) const { return CountOf(traits().operand_has_ranks, ranks); }
+  int64_t result_count(int ranks) const { return CountOf(traits().result_has_ranks, ranks); }
 
  private:
-  int n_ = 1;
-  float exact_ = 1;  // the reciprocal of a power of two
-  double wide_ = 1;
+  int64_t CountOf(bool has_ranks, int ranks) const {
+    return has_ranks || !traits().is_chunked() ? count : count / ranks;
+  }
 };
 
 }  // namespace jaxreduce

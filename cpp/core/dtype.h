@@ -4,12 +4,8 @@
 
 #include <cstdint>
 
+#include "platform/error.h"
 #include "platform/portable.h"
-
-#ifdef __CUDACC__
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#endif
 
 namespace jaxreduce {
 
@@ -30,8 +26,8 @@ struct BFloat16 {
   static JR_INLINE float Widen(Bits bits) { return BitCast<float>(uint32_t{bits} << 16); }
 
   static JR_INLINE Bits Round(float value) {
-#ifdef __CUDA_ARCH__
-    return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+#ifdef JR_ON_DEVICE
+    return DeviceRoundBFloat16(value);
 #else
     const auto bits = BitCast<uint32_t>(value);
     const uint32_t rounded = bits + 0x7fff + (bits >> 16 & 1);
@@ -45,8 +41,8 @@ struct Float16 {
   static constexpr float kMax = 65504;
 
   static JR_INLINE float Widen(Bits bits) {
-#ifdef __CUDA_ARCH__
-    return __half2float(__ushort_as_half(bits));
+#ifdef JR_ON_DEVICE
+    return DeviceWidenFloat16(bits);
 #else
     const int32_t magnitude = bits & 0x7fff;
     const int32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias : kRebias);
@@ -56,8 +52,8 @@ struct Float16 {
   }
 
   static JR_INLINE Bits Round(float value) {
-#ifdef __CUDA_ARCH__
-    return __half_as_ushort(__float2half_rn(value));
+#ifdef JR_ON_DEVICE
+    return DeviceRoundFloat16(value);
 #else
     const auto bits = BitCast<uint32_t>(value);
     const int32_t magnitude = bits & 0x7fffffff;
@@ -77,18 +73,35 @@ struct Float16 {
 // Calls `visit` with a value of the format that `dtype` names.
 template <class Visit>
 auto WithFormat(Dtype dtype, Visit visit) {
-  if (dtype == Dtype::kFloat32) return visit(Float32{});
-  if (dtype == Dtype::kFloat16) return visit(Float16{});
-  return visit(BFloat16{});
+  switch (dtype) {
+    case Dtype::kFloat32:
+      return visit(Float32{});
+    case Dtype::kFloat16:
+      return visit(Float16{});
+    case Dtype::kBFloat16:
+      return visit(BFloat16{});
+    case Dtype::kByte:
+      break;
+  }
+  ThrowUnsupported("dtype", dtype);
 }
 
-constexpr int SizeOf(Dtype dtype) {
-  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kByte ? 1 : 2;
+inline int SizeOf(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::kFloat32:
+      return 4;
+    case Dtype::kFloat16:
+    case Dtype::kBFloat16:
+      return 2;
+    case Dtype::kByte:
+      return 1;
+  }
+  ThrowUnsupported("dtype", dtype);
 }
 
 // One instruction on host and device. If `a` is NaN, it gives `b`.
 JR_INLINE float Least(float a, float b) {
-#ifdef __CUDA_ARCH__
+#ifdef JR_ON_DEVICE
   return fminf(a, b);
 #else
   return a < b ? a : b;

@@ -1,4 +1,4 @@
-// FP8 quantization, for host and device. docs/numerics.md has the formulas.
+// FP8 quantization, for host and device. docs/reference/numerics.md has the formulas.
 #pragma once
 
 #include <cmath>
@@ -21,7 +21,7 @@ struct Quantization {
   const void* input;
   const float* parameter;  // the static scale, or else the cap on the maximum
   uint8_t* codes;
-  float* scales;  // one a row
+  float* scales;  // one per row
 };
 
 // A cap of NaN gives NaN.

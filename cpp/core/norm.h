@@ -16,7 +16,7 @@ inline constexpr int kMaxNormRowBytes = 64 << 10;
 struct Norm {
   int64_t rows;
   int stride;  // values in a row
-  int width;   // those of them that count; the rest are zeros
+  int width;   // the values that count; the rest of the row is zero padding
   double eps;
   bool float32_weight;  // or else of the input's type
   bool fp8;
@@ -26,12 +26,12 @@ struct Norm {
   }
 };
 
-// One rank's. The all-reduce's own output receives the total.
+// The buffers of one rank. The total goes to the all-reduce's own output.
 struct NormBuffers {
   const void* residual;
   const void* weight;
   void* normed;   // e4m3fn codes with `fp8`
-  float* scales;  // one a row, with `fp8`
+  float* scales;  // one per row, with `fp8`
 };
 
 }  // namespace jaxreduce

@@ -10,9 +10,9 @@ constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t step) { return CeilDiv(a, step) * step; }
 constexpr int64_t RoundDown(int64_t a, int64_t step) { return a / step * step; }
 
-// Covers [0, total) with one chunk a rank. All chunks have the same length, so a kernel needs no
-// bounds per rank. Where the ranks don't divide the total, the last chunks move back and overlap
-// their neighbours: those sums are computed twice, to the same bits.
+// Covers [0, total) with one chunk per rank. All chunks have the same length, so a kernel needs no
+// bounds for each rank. If the ranks don't divide the total, the last chunks start earlier and
+// overlap. The sums in an overlap are computed twice, with the same bits.
 struct Chunks {
   int64_t total;
   int64_t length;

@@ -3,7 +3,7 @@
 // Rows of tiles are put in the order in which their data arrives or is wanted. Two consecutive rows
 // make a pair, computed by the two blocks of a cluster, which share their tile of B. An item is one
 // column of one pair. Items go down a band of pairs before they move to the next column, so that
-// the tiles in work at one time share their operands in the L2 cache.
+// the tiles that are computed at the same time share their operands in the L2 cache.
 #pragma once
 
 #include "platform/portable.h"
@@ -11,7 +11,7 @@
 namespace jaxreduce {
 
 enum class RowOrder {
-  kFromPivot,    // from row `first` on, wrapping round
+  kFromPivot,    // from row `first` on, wrapping around
   kOwnFirst,     // the chunk `first`; then a row of each other chunk in turn
   kInterleaved,  // a row of each chunk in turn
 };

@@ -15,6 +15,8 @@ struct Buffers {
   std::vector<const void*> inputs;
   std::vector<void*> outputs;
   std::vector<NormBuffers> norms = {};
+
+  int ranks() const { return static_cast<int>(inputs.size()); }
 };
 
 std::shared_ptr<Job> MakeJob(const Collective& collective, Buffers buffers);

@@ -1,30 +1,28 @@
-// CPU devices share memory, so nothing is saved here. It gives a GPU's bits without a GPU.
+// CPU devices share memory, so compression saves nothing here. It reproduces a GPU's bits.
 #include "cpu/compressed.h"
-
-#include "core/codecs/block_int.h"
 
 namespace jaxreduce::cpu {
 namespace {
 
-template <class Format, int kBits>
+template <class Format, class Codec>
 void SumBlocks(const Collective& collective, std::span<const void* const> inputs, int64_t first,
                int64_t count, void* output) {
   using Bits = typename Format::Bits;
-  const Divisor divisor(collective.mean, static_cast<int>(inputs.size()));
-  for (int64_t done = 0; done < count; done += kBlockValues) {
-    float values[kBlockValues];
-    BlockSum<kBits> sum;
+  const Divisor divisor(collective.reduce_op, static_cast<int>(inputs.size()));
+  for (int64_t done = 0; done < count; done += Codec::kValues) {
+    float values[Codec::kValues];
+    typename Codec::Sum sum;
     for (const void* input : inputs) {
       const Bits* block = static_cast<const Bits*>(input) + first + done;
-      for (int i = 0; i < kBlockValues; ++i) values[i] = Format::Widen(block[i]);
-      sum.Add(Block<kBits>::Encode(values));
+      for (int i = 0; i < Codec::kValues; ++i) values[i] = Format::Widen(block[i]);
+      sum.Add(Codec::Block::Encode(values));
     }
     sum.template Take<Format>(divisor, values);
-    if (collective.operation == Operation::kAllReduce) {
-      Block<kBits>::Encode(values).template Decode<Format>(values);
+    if (collective.operation == Operation::kAllReduce) {  // its second shot is encoded too
+      Codec::Block::Encode(values).template Decode<Format>(values);
     }
     Bits* results = static_cast<Bits*>(output) + done;
-    for (int i = 0; i < kBlockValues; ++i) results[i] = Format::Round(values[i]);
+    for (int i = 0; i < Codec::kValues; ++i) results[i] = Format::Round(values[i]);
   }
 }
 
@@ -33,8 +31,8 @@ void SumBlocks(const Collective& collective, std::span<const void* const> inputs
 void CompressedSum(const Collective& collective, std::span<const void* const> inputs, int64_t first,
                    int64_t count, void* output) {
   WithFormat(collective.dtype, [&]<class Format>(Format) {
-    WithCodeBits(collective.compression, [&]<class Bits>(Bits) {
-      SumBlocks<Format, Bits::value>(collective, inputs, first, count, output);
+    WithCodec(collective.compression, [&]<class Codec>(Codec) {
+      SumBlocks<Format, Codec>(collective, inputs, first, count, output);
     });
   });
 }

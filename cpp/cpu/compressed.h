@@ -7,7 +7,7 @@
 
 namespace jaxreduce::cpu {
 
-// Like Sum, with the values that a compressed call's quantizations leave. Whole blocks only.
+// Like Sum, but it quantizes wherever a compressed call on GPUs does. It takes whole blocks.
 void CompressedSum(const Collective& collective, std::span<const void* const> inputs, int64_t first,
                    int64_t count, void* output);
 

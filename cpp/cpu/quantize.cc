@@ -10,7 +10,7 @@
 namespace jaxreduce::cpu {
 namespace {
 
-constexpr int64_t kSlice = 65536;  // values
+constexpr int64_t kQuantizeSlice = 65536;  // values
 
 // Skips NaN. Magnitudes are ordered as their bits are, and a maximum of integers vectorizes.
 JR_VECTORIZED float Amax(Dtype dtype, const void* input, int64_t count) {
@@ -63,22 +63,23 @@ void Quantize(const Quantization& q, const std::function<void(std::shared_ptr<Jo
     return static_cast<const std::byte*>(q.input) + i * SizeOf(q.dtype);
   };
   if (q.scaling == Scaling::kPerToken) {
-    return finish(InSlices(q.rows, CeilDiv(kSlice, q.width), [&](int64_t first, int64_t count) {
-      for (int64_t row = first; row < first + count; ++row) {
-        q.scales[row] = QuantizeToken(q.dtype, q.type, input(row * q.width), q.width, *q.parameter,
-                                      q.codes + row * q.width);
-      }
-    }));
+    return finish(
+        InSlices(q.rows, CeilDiv(kQuantizeSlice, q.width), [&](int64_t first, int64_t count) {
+          for (int64_t row = first; row < first + count; ++row) {
+            q.scales[row] = QuantizeToken(q.dtype, q.type, input(row * q.width), q.width,
+                                          *q.parameter, q.codes + row * q.width);
+          }
+        }));
   }
   *q.scales = *q.parameter;
   if (q.scaling == Scaling::kPerTensor) {
-    std::vector<float> maxima(CeilDiv(q.width, kSlice));
-    finish(InSlices(q.width, kSlice, [&](int64_t first, int64_t count) {
-      maxima[first / kSlice] = Amax(q.dtype, input(first), count);
+    std::vector<float> maxima(CeilDiv(q.width, kQuantizeSlice));
+    finish(InSlices(q.width, kQuantizeSlice, [&](int64_t first, int64_t count) {
+      maxima[first / kQuantizeSlice] = Amax(q.dtype, input(first), count);
     }));
     *q.scales = DynamicScale(q.type, q.scaling, std::ranges::max(maxima), *q.parameter);
   }
-  finish(InSlices(q.width, kSlice, [&](int64_t first, int64_t count) {
+  finish(InSlices(q.width, kQuantizeSlice, [&](int64_t first, int64_t count) {
     Multiply(q.dtype, q.type, input(first), count, q.codes + first, 1 / *q.scales);
   }));
 }

@@ -3,15 +3,14 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
-#include <thread>
 #include <utility>
+
+#include "runtime/watchdog.h"
 
 namespace jaxreduce::cpu {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-constexpr std::chrono::milliseconds kWatchdogPeriod{50};
 
 struct PendingCall {
   Devices devices;
@@ -31,7 +30,7 @@ class Rendezvous {
 
   Arrivals Arrive(CallKey key, const Devices& devices, int rank, std::shared_ptr<Arrival> arrival,
                   std::chrono::nanoseconds timeout) {
-    std::call_once(started_, [this] { std::thread(&Rendezvous::Watch, this).detach(); });
+    std::call_once(started_, [this] { StartWatchdog([this] { FailLateCalls(); }); });
     std::lock_guard lock(mutex_);
     if (auto it = failures_.find(devices); it != failures_.end()) {
       throw Describe(it->second, devices);
@@ -61,13 +60,10 @@ class Rendezvous {
   }
 
  private:
-  void Watch() {
-    while (true) {
-      std::this_thread::sleep_for(kWatchdogPeriod);
-      for (auto& [call, error] : TakeFailedCalls()) {
-        for (const auto& arrival : call.arrivals) {
-          if (arrival) arrival->Fail(error);
-        }
+  void FailLateCalls() {
+    for (auto& [call, error] : TakeFailedCalls()) {
+      for (const auto& arrival : call.arrivals) {
+        if (arrival) arrival->Fail(error);
       }
     }
   }

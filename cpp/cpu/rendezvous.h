@@ -1,5 +1,5 @@
-// Where the ranks of a CPU group find each other's buffers. Nobody blocks here: XLA runs more
-// calls at once than it has threads, so a rank that waited could keep its peer from ever running.
+// Where the ranks of a CPU group find each other's buffers. No thread blocks here. XLA runs more
+// calls at once than it has threads, so a waiting rank could keep its peer from ever running.
 #pragma once
 
 #include <chrono>
@@ -22,7 +22,7 @@ struct CallKey {
   auto operator<=>(const CallKey&) const = default;
 };
 
-// A rank that has come to a call.
+// A rank that has reached a call.
 class Arrival {
  public:
   virtual ~Arrival() = default;

@@ -41,7 +41,7 @@ JR_INLINE void SumAs(std::span<const void* const> inputs, int64_t first, int64_t
 
 JR_VECTORIZED void Sum(const Collective& collective, std::span<const void* const> inputs,
                        int64_t first, int64_t count, void* output) {
-  const Divisor divisor(collective.mean, static_cast<int>(inputs.size()));
+  const Divisor divisor(collective.reduce_op, static_cast<int>(inputs.size()));
   WithFormat(collective.dtype,
              [&]<class Format>(Format) { SumAs<Format>(inputs, first, count, divisor, output); });
 }

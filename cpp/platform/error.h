@@ -20,4 +20,10 @@ class Error : public std::runtime_error {
   explicit Error(const Parts&... parts) : std::runtime_error(Concat("jaxreduce: ", parts...)) {}
 };
 
+// Follows a switch over an enum. With -Werror=switch, only an invalid value gets this far.
+template <class Enum>
+[[noreturn, gnu::noinline]] void ThrowUnsupported(const char* what, Enum value) {
+  throw Error("this call does not support the ", what, " number ", static_cast<int>(value));
+}
+
 }  // namespace jaxreduce

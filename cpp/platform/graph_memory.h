@@ -1,11 +1,16 @@
-// XLA makes the graph of a loop's body in the loop's second turn, when kernels are already waiting.
-// If the driver's memory for graphs then has to grow, it waits for those kernels and holds up every
-// launch on the GPU, also those of the peers that they wait for.
+// XLA builds the graph of a loop's body in the loop's second iteration, when kernels are already
+// waiting. If the driver's memory for graphs has to grow then, the driver waits for those kernels.
+// Meanwhile it blocks every launch on the GPU, including those that the kernels are waiting for.
 #pragma once
+
+#include <functional>
+
+#include "platform/runtime.h"
 
 namespace jaxreduce::gpu {
 
-// Grows that memory on the current GPU, for as many ranks as share it. The driver keeps it.
-void ReserveGraphMemory(int ranks_per_gpu);
+// Grows that memory on the current GPU in advance. The driver keeps it. `enqueue` launches a kernel
+// that does nothing, and whose argument is as large as a collective's.
+void ReserveGraphMemory(int ranks_per_gpu, const std::function<void(Stream)>& enqueue);
 
 }  // namespace jaxreduce::gpu

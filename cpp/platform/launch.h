@@ -1,21 +1,70 @@
+// The kernel table, and launches.
+//
+// The driver loads a kernel on first use, and waits for the GPU's running kernels to do so. If one
+// of those is waiting for a peer's launch, the ranks deadlock. Every kernel must therefore be
+// loaded before the first collective runs. To guarantee that, launches go through a kKernel, and
+// naming a kKernel anywhere in the source adds it to the table that LoadKernelTable reads.
 #pragma once
-
-#include <cuda_runtime.h>
 
 #include <cstdint>
 
-#include "gpu/comm/workspace.h"
-#include "platform/check.h"
+#include "platform/arch.h"
+#include "platform/error.h"
+#include "platform/runtime.h"
 
 namespace jaxreduce::gpu {
+
+struct KernelNeeds {
+  int shared_bytes = 0;  // of dynamic shared memory
+  bool sm90 = false;     // the kernel has no code for other GPUs
+};
 
 struct LaunchShape {
   int grid;
   dim3 block;
-  int shared_bytes = 0;
   bool in_pairs = false;         // clusters of two blocks; sm_90 and later
-  bool beside_previous = false;  // starts when the kernel before it says so; sm_90 and later
+  bool beside_previous = false;  // starts when the previous kernel allows it; sm_90 and later
 };
+
+// An entry of the table.
+class AnyKernel {
+ public:
+  AnyKernel(const AnyKernel&) = delete;
+  void Load(int gpu) const;
+
+ protected:
+  AnyKernel(const void* function, KernelNeeds needs);
+  cudaLaunchConfig_t Configure(LaunchShape shape, Stream stream,
+                               cudaLaunchAttribute (&attributes)[2]) const;
+  static void CheckLaunch(cudaError_t status);
+
+ private:
+  const void* function_;
+  KernelNeeds needs_;
+};
+
+template <class Params>
+class Kernel : public AnyKernel {
+ public:
+  Kernel(void (*function)(Params), KernelNeeds needs)
+      : AnyKernel(reinterpret_cast<const void*>(function), needs), function_(function) {}
+
+  void Enqueue(const Params& params, Stream stream, LaunchShape shape) const {
+    cudaLaunchAttribute attributes[2] = {};
+    const cudaLaunchConfig_t config = Configure(shape, stream, attributes);
+    CheckLaunch(cudaLaunchKernelEx(&config, function_, params));
+  }
+
+ private:
+  void (*function_)(Params);
+};
+
+// The table's entry for a kernel function that takes one argument.
+template <auto kFunction, int kSharedBytes = 0, bool kSm90 = false>
+inline const Kernel kKernel(kFunction, KernelNeeds{kSharedBytes, kSm90});
+
+// Loads every kernel that this GPU can run. Only the first call for a GPU does any work.
+void LoadKernelTable(int gpu);
 
 template <class... Values>
 void RequireAligned(const Values*... buffers) {
@@ -24,32 +73,6 @@ void RequireAligned(const Values*... buffers) {
       throw Error("the buffer at ", buffer, " is not aligned to ", kVectorBytes, " bytes");
     }
   }
-}
-
-template <class Argument>
-void Load(void (*kernel)(Argument)) {
-  cudaFuncAttributes attributes;
-  Check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
-        "can't load a kernel");
-}
-
-template <class Argument>
-void Enqueue(void (*kernel)(Argument), const Argument& argument, cudaStream_t stream,
-             LaunchShape shape) {
-  cudaLaunchAttribute attributes[2] = {};
-  unsigned count = 0;
-  if (shape.in_pairs) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {2, 1, 1};
-  }
-  if (shape.beside_previous) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  const cudaLaunchConfig_t config{
-      dim3(shape.grid), shape.block, static_cast<size_t>(shape.shared_bytes),
-      stream,           attributes,  count};
-  Check(cudaLaunchKernelEx(&config, kernel, argument), "can't launch a kernel");
 }
 
 }  // namespace jaxreduce::gpu

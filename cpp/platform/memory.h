@@ -1,42 +1,31 @@
-// Memory of our own. XLA's buffers move between runs, and peers never touch them.
+// Memory that jaxreduce allocates itself. Peers never touch XLA's buffers, which move between runs.
+// Each function works on the current GPU, and returns when it is done.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
-
-#include "platform/check.h"
 
 namespace jaxreduce::gpu {
 
 enum class Placement { kDevice, kPinnedHost };
 
-struct Free {
-  Placement placement;
+// Freeing waits for the GPU's running kernels.
+using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-  void operator()(std::byte* memory) const {
-    placement == Placement::kDevice ? cudaFree(memory) : cudaFreeHost(memory);
-  }
-};
+// Zeroed memory that kernels can address. `purpose` goes into the error's message.
+Memory Allocate(int64_t bytes, Placement placement, const char* purpose);
 
-using Memory = std::unique_ptr<std::byte, Free>;
+void Fill(void* memory, int value, int64_t bytes);
+void Copy(void* target, const void* source, int64_t bytes);
 
-// Sets every byte, and waits until that is done.
-inline void Fill(void* memory, int value, int64_t bytes) {
-  Check(cudaMemsetAsync(memory, value, bytes, cudaStreamPerThread), "can't clear memory");
-  Check(cudaStreamSynchronize(cudaStreamPerThread), "can't clear memory");
-}
+// Names device memory to the host's other processes.
+using IpcHandle = std::array<uint8_t, 64>;
 
-// Zeroed memory that kernels can address, on the current GPU or in the host's RAM.
-inline Memory Allocate(int64_t bytes, Placement placement, const char* purpose) {
-  const bool device = placement == Placement::kDevice;
-  void* address = nullptr;
-  Check(device ? cudaMalloc(&address, bytes)
-               : cudaHostAlloc(&address, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
-        "can't allocate ", bytes, " bytes for ", purpose);
-  Memory memory(static_cast<std::byte*>(address), Free{placement});
-  Fill(address, 0, bytes);
-  return memory;
-}
+IpcHandle ExportMemory(std::byte* memory);
+std::byte* ImportMemory(const IpcHandle& handle);
+void UnmapMemory(std::byte* imported);
 
 }  // namespace jaxreduce::gpu

@@ -1,15 +1,18 @@
-// What lets a header serve both the host compiler and nvcc.
+// Lets one header serve both the host compiler and the GPU compiler.
 #pragma once
 
 #include <cstdint>
 
 #ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #define JR_INLINE __host__ __device__ __forceinline__
 #else
 #define JR_INLINE inline __attribute__((always_inline))
 #endif
 
 #ifdef __CUDA_ARCH__
+#define JR_ON_DEVICE
 #define JR_UNROLL _Pragma("unroll")
 #else
 #define JR_UNROLL
@@ -25,14 +28,23 @@ JR_INLINE To BitCast(const From& from) {
   return to;
 }
 
-// (a & b) | c. With two constants, nvcc would make two instructions of it.
+// (a & b) | c. If b and c are constants, nvcc would use two instructions for it.
 JR_INLINE uint32_t AndOr(uint32_t a, uint32_t b, uint32_t c) {
-#ifdef __CUDA_ARCH__
+#ifdef JR_ON_DEVICE
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 #else
   return (a & b) | c;
 #endif
 }
+
+#ifdef JR_ON_DEVICE
+// The GPU's conversion instructions. They round to nearest even.
+JR_INLINE uint16_t DeviceRoundBFloat16(float x) {
+  return __bfloat16_as_ushort(__float2bfloat16_rn(x));
+}
+JR_INLINE uint16_t DeviceRoundFloat16(float x) { return __half_as_ushort(__float2half_rn(x)); }
+JR_INLINE float DeviceWidenFloat16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+#endif
 
 }  // namespace jaxreduce

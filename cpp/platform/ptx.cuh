@@ -1,9 +1,7 @@
-// Every instruction by which ranks talk to each other. A port to another
-// vendor starts here. Signals are system-scope: a peer is another GPU, even if a test's is not.
+// The instructions that need inline PTX. The emulator has a stand-in for this header.
 #pragma once
 
 #include <cstdint>
-#include <cuda/atomic>
 
 #include "platform/portable.h"
 
@@ -12,10 +10,8 @@ namespace jaxreduce::gpu {
 // What a thread moves with one instruction.
 using Vector = uint4;
 
-template <class Word>
-using SystemAtomic = cuda::atomic_ref<Word, cuda::thread_scope_system>;
-
-// A vector can tear. These move it as two 8-byte scalars, (x, y) and (z, w), each of them atomic.
+// A vector can tear. These move it as two atomic 8-byte scalars, (x, y) and (z, w), at system
+// scope.
 __device__ inline void StoreRelaxed(Vector* target, Vector value) {
   const auto halves = BitCast<ulonglong2>(value);
   asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(target), "l"(halves.x),

@@ -14,10 +14,13 @@ const char* Explain(Cause cause) {
              "on one stream.";
     case Cause::kNoLaunch:
       return "could not launch its kernel; its own error says why.";
-    default:
+    case Cause::kTimeout:
       return "did not arrive within JAXREDUCE_TIMEOUT. Check that every rank makes the call, or "
              "raise the timeout.";
+    case Cause::kNone:
+      break;
   }
+  ThrowUnsupported("cause of failure", cause);
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace jaxreduce {
 // JAXREDUCE_TIMEOUT: how long a rank waits for a peer.
 std::chrono::nanoseconds Timeout();
 
-// JAXREDUCE_WORKSPACE_BYTES: the size of a workspace, of which a GPU has one per group.
+// JAXREDUCE_WORKSPACE_BYTES: the size of a workspace. A rank has one in each of its communicators.
 int64_t WorkspaceBytes();
 
 }  // namespace jaxreduce

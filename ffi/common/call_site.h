@@ -1,35 +1,32 @@
-// A call site: one instruction of one compiled program, shared by all its devices in the process.
+// A call site is one instruction of one compiled program. All of the program's devices in this
+// process share it.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <vector>
 
-#include "core/collective.h"
-#include "platform/error.h"
+#include "ffi/common/decode.h"
 #include "runtime/devices.h"
 #include "runtime/settings.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jaxreduce {
 
-namespace ffi = xla::ffi;
-
 struct RankInfo {
-  int group;  // an index into Site::groups
+  int group;  // an index into CallSite::groups
   int rank;
 };
 
 struct CallSite {
-  // `devices` has the devices of all groups, one group after the other.
-  CallSite(ffi::Span<const int32_t> devices, ffi::Span<const int32_t> group_sizes,
-           uint32_t fingerprint)
-      : fingerprint(fingerprint) {
+  explicit CallSite(const ffi::Dictionary& attributes)
+      : fingerprint(Attribute<uint32_t>(attributes, "fingerprint")) {
+    // `devices` lists the groups one after the other.
+    const auto devices = Attribute<ffi::Span<const int32_t>>(attributes, "devices");
     size_t first = 0;
-    for (int32_t size : group_sizes) {
+    for (int32_t size : Attribute<ffi::Span<const int32_t>>(attributes, "group_sizes")) {
       if (size < 2 || size > kMaxRanks || first + size > devices.size()) {
         throw Error("a native call has a group of ", size, " ranks; it takes 2 to ", kMaxRanks);
       }
@@ -52,7 +49,7 @@ struct CallSite {
   static inline std::atomic<uint32_t> count = 0;
   static inline std::atomic<int> alive = 0;
 
-  const uint32_t serial = ++count;  // tells all sites apart, within this process
+  const uint32_t serial = ++count;  // unique within this process
   const uint32_t fingerprint;       // of the operation and its operands; the same in every process
   const std::chrono::nanoseconds timeout = Timeout();
   std::vector<Devices> groups;    // those with a device in this process
@@ -69,5 +66,14 @@ struct CallSite {
     if (ranks.size() > before) groups.push_back(group);
   }
 };
+
+// The instantiate stage of every target. It runs once, when a program is compiled or loaded.
+template <class Site>
+ffi::ErrorOr<std::unique_ptr<Site>> Instantiate(ffi::Dictionary attributes) {
+  std::unique_ptr<Site> site;
+  ffi::Error error = Guard([&] { site = std::make_unique<Site>(attributes); });
+  if (error.failure()) return ffi::Unexpected(std::move(error));
+  return site;
+}
 
 }  // namespace jaxreduce

@@ -1,24 +1,25 @@
-// From XLA's buffers, attributes and errors to ours, and back.
+// Validates XLA's buffers and attributes, and converts them to the descriptions in cpp/core.
 #pragma once
 
+#include <algorithm>
 #include <exception>
-#include <memory>
 #include <string_view>
 
-#include "core/codecs/block_int.h"
 #include "core/collective.h"
 #include "core/fp8.h"
 #include "core/norm.h"
-#include "ffi/common/call_site.h"
 #include "platform/error.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxreduce {
 
+namespace ffi = xla::ffi;
+
 using Buffer = ffi::AnyBuffer;
 using Result = ffi::Result<Buffer>;
 
-// Adds buffers to a binding. One can't be moved, so each step returns the next one's result.
+// Adds buffers to a binding. A binding cannot be moved, so each step returns the next step's
+// result.
 template <int kOperands, int kResults, class Binding>
 auto WithBuffers(Binding&& binding) {
   if constexpr (kOperands > 0) {
@@ -52,19 +53,6 @@ T Attribute(const ffi::Dictionary& attributes, std::string_view name) {
   return *value;
 }
 
-// The instantiate stage of every target: it runs once, when a program is compiled or loaded.
-template <class State>
-ffi::ErrorOr<std::unique_ptr<State>> Instantiate(ffi::Dictionary attributes) {
-  std::unique_ptr<State> state;
-  ffi::Error error = Guard([&] {
-    state = std::make_unique<State>(Attribute<ffi::Span<const int32_t>>(attributes, "devices"),
-                                    Attribute<ffi::Span<const int32_t>>(attributes, "group_sizes"),
-                                    Attribute<uint32_t>(attributes, "fingerprint"));
-  });
-  if (error.failure()) return ffi::Unexpected(std::move(error));
-  return state;
-}
-
 inline Dtype DecodeDtype(ffi::DataType dtype) {
   if (dtype == ffi::F32) return Dtype::kFloat32;
   if (dtype == ffi::F16) return Dtype::kFloat16;
@@ -81,39 +69,36 @@ inline Algorithm DecodeAlgorithm(std::string_view name) {
 
 inline Compression DecodeCompression(std::string_view name) {
   if (name == "none") return Compression::kNone;
-  if (name == "q8") return Compression::kQ8;
-  if (name == "q6") return Compression::kQ6;
-  if (name == "q4") return Compression::kQ4;
+  for (Compression codec : kCodecs) {
+    if (name == TraitsOf(codec).name) return codec;
+  }
   throw Error("a native call has the unknown compression '", name, "'");
 }
 
 inline Collective DecodeCollective(Operation operation, int ranks,
                                    const ffi::Dictionary& attributes, const Buffer& input,
                                    const Buffer& output) {
-  const size_t in = input.size_bytes() * (operation == Operation::kAllGather ? ranks : 1);
-  const size_t out = output.size_bytes() * (operation == Operation::kReduceScatter ? ranks : 1);
-  if (in == 0 || in != out) {
+  Collective c{.dtype = Dtype::kByte, .count = 0, .operation = operation};
+  if (c.traits().is_reduction) {
+    c.dtype = DecodeDtype(input.element_type());
+    c.algorithm = DecodeAlgorithm(Attribute<std::string_view>(attributes, "algorithm"));
+    c.compression = DecodeCompression(Attribute<std::string_view>(attributes, "compression"));
+    c.reduce_op = Attribute<bool>(attributes, "mean") ? ReduceOp::kMean : ReduceOp::kSum;
+  } else {
+    c.has_nan = Attribute<bool>(attributes, "has_nan");
+  }
+  const int64_t in = input.size_bytes() / SizeOf(c.dtype),
+                out = output.size_bytes() / SizeOf(c.dtype);
+  c.count = std::max(in, out);
+  const bool divides = !c.traits().is_chunked() || c.count % ranks == 0;
+  if (in == 0 || !divides || in != c.operand_count(ranks) || out != c.result_count(ranks)) {
     throw Error("a native call of ", ranks, " ranks has ", input.size_bytes(),
                 " bytes of input and ", output.size_bytes(), " of output");
   }
-  if (operation == Operation::kAllGather) {
-    return {.dtype = Dtype::kByte,
-            .count = static_cast<int64_t>(out),
-            .operation = operation,
-            .has_nan = Attribute<bool>(attributes, "has_nan")};
+  if (c.compression != Compression::kNone && out % TraitsOf(c.compression).values != 0) {
+    throw Error("a compressed native call has ", out, " values, not whole blocks");
   }
-  const Collective collective{
-      .dtype = DecodeDtype(input.element_type()),
-      .count = static_cast<int64_t>(input.element_count()),
-      .algorithm = DecodeAlgorithm(Attribute<std::string_view>(attributes, "algorithm")),
-      .compression = DecodeCompression(Attribute<std::string_view>(attributes, "compression")),
-      .operation = operation,
-      .mean = Attribute<bool>(attributes, "mean")};
-  if (collective.compression != Compression::kNone && output.element_count() % kBlockValues != 0) {
-    throw Error("a compressed native call has ", output.element_count(),
-                " values, not whole blocks");
-  }
-  return collective;
+  return c;
 }
 
 inline void Require(const Buffer& buffer, ffi::DataType dtype, int64_t count) {

@@ -1,4 +1,4 @@
-// What both extension modules hand to jax.ffi, and the functions that they share.
+// The part of `Extension`, in jaxreduce/_src/runtime/extension.py, that all platforms share.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/collective.h"
+#include "core/norm.h"
 #include "runtime/devices.h"
 #include "runtime/settings.h"
 #include "xla/ffi/api/ffi.h"
@@ -17,28 +19,41 @@ namespace nb = nanobind;
 
 using Target = std::pair<const char*, XLA_FFI_Handler*>;
 
-// Sets `site_type`, for register_ffi_type, and `targets`, by name, for register_ffi_target.
-template <class State>
+// Adds a target for every operation. `handler` gets the operation as a std::integral_constant.
+template <class Handler>
+void AddCollectives(std::vector<Target>& targets, Handler handler) {
+  for (Operation operation : kOperations) {
+    targets.emplace_back(TraitsOf(operation).target, WithOperation(operation, handler));
+  }
+}
+
+template <class Site>
 void Export(nb::module_& module, XLA_FFI_Handler* instantiate,
             const std::vector<Target>& executors) {
-  static auto type_info = xla::ffi::MakeTypeInfo<State>();
-  nb::dict site_type;
-  site_type["type_id"] = nb::capsule(&State::id);
-  site_type["type_info"] = nb::capsule(&type_info);
-  module.attr("site_type") = site_type;
-
-  nb::dict targets;
+  static auto type_info = xla::ffi::MakeTypeInfo<Site>();
+  nb::dict call_site_type, targets, codecs, constants;
+  call_site_type["type_id"] = nb::capsule(&Site::id);
+  call_site_type["type_info"] = nb::capsule(&type_info);
   for (auto [name, execute] : executors) {
     nb::dict stages;
     stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(instantiate));
     stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
     targets[name] = stages;
   }
-  module.attr("targets") = targets;
+  for (Compression codec : kCodecs) {
+    const CodecTraits traits = TraitsOf(codec);
+    codecs[traits.name] = nb::make_tuple(traits.values, traits.wire_bytes);
+  }
+  constants["MAX_RANKS"] = kMaxRanks;
+  constants["MAX_NORM_ROW_BYTES"] = kMaxNormRowBytes;
 
+  module.attr("call_site_type") = call_site_type;
+  module.attr("targets") = targets;
+  module.attr("codecs") = codecs;
+  module.attr("constants") = constants;
   module.def("set_devices", SetDevices);
   module.def("timeout", [] { return std::chrono::duration<double>(Timeout()).count(); });
-  module.def("sites", [] { return State::alive.load(); });
+  module.def("live_call_sites", [] { return Site::alive.load(); });
 }
 
 }  // namespace jaxreduce

@@ -1,4 +1,4 @@
-// How the last rank of a CPU call gets the others to share its job and go on.
+// How the last rank to arrive at a CPU call shares its job with the others, and resumes them.
 #pragma once
 
 #include <atomic>
@@ -20,8 +20,8 @@ struct Operands {
   NormBuffers norm = {};
 };
 
-// One rank's wait. Its thread lingers for a moment, because waking another costs more than a small
-// sum. After that it returns to XLA, and the rank goes on in a task of XLA's pool.
+// One rank's wait. Its thread spins briefly, because waking a thread costs more than a small sum.
+// After that the thread returns to XLA, and the rank continues in a task of XLA's pool.
 class Handoff : public Arrival, public std::enable_shared_from_this<Handoff> {
  public:
   explicit Handoff(const Operands& operands) : operands(operands) {}

@@ -5,7 +5,7 @@
 #include "cpu/collectives.h"
 #include "cpu/quantize.h"
 #include "cpu/rendezvous.h"
-#include "ffi/common/decode.h"
+#include "ffi/common/call_site.h"
 #include "ffi/common/export.h"
 #include "ffi/cpu/handoff.h"
 
@@ -50,7 +50,7 @@ ffi::Future Execute(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::Thre
                     ffi::Dictionary attributes, Buffer input, Result output) {
   return Join(*site, run, device, pool, {input.untyped_data(), output->untyped_data()},
               [&](Buffers buffers) {
-                const int ranks = static_cast<int>(buffers.inputs.size());
+                const int ranks = buffers.ranks();
                 return MakeJob(DecodeCollective(kOperation, ranks, attributes, input, *output),
                                std::move(buffers));
               });
@@ -62,7 +62,7 @@ ffi::Future AllReduceNorm(CpuCallSite* site, ffi::RunId run, int32_t device, ffi
   const Operands operands{input.untyped_data(), total->untyped_data(),
                           DecodeNormBuffers(residual, weight, *normed, *scales)};
   return Join(*site, run, device, pool, operands, [&](Buffers buffers) {
-    const int ranks = static_cast<int>(buffers.inputs.size());
+    const int ranks = buffers.ranks();
     return MakeNormJob(DecodeCollective(Operation::kAllReduce, ranks, attributes, input, *total),
                        DecodeNorm(attributes, input, residual, weight, *normed, *scales),
                        std::move(buffers));
@@ -107,10 +107,6 @@ auto Bind() {
 }
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<CpuCallSite>, ffi::Ffi::BindInstantiate().Attrs());
-XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, (WithBuffers<1, 1>(Bind())));
-XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>,
-                       (WithBuffers<1, 1>(Bind())));
-XLA_FFI_DEFINE_HANDLER(kAllGather, Execute<Operation::kAllGather>, (WithBuffers<1, 1>(Bind())));
 XLA_FFI_DEFINE_HANDLER(kCopyWhenRaised, CopyWhenRaised,
                        Bind().Arg<Buffer>().Arg<ffi::Buffer<ffi::U32>>().Ret<Buffer>());
 XLA_FFI_DEFINE_HANDLER(kAllReduceNorm, AllReduceNorm, (WithBuffers<3, 3>(Bind())));
@@ -120,16 +116,17 @@ XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, Bind().RemainingArgs().RemainingRets()
 }  // namespace
 
 NB_MODULE(_cpu, module) {
-  Export<CpuCallSite>(module, kInstantiate,
-                      {{"jaxreduce_all_reduce", kAllReduce},
-                       {"jaxreduce_reduce_scatter", kReduceScatter},
-                       {"jaxreduce_all_gather", kAllGather},
-                       {"jaxreduce_all_reduce_norm", kAllReduceNorm},
-                       {"jaxreduce_quantize_fp8", kQuantizeFp8},
-                       {"jaxreduce_copy_when_raised", kCopyWhenRaised},
-                       {"jaxreduce_barrier", kBarrier}});
+  std::vector<Target> targets = {{"jaxreduce_all_reduce_norm", kAllReduceNorm},
+                                 {"jaxreduce_quantize_fp8", kQuantizeFp8},
+                                 {"jaxreduce_copy_when_raised", kCopyWhenRaised},
+                                 {"jaxreduce_barrier", kBarrier}};
+  AddCollectives(targets, []<class Known>(Known) {
+    XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>, (WithBuffers<1, 1>(Bind())));
+    return kHandler;
+  });
+  Export<CpuCallSite>(module, kInstantiate, targets);
+  module.attr("has_sm90_gemm") = false;
   module.def("check", ThrowIfAnyGroupFailed);
-  module.def("is_one_shot", [](int64_t, nb::handle) { return false; });  // see MakeJob
   module.def("forget_failures", ForgetFailures);
 }
 

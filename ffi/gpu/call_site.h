@@ -1,29 +1,32 @@
-// What the GPU handlers share: their site, and how a rank gets from XLA's call to its launch.
+// What the GPU handlers share: their state, and the steps around a launch.
 #pragma once
 
 #include <map>
 #include <set>
+#include <string>
 #include <vector>
 
-#include "ffi/common/decode.h"
-#include "gpu/collectives/launch.h"
+#include "ffi/common/call_site.h"
+#include "gpu/collectives/control.h"
 #include "gpu/comm/host_barrier.h"
 #include "gpu/comm/registry.h"
-#include "gpu/fused/collective_matmul.h"
+#include "platform/runtime.h"
+#include "platform/trace.h"
 
 namespace jaxreduce::gpu {
 
-// Allocates and loads all that its calls need, so that running them never has to.
+// It allocates and loads everything that its calls need, so that they do neither while they run.
 struct GpuCallSite : CallSite {
-  GpuCallSite(ffi::Span<const int32_t> devices, ffi::Span<const int32_t> group_sizes,
-              uint32_t fingerprint)
-      : CallSite(devices, group_sizes, fingerprint) {
+  explicit GpuCallSite(const ffi::Dictionary& attributes) : CallSite(attributes) {
+    // Programs that version 0.1 stored do not name their transport.
+    const std::string transport(attributes.contains("transport")
+                                    ? Attribute<std::string_view>(attributes, "transport")
+                                    : PeerTransport().name());
     for (const Devices& members : groups) {
-      opened.push_back(OpenCommunicator(members));
-      LoadKernels(*opened.back());
+      communicators.push_back(OpenCommunicator({transport, members}));
+      PrepareGpus(*communicators.back());
     }
     for (const auto& [ordinal, info] : ranks) {
-      PrepareMatmuls(GpuOfOrdinal(ordinal));
       for (const auto& [other, theirs] : ranks) {
         if (other != ordinal && GpuOfOrdinal(other) == GpuOfOrdinal(ordinal)) {
           colocated[ordinal].push_back(groups[theirs.group][theirs.rank]);
@@ -44,28 +47,25 @@ struct GpuCallSite : CallSite {
 
   static inline ffi::TypeId id = {};
 
-  std::vector<std::shared_ptr<Communicator>> opened;
-  std::map<int, Devices> colocated;
-  std::set<int> with_colocated_ranks;  // the groups in which any rank has a neighbour
+  std::vector<std::shared_ptr<Communicator>> communicators;  // one for each of `groups`
+  std::map<int, Devices> colocated;    // by ordinal: the program's other devices on the same GPU
+  std::set<int> with_colocated_ranks;  // the groups in which any rank has those
 };
 
-// Calls launch(group, endpoint). Ranks that share a GPU also share its lazily loaded libraries,
-// so outside a graph they launch together, while none of them can be loading one.
+// Calls launch(shape, device_comm). Ranks that share a GPU also share its lazily loaded libraries.
+// Outside a graph they therefore launch together, while none of them can be loading one.
 template <class LaunchKernel>
-ffi::Error Run(const GpuCallSite& site, ffi::RunId run, int device, cudaStream_t stream,
-               LaunchKernel launch) {
+ffi::Error LaunchOnRank(const GpuCallSite& site, ffi::RunId run, int device, Stream stream,
+                        LaunchKernel launch) {
   return Guard([&] {
     const auto [index, rank] = site.Find(device);
-    Communicator& comm = *site.opened[index];
+    Communicator& comm = *site.communicators[index];
     comm.ThrowIfFailed();
-    cudaStreamCaptureStatus capture;
-    Check(cudaStreamIsCapturing(stream, &capture), "can't query XLA's stream");
     const Devices colocated = site.ColocatedWith(device);
-    const bool together =
-        capture == cudaStreamCaptureStatusNone && site.with_colocated_ranks.contains(index);
+    const bool together = site.with_colocated_ranks.contains(index) && !IsCapturing(stream);
     if (together) HostBarrier({run.run_id, site.serial, 0}, comm, rank, colocated, site.timeout);
     try {
-      launch(comm, site.DeviceCommOf(comm, rank));
+      launch(comm.shape(), site.DeviceCommOf(comm, rank));
     } catch (const Error&) {
       comm.Fail(rank, {Cause::kNoLaunch, static_cast<uint16_t>(rank)});  // its peers would wait
       throw;
@@ -80,7 +80,7 @@ inline auto BindStream() {
       .Ctx<ffi::RunId>()
       .Ctx<ffi::DeviceOrdinal>()
       .Attrs()
-      .Ctx<ffi::PlatformStream<cudaStream_t>>();
+      .Ctx<ffi::PlatformStream<Stream>>();
 }
 
 inline constexpr ffi::Traits kInGraphs = ffi::Traits::kCmdBufferCompatible;

@@ -1,70 +1,99 @@
 #include "ffi/gpu/communicators.h"
 
-#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-#include <array>
+#include <map>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "gpu/collectives/plan.h"
 #include "gpu/comm/registry.h"
+#include "gpu/transport/topology.h"
 
 namespace jaxreduce::gpu {
 namespace {
 
 namespace nb = nanobind;
+using namespace nb::literals;
+using Key = const CommunicatorKey&;
 
-using Handle = std::array<uint8_t, sizeof(cudaIpcMemHandle_t)>;
+auto DescribeGpu(int device) {
+  const int gpu = GpuOf(device);
+  std::map<std::string, std::string> interconnects;
+  for (int peer = 0; peer < GpuCount(); ++peer)
+    interconnects[BusOf(peer)] = InterconnectBetween(gpu, peer);
+  return std::tuple(BusOf(gpu), SmCount(gpu), DevicesOn(gpu), interconnects);
+}
 
-std::string Name(Interconnect interconnect) {
-  if (interconnect == Interconnect::kSameGpu) return "same GPU";
-  if (interconnect == Interconnect::kHidden) return "hidden";
-  return interconnect == Interconnect::kNvLink ? "nvlink" : "pcie";
+// The plan depends on the bytes, and not on the dtype.
+const char* DefaultAlgorithm(int64_t bytes, int64_t norm_rows, const std::string& transport,
+                             int ranks, int ranks_per_gpu, int sms, bool one_context) {
+  const bool local = one_context && FindTransport(transport).in_gpu_memory();
+  const CommShape shape =
+      CommShape::Of(std::vector(ranks, GpuShare{ranks_per_gpu, sms}), WorkspaceBytes(), local);
+  const int64_t vectors = CeilDiv(bytes, kVectorBytes);
+  const Collective sum{Dtype::kFloat32, vectors * kVectorBytes / SizeOf(Dtype::kFloat32)};
+  const auto fused =
+      norm_rows ? MakeFusedPlan(sum, norm_rows, vectors / norm_rows, shape) : std::nullopt;
+  const Algorithm algorithm = fused ? fused->algorithm : MakePlan(sum, shape).algorithm;
+  switch (algorithm) {
+    case Algorithm::kOneShot:
+      return "one_shot";
+    case Algorithm::kTwoShot:
+      return "two_shot";
+    case Algorithm::kAuto:
+      break;
+  }
+  ThrowUnsupported("algorithm", algorithm);
+}
+
+// Python puts the keys in sets, so their devices are tuples.
+nb::list Communicators() {
+  const std::vector<CommunicatorState> states = [] {
+    const nb::gil_scoped_release unlocked;
+    return ListCommunicators();
+  }();
+  nb::list result;
+  for (const auto& [key, in_use, bytes] : states) {
+    const nb::tuple devices(nb::cast(key.second));
+    result.append(nb::make_tuple(nb::make_tuple(key.first, devices), in_use, bytes));
+  }
+  return result;
 }
 
 }  // namespace
 
 void ExportCommunicators(nb::module_& module) {
-  // All of these may wait for a GPU.
+  std::vector<std::string> transports;
+  for (const Transport* transport : Transports()) transports.emplace_back(transport->name());
+  module.attr("transports") = transports;
+  module.def("communicators", Communicators);
+  module.def("default_algorithm", DefaultAlgorithm, "bytes"_a, "norm_rows"_a, "transport"_a,
+             "ranks"_a, "ranks_per_gpu"_a, "sms"_a, "one_context"_a);
+
+  // Each of these may wait for a GPU.
   auto def = [&](const char* name, auto function) {
     module.def(name, function, nb::call_guard<nb::gil_scoped_release>());
   };
-  def("connect", [](int from, int to) { return Name(Connect(GpuOf(from), GpuOf(to))); });
-  def("link",
-      [](int from, const std::string& bus) { return Name(InterconnectTo(GpuOf(from), bus)); });
-  def("gpu", [](int device) {
-    const int gpu = GpuOf(device);
-    return std::tuple(BusOf(gpu), GpuAttribute(gpu, cudaDevAttrMultiProcessorCount),
-                      DevicesOn(gpu));
+  def("describe_gpu", DescribeGpu);
+  def("connect", [](const std::string& transport, int from, int to) {
+    FindTransport(transport).Connect(GpuOf(from), GpuOf(to));
   });
-  def("is_one_shot", [](int64_t bytes, const Devices& devices) {
-    const bool one_gpu = std::ranges::all_of(devices, [&](int device) {
-      return OrdinalOf(device) && OrdinalOf(devices[0]) && GpuOf(device) == GpuOf(devices[0]);
-    });
-    return DefaultAlgorithm(bytes, devices.size(), one_gpu) == Algorithm::kOneShot;
+  def("add_shared_communicator", [](Key key, int ranks_per_gpu, int sms) {
+    AddSharedCommunicator(key, {ranks_per_gpu, sms});
   });
-
-  def("add_shared_group", AddSharedCommunicator);
-  def("export_workspace", [](const Devices& devices, int rank) {
-    return BitCast<Handle>(OpenCommunicator(devices)->Export(rank));
+  def("export_workspace", [](Key key, int rank) { return OpenCommunicator(key)->Export(rank); });
+  def("import_workspace", [](Key key, int rank, const WorkspaceHandle& handle) {
+    OpenCommunicator(key)->Import(rank, handle);
   });
-  def("import_workspace", [](const Devices& devices, int rank, const Handle& handle) {
-    OpenCommunicator(devices)->Import(rank, BitCast<cudaIpcMemHandle_t>(handle));
-  });
-  def("verify_imports", [](const Devices& devices) { OpenCommunicator(devices)->VerifyImports(); });
-  def("close_group", [](const Devices& devices) { OpenCommunicator(devices)->Close(); });
-  def("drop_group", DropCommunicator);
-  def("groups", [] {
-    std::vector<std::tuple<Devices, bool, int64_t>> groups;
-    for (auto [devices, in_use, bytes] : ListCommunicators())
-      groups.emplace_back(devices, in_use, bytes);
-    return groups;
-  });
+  def("verify_imports", [](Key key) { OpenCommunicator(key)->VerifyImports(); });
+  def("close_communicator", [](Key key) { OpenCommunicator(key)->Close(); });
+  def("drop_communicator", DropCommunicator);
 }
 
 }  // namespace jaxreduce::gpu

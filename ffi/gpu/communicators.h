@@ -1,4 +1,4 @@
-// What Python uses to connect GPUs, and to share and free their groups.
+// The methods that `GpuExtension` adds in jaxreduce/_src/runtime/extension.py.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -1,6 +1,7 @@
 #include "ffi/gpu/matmul.h"
 
 #include "ffi/gpu/call_site.h"
+#include "gpu/fused/collective_matmul.h"
 #include "gpu/gemm/async_input.h"
 #include "platform/launch.h"
 
@@ -10,8 +11,8 @@ namespace {
 using Words = ffi::Buffer<ffi::U32>;
 
 // XLA lays B out as the attribute says.
-GemmArgs DecodeProduct(const ffi::Dictionary& attributes, const Buffer& a, const Buffer& b,
-                       const Buffer& d) {
+GemmArgs DecodeGemm(const ffi::Dictionary& attributes, const Buffer& a, const Buffer& b,
+                    const Buffer& d) {
   auto width = [](const Buffer& x) { return x.dimensions().size() ? x.dimensions().back() : 0; };
   const Dtype dtype = DecodeDtype(b.element_type());
   const int64_t k = width(a), n = width(d);
@@ -37,56 +38,62 @@ uint32_t* DecodeCounts(const Words& counts) {
   return counts.typed_data();
 }
 
-void RequireKernels(int gpu) {
-  if (!PrepareMatmuls(gpu)) throw Error("a program with sm_90 matmuls runs on another kind of GPU");
+// Returns the device's GPU.
+int RequireSm90(int ordinal) {
+  const int gpu = GpuOfOrdinal(ordinal);
+  if (!IsSm90(gpu)) throw Error("a program with sm_90 matmuls runs on another kind of GPU");
+  return gpu;
 }
 
 ffi::Error AllGatherMatmul(GpuCallSite* site, ffi::RunId run, int32_t device,
-                           ffi::Dictionary attributes, cudaStream_t stream, Buffer chunk, Buffer b,
+                           ffi::Dictionary attributes, Stream stream, Buffer chunk, Buffer b,
                            Buffer /*prologue*/, Result d, Result gathered,
                            ffi::Result<Words> counts) {
-  return Run(*site, run, device, stream,
-             [&](const Communicator& comm, const DeviceComm& device_comm) {
-               RequireKernels(comm.gpu(device_comm.rank));
-               LaunchAllGatherMatmul(comm, device_comm, DecodeProduct(attributes, *gathered, b, *d),
-                                     chunk.untyped_data(), DecodeCounts(*counts), stream);
-             });
+  const TraceRange range("jaxreduce_all_gather_matmul");
+  auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
+    RequireSm90(device);
+    LaunchAllGatherMatmul(shape, comm, DecodeGemm(attributes, *gathered, b, *d),
+                          chunk.untyped_data(), DecodeCounts(*counts), stream);
+  };
+  return LaunchOnRank(*site, run, device, stream, launch);
 }
 
 ffi::Error MatmulReduceScatter(GpuCallSite* site, ffi::RunId run, int32_t device,
-                               ffi::Dictionary attributes, cudaStream_t stream, Buffer a, Buffer b,
+                               ffi::Dictionary attributes, Stream stream, Buffer a, Buffer b,
                                Buffer /*prologue*/, Result chunk, Result d,
                                ffi::Result<Words> counts) {
-  return Run(*site, run, device, stream,
-             [&](const Communicator& comm, const DeviceComm& device_comm) {
-               RequireKernels(comm.gpu(device_comm.rank));
-               LaunchMatmulReduceScatter(
-                   comm, device_comm, DecodeProduct(attributes, a, b, *d),
-                   DecodeCompression(Attribute<std::string_view>(attributes, "compression")),
-                   chunk->untyped_data(), DecodeCounts(*counts), stream);
-             });
+  const TraceRange range("jaxreduce_matmul_reduce_scatter");
+  auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
+    RequireSm90(device);
+    LaunchMatmulReduceScatter(
+        shape, comm, DecodeGemm(attributes, a, b, *d),
+        DecodeCompression(Attribute<std::string_view>(attributes, "compression")),
+        chunk->untyped_data(), DecodeCounts(*counts), stream);
+  };
+  return LaunchOnRank(*site, run, device, stream, launch);
 }
 
 // These two stay out of graphs, so that every call can raise an earlier one's failure.
 ffi::Error AsyncInputMatmul(GpuCallSite* site, ffi::RunId, int32_t device,
-                            ffi::Dictionary attributes, cudaStream_t stream, Buffer a, Buffer b,
+                            ffi::Dictionary attributes, Stream stream, Buffer a, Buffer b,
                             Words signals, Result d) {
+  const TraceRange range("jaxreduce_async_input_matmul");
   return Guard([&] {
     ThrowIfChunkWasLate();
-    const int gpu = GpuOfOrdinal(device);
-    RequireKernels(gpu);
-    const GemmArgs args = DecodeProduct(attributes, a, b, *d);
+    const int gpu = RequireSm90(device);
+    LoadKernelTable(gpu);  // a call site without groups does not know its GPU
+    const GemmArgs args = DecodeGemm(attributes, a, b, *d);
     const int chunk_rows = args.m / signals.element_count();
     sm90::LaunchGemm(
         PlanAsyncInputMatmul(args, DescribeSignals(signals.typed_data(), chunk_rows, site->timeout),
-                             Attribute<int32_t>(attributes, "pivot"),
-                             GpuAttribute(gpu, cudaDevAttrMultiProcessorCount)),
+                             Attribute<int32_t>(attributes, "pivot"), SmCount(gpu)),
         stream);
   });
 }
 
-ffi::Error CopyWhenRaised(GpuCallSite* site, ffi::RunId, int32_t, ffi::Dictionary,
-                          cudaStream_t stream, Buffer input, Words signals, Result output) {
+ffi::Error CopyWhenRaised(GpuCallSite* site, ffi::RunId, int32_t, ffi::Dictionary, Stream stream,
+                          Buffer input, Words signals, Result output) {
+  const TraceRange range("jaxreduce_copy_when_raised");
   return Guard([&] {
     ThrowIfChunkWasLate();
     RequireAligned(input.untyped_data());
@@ -108,11 +115,11 @@ XLA_FFI_DEFINE_HANDLER(kCopyWhenRaised, CopyWhenRaised,
 
 }  // namespace
 
-std::vector<Target> MatmulTargets() {
-  return {{"jaxreduce_all_gather_matmul", kAllGatherMatmul},
-          {"jaxreduce_matmul_reduce_scatter", kMatmulReduceScatter},
-          {"jaxreduce_async_input_matmul", kAsyncInputMatmul},
-          {"jaxreduce_copy_when_raised", kCopyWhenRaised}};
+void AddMatmuls(std::vector<Target>& targets) {
+  targets.insert(targets.end(), {{"jaxreduce_all_gather_matmul", kAllGatherMatmul},
+                                 {"jaxreduce_matmul_reduce_scatter", kMatmulReduceScatter},
+                                 {"jaxreduce_async_input_matmul", kAsyncInputMatmul},
+                                 {"jaxreduce_copy_when_raised", kCopyWhenRaised}});
 }
 
 }  // namespace jaxreduce::gpu

@@ -7,6 +7,6 @@
 
 namespace jaxreduce::gpu {
 
-std::vector<Target> MatmulTargets();
+void AddMatmuls(std::vector<Target>& targets);
 
 }  // namespace jaxreduce::gpu

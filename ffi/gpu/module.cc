@@ -5,7 +5,9 @@
 #include "ffi/gpu/call_site.h"
 #include "ffi/gpu/communicators.h"
 #include "ffi/gpu/matmul.h"
+#include "gpu/collectives/launch.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
+#include "gpu/fused/collective_matmul.h"
 #include "gpu/gemm/async_input.h"
 #include "gpu/quantize/quantize.h"
 
@@ -14,12 +16,13 @@ namespace {
 
 // Every collective takes the result of a prologue, and XLA merges a program's equal prologues into
 // one. A prologue is never part of a CUDA graph, so it runs on the host in every run, after XLA has
-// loaded the program's modules. That is where ranks meet, and where an earlier failure is raised.
+// loaded the program's modules. It raises an earlier failure, and is the ranks' host barrier.
 ffi::Error Prologue(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary,
-                    cudaStream_t stream, ffi::RemainingArgs, ffi::RemainingRets) {
+                    Stream stream, ffi::RemainingArgs, ffi::RemainingRets) {
+  const TraceRange range("jaxreduce_gate");
   return Guard([&] {
     const auto [index, rank] = site->Find(device);
-    Communicator& comm = *site->opened[index];
+    Communicator& comm = *site->communicators[index];
     comm.ThrowIfFailed();
     if (const auto number = comm.EnterRun(rank, run.run_id)) {
       HostBarrier({run.run_id, site->serial, 0}, comm, rank, site->ColocatedWith(device),
@@ -31,33 +34,35 @@ ffi::Error Prologue(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dict
 
 template <Operation kOperation>
 ffi::Error Execute(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary attributes,
-                   cudaStream_t stream, Buffer input, Buffer /*prologue*/, Result output) {
-  return Run(*site, run, device, stream,
-             [&](const Communicator& comm, const DeviceComm& device_comm) {
-               const Collective collective =
-                   DecodeCollective(kOperation, comm.ranks(), attributes, input, *output);
-               Launch(collective, MakePlan(collective, comm), device_comm, input.untyped_data(),
-                      output->untyped_data(), stream);
-             });
+                   Stream stream, Buffer input, Buffer /*prologue*/, Result output) {
+  const TraceRange range(TraitsOf(kOperation).target);
+  auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
+    const Collective collective =
+        DecodeCollective(kOperation, shape.ranks, attributes, input, *output);
+    Launch(collective, MakePlan(collective, shape), comm, input.untyped_data(),
+           output->untyped_data(), stream);
+  };
+  return LaunchOnRank(*site, run, device, stream, launch);
 }
 
 ffi::Error AllReduceNorm(GpuCallSite* site, ffi::RunId run, int32_t device,
-                         ffi::Dictionary attributes, cudaStream_t stream, Buffer input,
-                         Buffer residual, Buffer weight, Buffer /*prologue*/, Result total,
-                         Result normed, Result scales) {
-  return Run(*site, run, device, stream,
-             [&](const Communicator& comm, const DeviceComm& device_comm) {
-               LaunchAllReduceNorm(
-                   DecodeCollective(Operation::kAllReduce, comm.ranks(), attributes, input, *total),
-                   DecodeNorm(attributes, input, residual, weight, *normed, *scales), comm,
-                   device_comm, input.untyped_data(), total->untyped_data(),
-                   DecodeNormBuffers(residual, weight, *normed, *scales), stream);
-             });
+                         ffi::Dictionary attributes, Stream stream, Buffer input, Buffer residual,
+                         Buffer weight, Buffer /*prologue*/, Result total, Result normed,
+                         Result scales) {
+  const TraceRange range("jaxreduce_all_reduce_norm");
+  auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
+    LaunchAllReduceNorm(
+        DecodeCollective(Operation::kAllReduce, shape.ranks, attributes, input, *total),
+        DecodeNorm(attributes, input, residual, weight, *normed, *scales), shape, comm,
+        input.untyped_data(), total->untyped_data(),
+        DecodeNormBuffers(residual, weight, *normed, *scales), stream);
+  };
+  return LaunchOnRank(*site, run, device, stream, launch);
 }
 
-ffi::Error QuantizeFp8(GpuCallSite*, ffi::RunId, int32_t, ffi::Dictionary attributes,
-                       cudaStream_t stream, Buffer input, Buffer parameter, Result codes,
-                       Result scales, Result maxima) {
+ffi::Error QuantizeFp8(GpuCallSite*, ffi::RunId, int32_t, ffi::Dictionary attributes, Stream stream,
+                       Buffer input, Buffer parameter, Result codes, Result scales, Result maxima) {
+  const TraceRange range("jaxreduce_quantize_fp8");
   return Guard([&] {
     Require(*maxima, ffi::F32, kMaxPartialMaxima);
     LaunchQuantize(DecodeQuantization(attributes, input, parameter, *codes, *scales),
@@ -67,20 +72,14 @@ ffi::Error QuantizeFp8(GpuCallSite*, ffi::RunId, int32_t, ffi::Dictionary attrib
 
 // The results are aliases of the operands, so there is nothing to copy.
 ffi::Error Barrier(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary,
-                   cudaStream_t stream, ffi::RemainingArgs, ffi::RemainingRets) {
-  return Run(*site, run, device, stream, [&](const Communicator&, const DeviceComm& device_comm) {
-    LaunchBarrier(device_comm, stream);
-  });
+                   Stream stream, ffi::RemainingArgs, ffi::RemainingRets) {
+  const TraceRange range("jaxreduce_barrier");
+  auto launch = [&](const CommShape&, const DeviceComm& comm) { LaunchBarrier(comm, stream); };
+  return LaunchOnRank(*site, run, device, stream, launch);
 }
-
-auto BindCollective() { return WithBuffers<2, 1>(BindStream()); }
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<GpuCallSite>, ffi::Ffi::BindInstantiate().Attrs());
 XLA_FFI_DEFINE_HANDLER(kPrologue, Prologue, BindStream().RemainingArgs().RemainingRets());
-XLA_FFI_DEFINE_HANDLER(kAllReduce, Execute<Operation::kAllReduce>, BindCollective(), {kInGraphs});
-XLA_FFI_DEFINE_HANDLER(kReduceScatter, Execute<Operation::kReduceScatter>, BindCollective(),
-                       {kInGraphs});
-XLA_FFI_DEFINE_HANDLER(kAllGather, Execute<Operation::kAllGather>, BindCollective(), {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kAllReduceNorm, AllReduceNorm, (WithBuffers<4, 3>(BindStream())),
                        {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kQuantizeFp8, QuantizeFp8, (WithBuffers<2, 3>(BindStream())), {kInGraphs});
@@ -90,20 +89,30 @@ XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, BindStream().RemainingArgs().Remaining
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  std::vector<Target> targets = MatmulTargets();
-  targets.insert(targets.end(), {{"jaxreduce_gate", kPrologue},
-                                 {"jaxreduce_all_reduce", kAllReduce},
-                                 {"jaxreduce_reduce_scatter", kReduceScatter},
-                                 {"jaxreduce_all_gather", kAllGather},
+  std::vector<Target> targets = {{"jaxreduce_gate", kPrologue},
                                  {"jaxreduce_all_reduce_norm", kAllReduceNorm},
                                  {"jaxreduce_quantize_fp8", kQuantizeFp8},
-                                 {"jaxreduce_barrier", kBarrier}});
+                                 {"jaxreduce_barrier", kBarrier}};
+  AddCollectives(targets, []<class Known>(Known) {
+    XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>, (WithBuffers<2, 1>(BindStream())),
+                           {kInGraphs});
+    return kHandler;
+  });
+  AddMatmuls(targets);
   Export<GpuCallSite>(module, kInstantiate, targets);
+  ExportCommunicators(module);
+
+  const nb::object constants = module.attr("constants");
+  constants["VECTOR_BYTES"] = kVectorBytes;
+  constants["CHUNK_ROW_MULTIPLE"] = kChunkRowMultiple;
+  constants["MAX_PROGRESS_COUNTS"] = kMaxProgressCounts;
+  constants["MAX_PARTIAL_MAXIMA"] = kMaxPartialMaxima;
+  module.attr("has_sm90_gemm") = sm90::kHasGemm;
   module.def("check", [] {
     ThrowIfAnyGroupFailed();
     ThrowIfChunkWasLate();
   });
-  ExportCommunicators(module);
+  module.def("forget_failures", [] {});  // a failure is kept in a communicator, and freed with it
 }
 
 }  // namespace jaxreduce::gpu

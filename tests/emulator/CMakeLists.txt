@@ -9,7 +9,7 @@ set(TRANSLATED "${PROJECT_BINARY_DIR}/translated")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-O1 -g1 -Wall -Wno-unknown-pragmas -ffp-contract=off -fno-trapping-math
+add_compile_options(-O1 -g1 -Wall -Werror=switch -Wno-unknown-pragmas -ffp-contract=off -fno-trapping-math
   -fno-strict-aliasing -fno-sanitize-recover=all -fno-semantic-interposition)
 if(SANITIZE)
   add_compile_options(-fsanitize=${SANITIZE})
@@ -20,7 +20,7 @@ add_compile_options(--param=asan-use-after-return=0)
 set(ON_FIBERS --param=tsan-instrument-func-entry-exit=0 -Wno-tsan)
 find_package(Threads REQUIRED)
 
-# It has the driver's name, so that cpp/gpu/transport/topology.cu finds it already loaded.
+# It has the driver's name, so that cpp/platform/runtime.cc finds it already loaded.
 file(GLOB sources CONFIGURE_DEPENDS runtime/*.cc)
 add_library(cuda SHARED ${sources})
 set_target_properties(cuda PROPERTIES SOVERSION 1)
@@ -33,7 +33,6 @@ target_link_options(cuda INTERFACE -fsanitize=alignment)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${ROOT}" "${ROOT}cpp/*.cu" "${ROOT}cpp/*.cuh"
   "${ROOT}tests/native/*.cu" "${ROOT}tests/native/*.cuh" "${ROOT}tests/emulator/*.cu")
 list(FILTER sources EXCLUDE REGEX "/sm90/")
-list(REMOVE_ITEM sources cpp/platform/graph_memory.cu)
 foreach(source IN LISTS sources)
   set(copy "${TRANSLATED}/${source}")
   cmake_path(GET copy PARENT_PATH folder)
@@ -49,6 +48,7 @@ set(like_nvcc -include emulator/nvcc.h -fsanitize=alignment ${ON_FIBERS})
 set_source_files_properties(${copies} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${like_nvcc}")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${ROOT}cpp/*.cc")
+list(REMOVE_ITEM sources "${ROOT}cpp/platform/graph_memory.cc")
 list(FILTER copies INCLUDE REGEX "/translated/cpp/")
 add_library(product STATIC ${copies} ${sources} stand_ins.cc)
 target_link_libraries(product PUBLIC cuda)
@@ -81,10 +81,13 @@ function(add_mutant name header edit)
   target_include_directories(${name} BEFORE PRIVATE "${PROJECT_BINARY_DIR}/mutated/${name}")
 endfunction()
 add_mutant(protocols_without_sync gpu/protocol/simple.cuh "/bool Exchange/,/}/s/channel_.Sync()//"
-  $<TARGET_OBJECTS:protocol_tests> "${TRANSLATED}/cpp/gpu/collectives/one_shot.cu")
+  $<TARGET_OBJECTS:protocol_tests> "${TRANSLATED}/cpp/gpu/collectives/all_gather.cu")
 add_mutant(host_without_wait cpu/job.h "s/unfinished_.wait()//" "${ROOT}tests/native/host.cc")
 
 include("${ROOT}cmake/python.cmake")
+find_python_package(NVTX_DIR nvidia.nvtx)
+include_directories(SYSTEM "${NVTX_DIR}/include")
+add_library(nvtx_recorder MODULE "${ROOT}tests/native/nvtx_recorder.cc")
 
 file(GLOB sources CONFIGURE_DEPENDS "${ROOT}ffi/gpu/*.cc")
 nanobind_add_module(_cuda NOMINSIZE NOSTRIP NB_DOMAIN jaxreduce_emulator ${sources})

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "platform/check.h"
 #include "platform/memory.h"
 #include "runner.h"
 

@@ -174,13 +174,15 @@ def test_bad_checkpoints(folder, name, content, message):
         gpt2.main(["--model", "."])
 
 
+@pytest.mark.large
 def test_real_weights():
     """The expected values are those of GPT2LMHeadModel in Hugging Face's transformers."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
     name = "openai-community/gpt2"
     try:
-        for file in "config.json", "tokenizer.json", "model.safetensors":
-            gpt2.find(name, file)
-    except Exception as error:
+        gpt2.find(name, "config.json")
+    except LocalEntryNotFoundError as error:  # offline, and not in the cache
         pytest.skip(f"can't download {name}: {error}")
     shape, vocabulary, weights = gpt2.load(name)
     prompt = vocabulary.encode("Alan Turing theorized that computers would one day become")

@@ -71,7 +71,7 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
             compiled = compile_checked(ordered, shard_rows(xs, mesh), native=False)
             assert_own_shards(compiled(shard_rows(xs, mesh)), oracle.psum(xs))
 
-        # ReplicaGroups that each lie on one host need XLA for nothing.
+        # Groups that each lie on one host do not need XLA.
         mesh = make_mesh(i=2, j=2)
         reduce, x = on_ranks(lambda x: jr.psum(x, "j", **NATIVE), mesh), shard_rows(xs, mesh)
         expected = oracle.in_groups(oracle.psum, xs, [[0, 1], [2, 3]])
@@ -91,11 +91,9 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
     ],
 )
 def test_how_groups_divide(hosts, inside, between):
-    levels = Hierarchy.split(ReplicaGroups(("i",), len(hosts[0])), hosts)
-    assert (levels and levels.inside.indices, levels and levels.between.indices) == (
-        inside,
-        between,
-    )
+    hierarchy, groups = Hierarchy.of(hosts), ReplicaGroups(("i",), len(hosts[0]))
+    assert (hierarchy and hierarchy.ranks) == inside
+    assert (hierarchy and hierarchy.between_hosts(groups).indices) == between
 
 
 @pytest.mark.parametrize(

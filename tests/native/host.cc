@@ -54,7 +54,7 @@ Collective RandomCollective(std::mt19937& random, int ranks) {
   c.operation = static_cast<Operation>(random() % 3);
   // An all-reduce would quantize the sums, which is not exact.
   if (c.operation == Operation::kReduceScatter && random() % 2) {
-    c.compression = static_cast<Compression>(4 + 2 * (random() % 3));
+    c.compression = kCodecs[random() % std::size(kCodecs)];
   }
   const int step = (c.compression == Compression::kNone ? 1 : 32) *
                    (c.operation == Operation::kAllReduce ? 1 : ranks);
@@ -64,12 +64,10 @@ Collective RandomCollective(std::mt19937& random, int ranks) {
 
 std::shared_ptr<Part> Join(const Collective& c, CallKey key, const Devices& devices, int rank,
                            std::chrono::nanoseconds timeout = 60s) {
-  const int64_t chunk = c.count / devices.size();
   const auto own = std::make_shared<Part>();
-  own->input = Tabulate(c.dtype, c.operation == Operation::kAllGather ? chunk : c.count,
-                        [&](int64_t i) { return Input(rank, i); });
-  own->output.resize((c.operation == Operation::kReduceScatter ? chunk : c.count) *
-                     SizeOf(c.dtype));
+  own->input =
+      Tabulate(c.dtype, c.operand_count(devices.size()), [&](int64_t i) { return Input(rank, i); });
+  own->output.resize(c.result_count(devices.size()) * SizeOf(c.dtype));
   const Arrivals all = Arrive(key, devices, rank, own, timeout);
   if (all.empty()) return own;
   Buffers buffers;

@@ -39,9 +39,14 @@ inline void OnThreads(int count, const std::function<void(int)>& work) {
 using Test = std::pair<std::string, void (*)()>;
 
 // Runs the tests named on the command line, or all, and prints a line for each. Returns how many
-// failed.
+// failed or do not exist.
 inline int RunTests(int argc, char** argv, std::initializer_list<Test> tests) {
   int failed = 0;
+  for (int i = 1; i < argc; ++i) {
+    if (std::ranges::count(tests, argv[i], &Test::first) > 0) continue;
+    std::printf("%s: no such test\n", argv[i]);
+    ++failed;
+  }
   for (const auto& [name, test] : tests) {
     if (argc > 1 && std::find(argv + 1, argv + argc, name) == argv + argc) continue;
     std::string outcome = "ok";

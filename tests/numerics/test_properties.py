@@ -13,7 +13,7 @@ from harness import NATIVE, assert_same_bits, make_mesh, on_ranks
 
 import jaxreduce as jr
 from jaxreduce._src.core import packing
-from jaxreduce._src.numerics.codecs import block_int
+from jaxreduce._src.numerics.codecs import CODECS
 
 hypothesis = pytest.importorskip("hypothesis")
 st = pytest.importorskip("hypothesis.strategies")
@@ -22,6 +22,7 @@ arrays = pytest.importorskip("hypothesis.extra.numpy").arrays
 given = hypothesis.given
 settings = hypothesis.settings(deadline=None, derandomize=True, database=None)
 code_bits = st.sampled_from([8, 6, 4])
+ENCODERS = {bits: jax.jit(CODECS[f"q{bits}"].encode) for bits in (8, 6, 4)}
 normal_floats = st.floats(width=32, allow_subnormal=False)
 
 
@@ -40,7 +41,7 @@ def test_the_native_codec_is_the_oracles(xs, bits):
 @settings
 @given(arrays(np.float32, (2, 32), elements=normal_floats), code_bits)
 def test_the_fallback_packs_the_oracles_bytes(blocks, bits):
-    packed = jax.jit(block_int.encode, static_argnums=1)(blocks, bits)
+    packed = ENCODERS[bits](blocks)
     np.testing.assert_array_equal(packed, oracle.packed_bytes(blocks, bits))
 
 

@@ -27,7 +27,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
-from jaxreduce._src.passes.jaxpr.lax_collectives import OPERATIONS, why_left
+from jaxreduce._src.passes.jaxpr.lax_collectives import SPECS, why_left
 
 pytestmark = pytest.mark.filterwarnings("error:jaxreduce")
 swap = functools.partial(jr.swap_psum, **NATIVE)
@@ -346,7 +346,7 @@ def test_integers_and_vmap_axes_stay_and_say_why():
 
     def reasons(function):
         jaxpr = jax.make_jaxpr(on_ranks(function, make_mesh(i=2), False))(normal((2, 3))).jaxpr
-        return [why_left(eqn) for eqn in equations(jaxpr) if eqn.primitive.name in OPERATIONS]
+        return [why_left(eqn) for eqn in equations(jaxpr) if eqn.primitive.name in SPECS]
 
     over_vmap, swapped, integers = reasons(body)
     assert "vmap" in over_vmap and swapped is None and "int32" in integers

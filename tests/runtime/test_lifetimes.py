@@ -3,6 +3,7 @@
 import pytest
 from harness import ON_CUDA, ON_GPU, make_mesh, needs_cuda, run_python
 
+pytestmark = pytest.mark.kernels
 PROGRAM = """
         mesh, xs = Mesh(make_mesh(i=4).devices[[2, 0, 3, 1]], ("i",)), normal((4, 3, 256))
 
@@ -73,7 +74,7 @@ def test_memory_grows_only_with_the_groups(programs):
         assert jr.release() == ON_CUDA * sum(map(len, orders[:50])) << 16
         jax.clear_caches()
         gc.collect()
-        assert backend.sites() == 0
+        assert backend.live_call_sites() == 0
     """
     run_python(code, JAXREDUCE_WORKSPACE_BYTES=str(1 << 16))
 

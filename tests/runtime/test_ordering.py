@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+import ranges
 from harness import (
     ALGORITHMS,
     ON_GPU,
@@ -27,6 +28,7 @@ from jax import lax
 import jaxreduce as jr
 
 
+@needs_gpu
 def test_replays_sum_this_runs_input():
     def chain(x):  # long enough for XLA to make a CUDA graph of it
         for algorithm in ALGORITHMS * 3:
@@ -40,9 +42,12 @@ def test_replays_sum_this_runs_input():
 
     mesh, random = make_mesh(i=4), np.random.default_rng(0)
     compiled = compile_checked(on_ranks(chain, mesh), shard_rows(normal((4, 64)), mesh))
+    before = ranges.count("all_reduce")
     for _ in range(1000):
         xs = random.integers(-9, 9, (4, 64)).astype(np.float32)
         assert_same_bits(np.asarray(compiled(shard_rows(xs, mesh))), expected(xs))
+    # A graph's replay runs no handler. Without graphs, they would run 1000 times on every rank.
+    assert 0 < ranges.count("all_reduce") - before < 1000 * 4 * 6 / 2
 
 
 def test_ten_thousand_calls_with_a_random_rank_delayed():
@@ -59,6 +64,7 @@ def test_ten_thousand_calls_with_a_random_rank_delayed():
     assert wrong.tolist() == [0] * 4
 
 
+@pytest.mark.kernels
 def test_independent_calls_of_one_shape():
     mesh = make_mesh(i=min(8, max(2, jax.device_count())))
     inputs = [normal((mesh.size, 3000), seed=seed) for seed in range(32)]
@@ -96,28 +102,30 @@ def test_between_xlas_own_collectives():
 
 
 @needs_gpu
-def test_a_program_meets_on_the_host_once():
+def test_a_program_has_one_prologue():
     chain = on_ranks(lambda x: jr.psum(jr.psum(x, "i") * x, "i"), make_mesh(i=2))
     text = compile_checked(chain, normal((2, 8))).as_text()
     assert text.count('custom_call_target="jaxreduce_gate"') == 1
 
 
 @needs_gpu
-def test_concurrent_command_buffers_are_right_or_refused():
+def test_calls_that_overlap_under_concurrent_command_buffers_are_refused():
     code = """
-        mesh = make_mesh(i=2)
-        inputs = [normal((2, 4096), seed=seed) for seed in range(8)]
-        reduce = jax.jit(on_ranks(lambda xs: [jr.psum(x * 2, "i") for x in xs], mesh))
-        try:
-            for _ in range(50):
+        def delay(x):
+            y = jnp.full((8192, 8192), x[0])
+            return x + 0 * (y @ y @ y)[0, 0]
+
+        def program(x):  # rank 0's sums all wait for rank 1, so they are running at the same time
+            x = jax.lax.cond(jax.lax.axis_index("i") == 1, delay, lambda x: x, x)
+            return [jr.psum(x * factor, "i") for factor in range(2, 10)]
+
+        xs, reduce = normal((2, 4096)), jax.jit(on_ranks(program, make_mesh(i=2)))
+        with pytest.raises(RuntimeError, match="two calls at once"):
+            for _ in range(10):  # the first runs may be outside a graph
                 # A device_get that raises leaves copies running, which can abort JAX's exit.
-                for result, xs in zip(map(np.asarray, reduce(inputs)), inputs):
-                    assert ((result == oracle.psum(xs * 2)) | np.isnan(result)).all()
-                    if np.isnan(result).any():
-                        jr.check()
-                        raise AssertionError("NaN without an error")
-        except RuntimeError as error:
-            assert "two calls at once" in str(error) or "different call" in str(error), error
+                for factor, result in enumerate(map(np.asarray, reduce(xs)), 2):
+                    assert ((result == oracle.psum(xs * factor)) | np.isnan(result)).all()
+                jr.check()
     """
     run_python(code, XLA_FLAGS="--xla_gpu_command_buffer_scheduling_mode=CONCURRENT")
 

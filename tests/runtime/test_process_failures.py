@@ -85,7 +85,7 @@ def test_an_interruption_just_after_any_step_leaves_the_processes_agreed():
             del outcome  # its traceback holds the program
             assert_own_shards(reduce(shard_rows(xs, mesh)), oracle.psum(xs))
             assert jr.release() > 0
-            assert backends.load("cuda").groups() == []
+            assert backends.load("cuda").communicators() == []
     """
     run_processes(code, [1, 1], JAXREDUCE_TIMEOUT="1000")
 
@@ -164,7 +164,7 @@ def test_a_workspace_that_one_process_cannot_allocate_is_an_error_in_all():
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i"), mesh))
         with pytest.raises(RuntimeError, match="process 1.*8388608 .*JAXREDUCE_WORKSPACE_BYTES"):
             reduce.lower(shard_rows(normal((2, 8)), mesh))
-        assert backends.load("cuda").groups() == []
+        assert backends.load("cuda").communicators() == []
     """
     small = {"EMULATOR_GPU_BYTES": str(4 << 20)}
     run_processes(code, [1, 1], [{}, small], JAXREDUCE_WORKSPACE_BYTES=str(8 << 20))

@@ -54,7 +54,7 @@ def test_release_among_processes_that_share_different_groups():
         reduce_among()
         reduce_among(0, 2)  # what those two share has outlived the attempt
         jr.release()
-        assert backends.load("cuda").groups() == []
+        assert backends.load("cuda").communicators() == []
 
         reduce_among(0, 1)
         if jax.process_index() < 2:  # 2 shares nothing any more, so it isn't needed

@@ -68,6 +68,18 @@ def test_matmuls_and_graphs_between_xlas_own_collectives():
     run_processes(code, [1, 1])
 
 
+def test_explain_waits_for_no_other_process():
+    code = """
+        mesh, xs = make_mesh(i=2), normal((2, 8))
+        reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i"), mesh))
+        if jax.process_index() == 0:
+            (row,) = jr.explain(reduce, shard_rows(xs, mesh))
+            assert (row.implementation, row.algorithm) == ("native", "one_shot"), row
+        assert_own_shards(reduce(shard_rows(xs, mesh)), oracle.psum(xs))
+    """
+    run_processes(code, [1, 1], JAXREDUCE_TIMEOUT="20")
+
+
 def test_a_process_outside_the_mesh_waits_for_nobody():
     code = """
         mesh = make_mesh(i=2)
@@ -78,7 +90,9 @@ def test_a_process_outside_the_mesh_waits_for_nobody():
     run_processes(code, [2, 1], JAXREDUCE_TIMEOUT="20")
 
 
-@pytest.mark.parametrize("step", ["link", "export_workspace", "import_workspace", "verify_imports"])
+@pytest.mark.parametrize(
+    "step", ["connect", "export_workspace", "import_workspace", "verify_imports"]
+)
 def test_if_one_process_cannot_share_none_does(step):
     code = f"""
         from jaxreduce._src.runtime import backends
@@ -92,7 +106,7 @@ def test_if_one_process_cannot_share_none_does(step):
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
         with pytest.raises(ValueError, match="in process 1, IPC is not allowed"):
             reduce.lower(shard_rows(normal((2, 8)), mesh))
-        assert backends.load("cuda").groups() == []
+        assert backends.load("cuda").communicators() == []
         xs = normal((2, 8))
         with pytest.warns(RuntimeWarning, match="in process 1, IPC is not allowed"):
             reduce = on_ranks(lambda x: jr.psum(x, "i"), mesh)

@@ -4,6 +4,8 @@ import pytest
 import stress
 from harness import make_mesh
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize("seed", range(6))
 def test_random_calls(seed):

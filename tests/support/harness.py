@@ -32,13 +32,13 @@ ON_GPU = jax.default_backend() == "gpu"
 ON_CUDA = ON_GPU or "JAXREDUCE_EMULATOR" in os.environ
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-needs_cuda = pytest.mark.skipif(not ON_CUDA, reason="needs a GPU or the emulator")
 ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an sm_90 GPU")
-needs_xla_collectives = pytest.mark.skipif(
-    "SPLIT_GPU_COUNT" in os.environ and nccl_version() < 23000,
-    reason="NCCL before 2.30 refuses ranks that share a GPU",
-)
+# conftest.py skips the tests with these two marks. They also select the emulator's tests.
+needs_cuda = pytest.mark.cuda
+needs_xla_collectives = pytest.mark.xla_collectives
+HAS_XLA_COLLECTIVES = "SPLIT_GPU_COUNT" not in os.environ or nccl_version() >= 23000
+
 # Options under which the rank-order contract holds.
 NATIVE = {"implementation": "native"}
 XLA = {"implementation": "xla", "deterministic": True}

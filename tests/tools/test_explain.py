@@ -1,16 +1,28 @@
 """explain, and that the compiled program agrees with it."""
 
+import dataclasses
 import inspect
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import NATIVE, ON_CUDA, ON_HOPPER, make_mesh, native_calls, normal, on_ranks
+from harness import (
+    NATIVE,
+    ON_CUDA,
+    ON_HOPPER,
+    make_mesh,
+    native_calls,
+    needs_cuda,
+    normal,
+    on_ranks,
+)
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
+
+pytestmark = pytest.mark.kernels
 
 
 def explain(function, *stacked):
@@ -83,6 +95,37 @@ def test_there_is_a_native_row_for_each_launch():
     calls = native_calls(jax.jit(step).lower(weights, normal(4)).compile())
     assert [row.implementation for row in rows] == ["native"] * len(calls)
     assert "float32[8], float32[5]" in [row.shape for row in rows]
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_rows_are_the_plans_that_lowering_emits(ranks, caplog):
+    def function(x, w):
+        normed, _ = jr.psum_rms_norm(x, x, x[0], "i")
+        y = jr.matmul_psum_scatter(jr.all_gather_matmul(normed, w, "i"), w, "i", compression="q8")
+        sums = jr.psum([y, jnp.tile(y, 80), y.astype(int)], "i", deterministic=True)
+        return jr.barrier(sums, "i"), jr.quantize_fp8(y), jr.all_gather(jax.random.key(0), "i")
+
+    arguments = normal((ranks, 128, 64), jnp.bfloat16), normal((ranks, 64, 64), jnp.bfloat16)
+    caplog.set_level("DEBUG", "jaxreduce")
+    jax.jit(on_ranks(function, make_mesh(i=ranks))).lower(*arguments)
+    plans = [record.args[-1] for record in caplog.records if record.name == "jaxreduce"]
+    assert [dataclasses.astuple(row)[4:] for row in explain(function, *arguments)] == [
+        (plan.implementation(x), x.algorithm, x.codec, x.bytes_sent, plan.reason(x))
+        for plan in plans
+        for x in plan.launches
+    ]
+    assert len(plans) == 7
+
+
+@needs_cuda
+def test_a_token_too_wide_for_the_fused_one_shot_kernel_shows_two_shot():
+    def function(x):
+        return jr.psum_rms_norm(x, x, x[0], "i"), jr.psum(x, "i")
+
+    assert [row.algorithm for row in explain(function, normal((2, 1, 8192)))] == [
+        "two_shot",
+        "one_shot",
+    ]
 
 
 def test_reasons():

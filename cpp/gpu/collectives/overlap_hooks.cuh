@@ -1,4 +1,4 @@
-// What a streaming kernel does when it runs beside a matmul. Otherwise these do nothing.
+// What a Simple two-shot kernel does when it runs beside a GEMM. Without one, these do nothing.
 #pragma once
 
 #include "gpu/collectives/tiles.cuh"
@@ -23,9 +23,9 @@ class OverlapHooks {
     BeginPass();
   }
 
-  // A pass over a tile sends it, or reads what has arrived. These hold back its unit i until its
-  // time: accesses that come faster than the link takes them fill the GPU's own queues, and the
-  // matmul's loads wait behind them.
+  // A pass over a tile sends it, or reads what has arrived. These limit the rate of a pass by
+  // delaying unit i. Accesses that are issued faster than the interconnect takes them fill the
+  // GPU's queues, and the GEMM's loads then wait behind them.
   __device__ void BeginPass() { began_ = limited_ ? Cycles() : 0; }
   __device__ void AwaitSending(uint32_t i) const {
     AwaitTurn(i, overlap_.rate_limit.sending_cycles);
@@ -43,7 +43,7 @@ class OverlapHooks {
   }
 
  private:
-  static constexpr float kLongestPassCycles = 1 << 24;  // far below where the count wraps round
+  static constexpr float kLongestPassCycles = 1 << 24;  // far below where the count wraps around
 
   __device__ bool Feeds() const {
     return kOperation == Operation::kAllGather && overlap_.progress.counts;
@@ -57,14 +57,13 @@ class OverlapHooks {
   __device__ void AwaitTurn(uint32_t i, float cycles_per_unit) const {
     if (!limited_) return;
     const uint32_t due = fminf(i / kWarp * kWarp * cycles_per_unit, kLongestPassCycles);
-    while (Cycles() - began_ < due) __nanosleep(20);
+    while (Cycles() - began_ < due) Sleep(20);
   }
 
   __device__ void Announce(uint32_t count) const {
     if (!Feeds()) return;
     SyncThreadGroup(threadIdx.y);
-    if (threadIdx.x == 0)
-      Count(overlap_.progress, Worker()).store(count, cuda::memory_order_release);
+    if (threadIdx.x == 0) Count(overlap_.progress, Worker()).store(count, kRelease);
   }
 
   const Overlap& overlap_;

@@ -1,9 +1,8 @@
-// A kernel's one argument.
+// The argument of a collective's kernel.
 #pragma once
 
 #include <cstdint>
 
-#include "core/codecs/block_int.h"
 #include "core/collective.h"
 #include "core/tile_scheduler.h"
 #include "gpu/comm/workspace.h"
@@ -14,24 +13,29 @@ namespace jaxreduce::gpu {
 // A unit is what one thread handles at a time: a vector, or a block if the call is compressed.
 struct Geometry {
   int unit_bytes;
-  int packet_bytes;  // a unit on the link
+  int packet_bytes;  // of an encoded unit
   int threads;       // the most in a block; quantizing takes more registers
 };
 
-constexpr Geometry GeometryOf(Compression compression, int value_bytes) {
-  if (compression == Compression::kNone) return {kVectorBytes, kVectorBytes, kMaxThreads};
-  return {kBlockValues * value_bytes, kBlockValues * static_cast<int>(compression) / 8 + 2, 640};
+inline constexpr Geometry kPlainGeometry = {kVectorBytes, kVectorBytes, kMaxThreads};
+
+constexpr Geometry GeometryOf(CodecTraits codec, int value_bytes) {
+  return {codec.values * value_bytes, codec.wire_bytes, 640};
 }
 
-// How slowly a communication kernel takes the first `length` units of each chunk. See
-// Mover::AwaitTurn.
+inline Geometry GeometryOf(const Collective& collective) {
+  if (collective.compression == Compression::kNone) return kPlainGeometry;
+  return GeometryOf(TraitsOf(collective.compression), SizeOf(collective.dtype));
+}
+
+// How slowly a kernel beside a GEMM takes the first `length` units of each chunk. See OverlapHooks.
 struct RateLimit {
   int64_t length;
   float sending_cycles, reading_cycles;  // from one unit of a tile to the next
 };
 
-// Set if the kernel is a communication kernel: a gather that counts its tiles for a matmul, or a
-// scatter that waits for a matmul's.
+// Set if the kernel runs beside a GEMM. A gather counts its tiles for the GEMM, and a scatter waits
+// for the GEMM's tiles.
 struct Overlap {
   Progress progress;
   RateLimit rate_limit;
@@ -52,7 +56,5 @@ struct KernelParams {
   int64_t starts[kMaxRanks];  // of the ranks' chunks
   Overlap overlap;
 };
-
-using Kernel = void (*)(KernelParams);
 
 }  // namespace jaxreduce::gpu

@@ -13,24 +13,37 @@ constexpr int64_t kLeastInFlight = 2 * kMiB;   // from each rank, for NVLink to 
 
 constexpr int64_t kChunkAlignment = kLineBytes / kVectorBytes;
 
-Algorithm ChooseAlgorithm(const Collective& collective, const Communicator& comm) {
-  if (collective.operation != Operation::kAllReduce ||
-      collective.compression != Compression::kNone) {
+Algorithm ChooseAlgorithm(const Collective& collective, const CommShape& comm) {
+  if (collective.traits().is_chunked() || collective.compression != Compression::kNone) {
     return Algorithm::kTwoShot;
   }
   if (collective.algorithm != Algorithm::kAuto) return collective.algorithm;
-  return DefaultAlgorithm(collective.bytes(), comm.ranks(), comm.local());
+  // Between GPUs, a second trip costs more than the extra bytes until the input is this large.
+  // Ranks on one GPU share one L2 cache, where the extra bytes cost more.
+  const int ranks = comm.ranks;
+  const int64_t between_gpus = ranks == 2 ? INT64_MAX : ranks <= 4 ? 512 * kKiB : 256 * kKiB;
+  const int64_t on_one_gpu = ranks == 2 ? 512 * kKiB : ranks <= 4 ? 256 * kKiB : 96 * kKiB;
+  const bool is_small = collective.bytes() < (comm.local ? on_one_gpu : between_gpus);
+  return is_small ? Algorithm::kOneShot : Algorithm::kTwoShot;
 }
 
-// As many blocks as have four warps' worth each: the work is all latency.
-bool PlanLowLatency(const Communicator& comm, Plan& plan) {
+CollectiveKernel KernelFor(const Collective& c, const CommShape& comm, const Plan& plan,
+                           Protocol protocol) {
+  const KernelKey key{plan.algorithm, protocol, c.dtype, c.compression, comm.ranks};
+  return WithOperation(c.operation,
+                       [&]<class Known>(Known) { return FindKernel<Known::value>(key); });
+}
+
+// The time is all latency, so it uses as many blocks as can have four warps of work each.
+bool PlanLowLatency(const Collective& collective, const CommShape& comm, Plan& plan) {
   const int64_t length = plan.chunks.length;
-  const int64_t max_blocks = comm.layout().low_latency_blocks;
-  const int64_t max_threads = LowLatencyThreads(comm.ranks());
+  const int64_t max_blocks = comm.layout.low_latency_blocks;
+  const int64_t max_threads = LowLatencyThreads(comm.ranks);
   if (length > max_blocks * max_threads) return false;
-  // Emptying the slots is half as much writing again, which outweighs a fence from here on.
-  if (length * kVectorBytes * (comm.ranks() - 1) > 800 * kKiB) return false;
-  plan.protocol = Protocol::kLowLatency;
+  // Emptying the slots adds 50% to the writes. Above this size, that costs more than a fence.
+  if (length * kVectorBytes * (comm.ranks - 1) > 800 * kKiB) return false;
+  plan.kernel = KernelFor(collective, comm, plan, Protocol::kLowLatency);
+  if (!plan.kernel) return false;
   plan.tile = RoundUp(
       std::max<int64_t>(CeilDiv(length, max_blocks), std::min<int64_t>(length, 4 * kWarp)), kWarp);
   plan.blocks = CeilDiv(length, plan.tile);
@@ -39,14 +52,17 @@ bool PlanLowLatency(const Communicator& comm, Plan& plan) {
   return true;
 }
 
-void PlanSimple(const Geometry& geometry, const Communicator& comm, int blocks, Plan& plan) {
-  const Layout& layout = comm.layout();
+void PlanSimple(const Collective& collective, const CommShape& comm, int blocks, Plan& plan) {
+  plan.kernel = KernelFor(collective, comm, plan, Protocol::kSimple);
+  if (!plan.kernel) throw Error(collective.traits().target, " has no kernel for these options");
+  const Geometry geometry = GeometryOf(collective);
+  const Layout& layout = comm.layout;
   const int64_t channels = blocks * kMaxThreadGroups;
   const int64_t length = plan.chunks.length;
-  const int ranks = comm.ranks();
+  const int ranks = comm.ranks;
   // What a rank sends before it waits. More is better until the buffers of all the ranks on a GPU
   // overflow its L2 cache.
-  const int64_t in_flight = !comm.local() || ranks == 2 ? 2 * kLeastInFlight : kLeastInFlight;
+  const int64_t in_flight = !comm.local || ranks == 2 ? 2 * kLeastInFlight : kLeastInFlight;
   auto tile_for = [&](int64_t bytes) {
     return CeilDiv(bytes, channels * (ranks - 1) * geometry.packet_bytes);
   };
@@ -56,11 +72,11 @@ void PlanSimple(const Geometry& geometry, const Communicator& comm, int blocks, 
   // idle.
   const int64_t share = CeilDiv(length, channels);
   int64_t wanted = share / tile_for(in_flight);
-  // On a link, a round that is much longer leaves each direction idle while the other is busy.
-  if (!comm.local())
+  // Between GPUs, a much longer round leaves each direction idle while the other is busy.
+  if (!comm.local) {
     wanted = std::min(CeilDiv(share, tile_for(in_flight)), share / tile_for(kLeastInFlight));
+  }
   const int64_t rounds = std::max({int64_t{1}, wanted, CeilDiv(share, room)});
-  plan.protocol = Protocol::kSimple;
   plan.tile = RoundUp(CeilDiv(share, rounds), kWarp);
   plan.thread_groups = kMaxThreadGroups;
   // While one thread group waits for its peers, the other keeps the SM busy. In a single short
@@ -72,11 +88,11 @@ void PlanSimple(const Geometry& geometry, const Communicator& comm, int blocks, 
   plan.blocks = std::min<int64_t>(blocks, CeilDiv(length, plan.tile));
   const int64_t passes = CeilDiv(plan.tile, geometry.threads / kMaxThreadGroups);
   plan.threads = RoundUp(CeilDiv(plan.tile, passes), kWarp);
-  plan.discards = comm.local() && rounds > 1 && 2 * ranks * in_flight > kUsableL2Bytes;
+  plan.discards = comm.local && rounds > 1 && 2 * ranks * in_flight > kUsableL2Bytes;
 }
 
 Chunks Divide(const Collective& collective, Algorithm algorithm, int unit_bytes, int ranks) {
-  const bool exact = collective.operation != Operation::kAllReduce;
+  const bool exact = collective.traits().is_chunked();
   if (collective.bytes() % (unit_bytes * (exact ? ranks : 1)) != 0) {
     throw Error("a call on ", collective.bytes(), " bytes is not made of ", unit_bytes,
                 "-byte units");
@@ -87,48 +103,37 @@ Chunks Divide(const Collective& collective, Algorithm algorithm, int unit_bytes,
 
 }  // namespace
 
-Algorithm DefaultAlgorithm(int64_t bytes, int ranks, bool one_gpu) {
-  // Over a link, a second trip costs more than extra bytes until the input is this large. Ranks on
-  // one GPU share one L2 cache, where the extra bytes cost more.
-  const int64_t over_link = ranks == 2 ? INT64_MAX : ranks <= 4 ? 512 * kKiB : 256 * kKiB;
-  const int64_t on_one_gpu = ranks == 2 ? 512 * kKiB : ranks <= 4 ? 256 * kKiB : 96 * kKiB;
-  return bytes < (one_gpu ? on_one_gpu : over_link) ? Algorithm::kOneShot : Algorithm::kTwoShot;
-}
-
-Plan MakePlan(const Collective& collective, const Communicator& comm) {
-  const Geometry geometry = GeometryOf(collective.compression, SizeOf(collective.dtype));
+Plan MakePlan(const Collective& collective, const CommShape& comm) {
   Plan plan{};
   plan.algorithm = ChooseAlgorithm(collective, comm);
-  plan.chunks = Divide(collective, plan.algorithm, geometry.unit_bytes, comm.ranks());
-  // The low-latency protocol reserves a NaN, which neither codes nor gathered bytes can spare.
-  const bool floats =
-      collective.compression == Compression::kNone && collective.operation != Operation::kAllGather;
-  if (!floats || !PlanLowLatency(comm, plan))
-    PlanSimple(geometry, comm, comm.layout().blocks, plan);
+  plan.chunks = Divide(collective, plan.algorithm, GeometryOf(collective).unit_bytes, comm.ranks);
+  if (!PlanLowLatency(collective, comm, plan))
+    PlanSimple(collective, comm, comm.layout.blocks, plan);
   return plan;
 }
 
-Plan MakeOverlappedPlan(const Collective& collective, const Communicator& comm) {
-  // An eighth of a whole GPU, to fill NVLink; the least that keeps the matmul's pairs of SMs
-  // intact, on a part of one.
-  const int blocks = std::min(comm.sms() >= 64 ? 16 : 2, comm.layout().blocks);
+Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm) {
+  // On a whole GPU, an eighth of the SMs fills NVLink. On a share of one, two blocks are the fewest
+  // that keep the GEMM's pairs of SMs intact.
+  const int blocks = std::min(comm.sms >= 64 ? 16 : 2, comm.layout.blocks);
   Plan plan = MakePlan(collective, comm);
-  PlanSimple(GeometryOf(collective.compression, SizeOf(collective.dtype)), comm, blocks, plan);
+  PlanSimple(collective, comm, blocks, plan);
   plan.blocks = blocks;
   return plan;
 }
 
 std::optional<FusedPlan> MakeFusedPlan(const Collective& collective, int64_t rows, int row_vectors,
-                                       const Communicator& comm) {
-  const int max_blocks = comm.layout().low_latency_blocks,
-            max_threads = LowLatencyThreads(comm.ranks());
+                                       const CommShape& comm) {
+  const int max_blocks = comm.layout.low_latency_blocks,
+            max_threads = LowLatencyThreads(comm.ranks);
   if (collective.compression != Compression::kNone || max_blocks == 0) return {};
   const int64_t block_rows = CeilDiv(rows, max_blocks);
   const int64_t size = block_rows * row_vectors, slots = block_rows * RoundUp(row_vectors, kWarp);
   Algorithm algorithm = ChooseAlgorithm(collective, comm);
-  if (collective.algorithm == Algorithm::kAuto && size > max_threads)
+  if (collective.algorithm == Algorithm::kAuto && size > max_threads) {
     algorithm = Algorithm::kTwoShot;
-  const int64_t chunk = CeilDiv(size, algorithm == Algorithm::kTwoShot ? comm.ranks() : 1);
+  }
+  const int64_t chunk = CeilDiv(size, algorithm == Algorithm::kTwoShot ? comm.ranks : 1);
   if (slots > kMaxFusedVectors || chunk > max_threads) return {};
   return FusedPlan{algorithm, static_cast<int>(CeilDiv(rows, block_rows)),
                    std::min<int>(slots + kWarp, max_threads), static_cast<int>(block_rows)};

@@ -1,4 +1,4 @@
-// Which kernel a call gets, and in what shape. Every rank comes to the same plan.
+// Chooses a call's kernel and its launch shape. Every rank computes the same plan.
 #pragma once
 
 #include <cstdint>
@@ -7,13 +7,13 @@
 #include "core/collective.h"
 #include "core/partition.h"
 #include "gpu/collectives/kernels.h"
-#include "gpu/comm/communicator.h"
+#include "gpu/comm/shape.h"
 
 namespace jaxreduce::gpu {
 
 struct Plan {
+  CollectiveKernel kernel;
   Algorithm algorithm;
-  Protocol protocol;
   Chunks chunks;
   int blocks;
   int thread_groups;  // in a block
@@ -22,16 +22,13 @@ struct Plan {
   bool discards;  // see SimpleProtocol::Discard
 };
 
-// Of an uncompressed all-reduce.
-Algorithm DefaultAlgorithm(int64_t bytes, int ranks, bool one_gpu);
-
 // Throws unless the array, and each chunk of a scatter or gather, is a whole number of units.
-Plan MakePlan(const Collective& collective, const Communicator& comm);
+Plan MakePlan(const Collective& collective, const CommShape& comm);
 
 // The same for a kernel that runs beside a matmul, on few SMs.
-Plan MakeOverlappedPlan(const Collective& collective, const Communicator& comm);
+Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm);
 
-// For an low-latency all-reduce whose blocks each end up with whole rows.
+// For a low-latency all-reduce whose blocks each end up with whole rows.
 struct FusedPlan {
   Algorithm algorithm;
   int blocks;
@@ -44,6 +41,6 @@ inline constexpr int kMaxFusedVectors = 2048;
 
 // None if the rows don't fit.
 std::optional<FusedPlan> MakeFusedPlan(const Collective& collective, int64_t rows, int row_vectors,
-                                       const Communicator& comm);
+                                       const CommShape& comm);
 
 }  // namespace jaxreduce::gpu

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "gpu/collectives/params.h"
-#include "platform/ptx.cuh"
+#include "platform/intrinsics.cuh"
 
 namespace jaxreduce::gpu {
 
-// The tiles of a chunk go to the thread groups in turn.
+// The tiles of a chunk go to the thread groups round-robin.
 class Tile {
  public:
   __device__ explicit Tile(const KernelParams& params)
@@ -68,10 +68,10 @@ __device__ void SweepOne(uint32_t size, Load load, Use use) {
 }
 
 // Fills this thread group's share of the first `chunks` chunks of the output with NaN. Where the
-// type has none, any value would pass for a result, so it ends the program instead.
+// type has no NaN, any value would look like a result, so it traps instead.
 inline __device__ __noinline__ void Poison(const KernelParams& params, int chunks,
                                            int unit_vectors = 1) {
-  if (!params.has_nan) __trap();
+  if (!params.has_nan) Trap();
   for (Tile tile(params); tile; ++tile) {
     for (int p = 0; p < chunks; ++p) {
       auto* output =

@@ -1,72 +1,71 @@
-// Two-shot, streamed: each rank sums one chunk of the inputs, then sends that sum to its peers. Two
-// trips over the link, for 2 (W - 1) / W times the input in traffic. Reduce-scatter is the first
-// shot and all-gather the second.
+// Two-shot all-reduce on the Simple protocol. Each rank sums one chunk of the inputs, then sends
+// that sum to its peers. It takes two trips over the interconnect, and each of W ranks sends
+// 2 (W - 1) / W times its input. Reduce-scatter is the first shot, and all-gather is the second.
 #pragma once
 
-#include "gpu/collectives/codecs.cuh"
 #include "gpu/collectives/overlap_hooks.cuh"
 #include "gpu/collectives/tiles.cuh"
+#include "gpu/collectives/wire.cuh"
 #include "gpu/protocol/simple.cuh"
 
 namespace jaxreduce::gpu {
 
 // The steps that one thread group takes for one tile of every chunk.
-template <class Codec, int kRanks, class OverlapHooks>
+template <class Wire, int kRanks, class Hooks>
 class Shots {
  public:
-  using Unit = typename Codec::Unit;
-  using Packet = typename Codec::Packet;
+  using Unit = typename Wire::Unit;
+  using Packet = typename Wire::Packet;
 
-  __device__ Shots(const KernelParams& params, SimpleProtocol& protocol, OverlapHooks& hooks,
+  __device__ Shots(const KernelParams& params, SimpleProtocol& protocol, Hooks& hooks,
                    const Tile& tile)
       : params_(params), protocol_(protocol), hooks_(hooks), tile_(tile) {}
 
   __device__ bool AllReduce() {
     if (!Scatter()) return false;
-    Reduce(
-        [&](uint32_t i, typename Codec::Sum& sum) { Share(i, sum.TakePacket(params_.divisor)); });
+    Reduce([&](uint32_t i, typename Wire::Sum& sum) { Share(i, sum.TakePacket(params_.divisor)); });
     return Gather();
   }
 
   __device__ bool ReduceScatter() {
     if (!Scatter()) return false;
-    Reduce([&](uint32_t i, typename Codec::Sum& sum) {
+    Reduce([&](uint32_t i, typename Wire::Sum& sum) {
       Store(tile_.begin(), i, sum.TakeUnit(params_.divisor));
     });
     return true;
   }
 
   __device__ bool AllGather() {
-    SweepOne<Codec::kUnitDepth>(
-        tile_.size(), [&](uint32_t i) { return Codec::Load(params_.input, tile_.begin() + i); },
+    SweepOne<Wire::kUnitDepth>(
+        tile_.size(), [&](uint32_t i) { return Wire::Load(params_.input, tile_.begin() + i); },
         [&](uint32_t i, const Unit& unit) {
           hooks_.AwaitSending(i);
-          Share(i, Codec::Encode(unit));
+          Share(i, Wire::Encode(unit));
         });
     return Gather();
   }
 
  private:
-  // A lossy codec takes our own chunk too: a value's error must not depend on which rank sums it.
-  // We send that chunk to ourselves, except in a pair, which has the registers to encode it as it
-  // sums.
-  static constexpr bool kCodedPair = Codec::kLossy && kRanks == 2;
+  // A lossy codec encodes a rank's own chunk too, so that a value's error does not depend on which
+  // rank sums it. A rank sends that chunk to itself. With two ranks, a thread has enough registers
+  // to encode it while summing instead.
+  static constexpr bool kCodedPair = Wire::kLossy && kRanks == 2;
 
   // Sends chunk p to rank p.
   __device__ bool Scatter() {
-    auto load = [&](uint32_t i, int p) { return Codec::Load(params_.input, Start(p) + i); };
+    auto load = [&](uint32_t i, int p) { return Wire::Load(params_.input, Start(p) + i); };
     auto send = [&](uint32_t i, int p, const Unit& unit) {
       hooks_.AwaitSending(i);
-      Codec::Send(protocol_.To(p), params_.tile, i, Codec::Encode(unit));
+      Wire::Send(protocol_.To(p), params_.tile, i, Wire::Encode(unit));
     };
     if constexpr (kCodedPair) {  // has no registers to spare for a rank that it skips
       const int peer = 1 - rank();
-      SweepOne<Codec::kUnitDepth>(
+      SweepOne<Wire::kUnitDepth>(
           tile_.size(), [&](uint32_t i) { return load(i, peer); },
           [&](uint32_t i, const Unit& unit) { send(i, peer, unit); });
     } else {
-      Sweep<kRanks, Codec::kUnitDepth>(
-          tile_.size(), ranks(), [&](int p) { return Codec::kLossy || p != rank(); }, load, send);
+      Sweep<kRanks, Wire::kUnitDepth>(
+          tile_.size(), ranks(), [&](int p) { return Wire::kLossy || p != rank(); }, load, send);
     }
     return protocol_.Exchange();
   }
@@ -75,23 +74,23 @@ class Shots {
   template <class Finish>
   __device__ void Reduce(Finish finish) {
     const Unit* chunk = static_cast<const Unit*>(params_.input) + Start(rank());
-    typename Codec::Sum sum;
+    typename Wire::Sum sum;
     if constexpr (kCodedPair) {
       for (uint32_t i = threadIdx.x; i < tile_.size(); i += blockDim.x) {
-        const Unit ours = Codec::Load(chunk, i);
-        const Packet theirs = Codec::Receive(protocol_.From(1 - rank()), params_.tile, i);
-        sum.Add(Codec::Encode(ours));  // the order of two terms makes no difference
+        const Unit ours = Wire::Load(chunk, i);
+        const Packet theirs = Wire::Receive(protocol_.From(1 - rank()), params_.tile, i);
+        sum.Add(Wire::Encode(ours));  // the order of two terms makes no difference
         sum.Add(theirs);
         finish(i, sum);
       }
     } else {
-      const void* ours = Codec::kLossy ? protocol_.FromSelf() : static_cast<const void*>(chunk);
+      const void* ours = Wire::kLossy ? protocol_.FromSelf() : static_cast<const void*>(chunk);
       hooks_.BeginPass();
-      Sweep<kRanks, Codec::kPacketDepth>(
+      Sweep<kRanks, Wire::kPacketDepth>(
           tile_.size(), ranks(), [](int) { return true; },
           [&](uint32_t i, int p) {
             hooks_.AwaitReading(i);
-            return Codec::Receive(p == rank() ? ours : protocol_.From(p), params_.tile, i);
+            return Wire::Receive(p == rank() ? ours : protocol_.From(p), params_.tile, i);
           },
           [&](uint32_t, int, const Packet& packet) { sum.Add(packet); },
           [&](uint32_t i) { finish(i, sum); });
@@ -102,30 +101,28 @@ class Shots {
   // Puts a unit of our chunk into every rank's output.
   __device__ void Share(uint32_t i, const Packet& packet) {
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-      if (p < ranks() && p != rank()) Codec::Send(protocol_.To(p), params_.tile, i, packet);
+      if (p < ranks() && p != rank()) Wire::Send(protocol_.To(p), params_.tile, i, packet);
     }
-    Store(Start(rank()), i, Codec::Decode(packet));
+    Store(Start(rank()), i, Wire::Decode(packet));
   }
 
   __device__ bool Gather() {
     if (!protocol_.Exchange()) return false;
     hooks_.BeginPass();
-    Sweep<kRanks, Codec::kPacketDepth>(
+    Sweep<kRanks, Wire::kPacketDepth>(
         tile_.size(), ranks(), [&](int p) { return p != rank(); },
         [&](uint32_t i, int p) {
           hooks_.AwaitReading(i);
-          return Codec::Receive(protocol_.From(p), params_.tile, i);
+          return Wire::Receive(protocol_.From(p), params_.tile, i);
         },
-        [&](uint32_t i, int p, const Packet& packet) {
-          Store(Start(p), i, Codec::Decode(packet));
-        });
+        [&](uint32_t i, int p, const Packet& packet) { Store(Start(p), i, Wire::Decode(packet)); });
     if (params_.discards) protocol_.Discard();
     return true;
   }
 
   __device__ void Store(int64_t start, uint32_t i, const Unit& unit) {
     const int lanes = min(tile_.size() - i / kWarp * kWarp, uint32_t{kWarp});
-    Codec::Store(params_.output, start + i, lanes, unit);
+    Wire::Store(params_.output, start + i, lanes, unit);
   }
 
   __device__ int64_t Start(int p) const { return params_.starts[p] + tile_.begin(); }
@@ -134,29 +131,34 @@ class Shots {
 
   const KernelParams& params_;
   SimpleProtocol& protocol_;
-  OverlapHooks& hooks_;
+  Hooks& hooks_;
   const Tile& tile_;
 };
 
-template <Operation kOperation, class Codec, int kRanks>
-__global__ void __launch_bounds__(Codec::kGeometry.threads, 1)
+template <Operation kOperation, class Wire, int kRanks>
+__global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
     SimpleTwoShot(const __grid_constant__ KernelParams params) {
   OverlapHooks<kOperation> hooks(params);
-  SimpleProtocol protocol(params.comm, params.tile * Codec::kGeometry.packet_bytes);
+  SimpleProtocol protocol(params.comm, params.tile * Wire::kGeometry.packet_bytes);
   bool ok = protocol.Open();
   for (Tile tile(params); ok && tile; ++tile) {
-    Shots<Codec, kRanks, OverlapHooks<kOperation>> shots(params, protocol, hooks, tile);
+    Shots<Wire, kRanks, OverlapHooks<kOperation>> shots(params, protocol, hooks, tile);
     hooks.Before(tile);
-    if constexpr (kOperation == Operation::kAllReduce) ok = shots.AllReduce();
-    if constexpr (kOperation == Operation::kReduceScatter) ok = shots.ReduceScatter();
-    if constexpr (kOperation == Operation::kAllGather) ok = shots.AllGather();
+    if constexpr (kOperation == Operation::kAllReduce) {
+      ok = shots.AllReduce();
+    } else if constexpr (kOperation == Operation::kReduceScatter) {
+      ok = shots.ReduceScatter();
+    } else {
+      static_assert(kOperation == Operation::kAllGather);
+      ok = shots.AllGather();
+    }
     if (ok) hooks.After();
   }
   if (ok) {
     protocol.Close();
   } else {
     Poison(params, kOperation == Operation::kReduceScatter ? 1 : params.comm.ranks,
-           sizeof(typename Codec::Unit) / sizeof(Vector));
+           sizeof(typename Wire::Unit) / sizeof(Vector));
   }
   hooks.End();
 }

@@ -1,5 +1,5 @@
-// A group of GPU ranks as one process sees it: its own ranks' workspaces, and the way to the
-// others'.
+// A group of GPU ranks as one process sees it: the workspaces of its own ranks, and the addresses
+// of the others'.
 #pragma once
 
 #include <atomic>
@@ -9,8 +9,9 @@
 #include <optional>
 #include <vector>
 
+#include "gpu/comm/shape.h"
 #include "gpu/comm/workspace.h"
-#include "gpu/transport/topology.h"
+#include "gpu/transport/transport.h"
 #include "platform/memory.h"
 #include "runtime/failure.h"
 #include "runtime/settings.h"
@@ -18,18 +19,16 @@
 namespace jaxreduce::gpu {
 
 struct CommunicatorOptions {
+  const Transport* transport = &PeerTransport();
   int64_t workspace_bytes = WorkspaceBytes();
-  // Pinned host memory makes peers' traffic cross PCIe even on one GPU: a slow link to measure on.
-  Placement placement = Placement::kDevice;
   uint32_t first_epoch = 0;
 };
 
 struct Member {
-  static constexpr int kElsewhere = -1;
+  static constexpr int kInAnotherProcess = -1;
 
-  int gpu;            // or kElsewhere, for a rank of another process
-  int ranks_per_gpu;  // how many ranks, of any group, may be waiting on that GPU at once
-  int sms = GpuAttribute(gpu, cudaDevAttrMultiProcessorCount);
+  int gpu;  // or kInAnotherProcess
+  GpuShare share;
 };
 
 class Communicator {
@@ -39,22 +38,18 @@ class Communicator {
                const CommunicatorOptions& options = {});
 
   const Devices& devices() const { return devices_; }
+  const CommShape& shape() const { return shape_; }
   int ranks() const { return static_cast<int>(devices_.size()); }
+  int gpu(int rank) const { return members_[rank].gpu; }
+
+  // The ranks in this process, whether there are others, and the size of our workspaces.
   const std::vector<int>& own_ranks() const { return own_ranks_; }
   bool shared() const { return own_ranks_.size() < devices_.size(); }
-  int gpu(int rank) const { return members_[rank].gpu; }
-  const Layout& layout() const { return layout_; }
-  int64_t bytes() const { return workspace_bytes_ * own_ranks_.size(); }
-
-  // How many SMs of its GPU a rank may occupy.
-  int sms() const { return sms_; }
-
-  // Whether a peer's memory is as near as a rank's own.
-  bool local() const { return local_; }
+  int64_t bytes() const { return options_.workspace_bytes * own_ranks_.size(); }
 
   DeviceComm DeviceCommOf(int rank, uint32_t site, std::chrono::nanoseconds timeout) const;
 
-  // The first time that `rank` brings XLA's `run`: the number by which all ranks know that run.
+  // On the first call for a rank in XLA's `run`, returns the number that all ranks give that run.
   std::optional<uint32_t> EnterRun(int rank, int64_t run);
 
   // Records what `rank` saw, unless the group has failed already. Waiting kernels then give up.
@@ -62,9 +57,9 @@ class Communicator {
   bool failed() const { return FirstFailure().cause != Cause::kNone; }
   void ThrowIfFailed() const;
 
-  // The steps that open a shared group. Every process finishes one before any begins the next.
-  cudaIpcMemHandle_t Export(int own_rank) const;
-  void Import(int rank, const cudaIpcMemHandle_t& handle);  // also writes a pattern there
+  // The steps that open a shared communicator. All processes finish one step before the next.
+  WorkspaceHandle Export(int own_rank) const;
+  void Import(int rank, const WorkspaceHandle& handle);  // also writes a pattern there
   void VerifyImports() const;  // throws unless the other processes' patterns have arrived
 
   // Waits for running kernels, and unmaps what was imported. Nothing can be launched afterwards.
@@ -73,26 +68,27 @@ class Communicator {
  private:
   struct Rank {
     Memory workspace;
-    Memory loopback;        // for what it sends itself, if its workspace is far away
-    Memory channel_states;  // followed by its run
+    Memory loopback;        // see Transport::in_gpu_memory
+    Memory channel_states;  // followed by the number of the rank's run
     std::atomic<int64_t> run = 0;
     std::atomic<uint32_t> runs = 0;
   };
 
+  const Transport& transport() const { return *options_.transport; }
+  const Layout& layout() const { return shape_.layout; }
+  bool IsOwn(int rank) const { return gpu(rank) != Member::kInAnotherProcess; }
   Failure* failures() const { return reinterpret_cast<Failure*>(failures_.get()); }
   Failure FirstFailure() const;
   std::byte* PatternSlot(std::byte* workspace, int from) const;
-  void AddRank(Rank& rank, const CommunicatorOptions& options);
+  void AddRank(Rank& rank);
 
   Devices devices_;
   std::vector<Member> members_;
+  CommunicatorOptions options_;
+  CommShape shape_;
   std::vector<int> own_ranks_;
-  int64_t workspace_bytes_;
-  Layout layout_;
-  int sms_;
-  bool local_;
   std::atomic<bool> closed_ = false;
-  Memory failures_;  // this process's own; a rank elsewhere learns of a failure by its News
+  Memory failures_;  // of this process; a rank in another one learns of a failure by its AbortFlag
   Rank ranks_[kMaxRanks];
   std::map<std::pair<int, int>, std::byte*> imports_;  // by the GPU that sees it, and its rank
 };

@@ -19,9 +19,9 @@ constexpr std::chrono::milliseconds kStayAwake{1};  // waking up takes longer th
 struct Waiter {
   BarrierPoint point;
   int device;
-  Devices peers;  // those that have not come yet, as in `neighbours`
+  Devices peers;  // these two lists hold the devices that have not arrived yet
   Devices colocated;
-  std::atomic<bool> released = false;  // by the last to come, who also takes it out of the room
+  std::atomic<bool> released = false;  // by the last to arrive, which also removes it from the list
 
   bool Awaits(int peer) const { return std::ranges::count(peers, peer) > 0; }
 

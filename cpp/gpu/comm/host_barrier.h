@@ -1,9 +1,9 @@
-// Where the host threads of GPU ranks wait for each other.
+// A barrier for the host threads of GPU ranks.
 //
-// Loading a module or freeing memory waits for the GPU's running kernels, and meanwhile holds up
-// every launch on that GPU. If a running kernel waits for one of those launches, nothing moves.
-// So ranks launch only once their peers are past such work. It holds up no other process, so peers
-// there are not waited for.
+// Loading a module or freeing memory waits for the GPU's running kernels, and blocks every launch
+// on that GPU meanwhile. If a running kernel waits for one of those launches, the ranks deadlock.
+// Ranks therefore launch only after their peers have finished such work. The work does not block
+// other processes, so the barrier leaves their ranks out.
 #pragma once
 
 #include <chrono>
@@ -16,17 +16,17 @@ namespace jaxreduce::gpu {
 struct BarrierPoint {
   int64_t run;
   uint32_t site;
-  int step;  // where a site has more than one
+  int step;  // for a call site with more than one barrier
 
   bool operator==(const BarrierPoint&) const = default;
 };
 
-// Returns once every rank of `group` is at `point`. Fails the group and throws if one doesn't come
-// within `timeout`, or waits for this rank somewhere else.
+// Returns once every rank of `comm` in this process is at `point`. If a rank does not arrive within
+// `timeout`, or waits for this rank at another point, it fails the communicator and throws.
 //
-// `neighbours` are the program's devices that share this rank's GPU. They can block its peers'
-// launches even from another group, so they are waited for too, but only briefly: they may have
-// taken a branch that doesn't lead here.
+// `colocated` are the program's devices that share this rank's GPU. They can block its peers'
+// launches even from another group, so the barrier waits for them too. That wait is short, because
+// they may have taken a branch that does not lead here.
 void HostBarrier(BarrierPoint point, Communicator& comm, int rank, const Devices& colocated,
                  std::chrono::nanoseconds timeout);
 

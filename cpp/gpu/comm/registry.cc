@@ -1,16 +1,15 @@
 #include "gpu/comm/registry.h"
 
-#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <mutex>
-#include <thread>
+
+#include "gpu/transport/topology.h"
+#include "runtime/watchdog.h"
 
 namespace jaxreduce::gpu {
 namespace {
-
-constexpr std::chrono::milliseconds kWatchdogPeriod{50};
 
 struct Entry {
   std::shared_ptr<Communicator> comm;
@@ -19,7 +18,7 @@ struct Entry {
 
 struct Registry {
   std::mutex mutex;
-  std::map<Devices, Entry> entries;
+  std::map<CommunicatorKey, Entry> entries;
 };
 
 // Never destroyed: at exit, kernels may still be running and CUDA may be gone.
@@ -28,101 +27,93 @@ Registry& TheRegistry() {
   return *registry;
 }
 
-// A kernel can't raise, and the program may never make the next call that would. So say it at once.
-void StartWatchdog() {
-  static std::atomic<bool> done = false;
-  static std::thread* const watchdog = new std::thread([] {
-    for (; !done; std::this_thread::sleep_for(kWatchdogPeriod)) {
-      std::lock_guard lock(TheRegistry().mutex);
-      for (auto& [devices, entry] : TheRegistry().entries) {
-        try {
-          if (!entry.reported) entry.comm->ThrowIfFailed();
-        } catch (const Error& error) {
-          std::fprintf(stderr, "%s\n", error.what());
-          entry.reported = true;
-        }
-      }
+// A kernel cannot raise, and the program may never make the next call, which would raise.
+void PrintNewFailures() {
+  std::lock_guard lock(TheRegistry().mutex);
+  for (auto& [key, entry] : TheRegistry().entries) {
+    try {
+      if (!entry.reported) entry.comm->ThrowIfFailed();
+    } catch (const Error& error) {
+      std::fprintf(stderr, "%s\n", error.what());
+      entry.reported = true;
     }
-  });
-  // The records are CUDA's memory, which may be unmapped later in the exit.
-  std::atexit([] {
-    done = true;
-    watchdog->join();
-  });
+  }
 }
 
-// After Python's own exit handlers, in which JAX waits for the other processes: until then, they
-// may need runs that XLA has not yet launched here.
+// This runs after Python's exit handlers, in which JAX waits for the other processes. Until then,
+// those processes may depend on runs that XLA has not yet launched here.
 void CloseSharedCommunicators() {
   std::lock_guard lock(TheRegistry().mutex);
-  for (auto& [devices, entry] : TheRegistry().entries) {
+  for (auto& [key, entry] : TheRegistry().entries) {
     try {
       if (entry.comm->shared()) entry.comm->Close();
-    } catch (const Error&) {  // after a trap, the GPU answers nothing
+    } catch (const Error&) {  // after a trap, every call to the GPU fails
     }
   }
 }
 
 template <class MemberOf>
-std::shared_ptr<Communicator> FindOrMake(const Devices& devices, MemberOf member_of) {
+std::shared_ptr<Communicator> FindOrCreate(const CommunicatorKey& key, MemberOf member_of) {
   auto& [mutex, entries] = TheRegistry();
   std::lock_guard lock(mutex);
-  if (!entries.contains(devices)) {
+  if (!entries.contains(key)) {
+    const auto& [transport, devices] = key;
     std::vector<Member> members;
     for (int device : devices) members.push_back(member_of(device));
-    entries.emplace(devices, Entry{std::make_shared<Communicator>(devices, std::move(members))});
+    const CommunicatorOptions options{.transport = &FindTransport(transport)};
+    entries.emplace(key, Entry{std::make_shared<Communicator>(devices, members, options)});
     static std::once_flag started;
     std::call_once(started, [] {
-      StartWatchdog();
+      StartWatchdog(PrintNewFailures);
       std::atexit(CloseSharedCommunicators);
     });
   }
-  return entries.at(devices).comm;
+  return entries.at(key).comm;
 }
 
 }  // namespace
 
-std::shared_ptr<Communicator> OpenCommunicator(const Devices& devices) {
-  return FindOrMake(devices, [&](int device) {
+std::shared_ptr<Communicator> OpenCommunicator(const CommunicatorKey& key) {
+  return FindOrCreate(key, [&](int device) {
     if (!OrdinalOf(device)) {
       throw Error("a program needs the workspaces of device ", device,
                   ", which belongs to another process. They are shared when a program is lowered, "
                   "so lower this one in every process before you load it.");
     }
-    return Member{GpuOf(device), DevicesOn(GpuOf(device))};
+    const int gpu = GpuOf(device);
+    return Member{gpu, {DevicesOn(gpu), SmCount(gpu)}};
   });
 }
 
-void AddSharedCommunicator(const Devices& devices, int ranks_per_gpu, int sms) {
-  FindOrMake(devices, [&](int device) {
-    return Member{OrdinalOf(device) ? GpuOf(device) : Member::kElsewhere, ranks_per_gpu, sms};
+void AddSharedCommunicator(const CommunicatorKey& key, GpuShare share) {
+  FindOrCreate(key, [&](int device) {
+    return Member{OrdinalOf(device) ? GpuOf(device) : Member::kInAnotherProcess, share};
   });
 }
 
 std::vector<CommunicatorState> ListCommunicators() {
   std::lock_guard lock(TheRegistry().mutex);
   std::vector<CommunicatorState> states;
-  for (const auto& [devices, entry] : TheRegistry().entries) {
-    states.push_back({devices, entry.comm.use_count() > 1, entry.comm->bytes()});
+  for (const auto& [key, entry] : TheRegistry().entries) {
+    states.push_back({key, entry.comm.use_count() > 1, entry.comm->bytes()});
   }
   return states;
 }
 
-bool DropCommunicator(const Devices& devices) {
+void DropCommunicator(const CommunicatorKey& key) {
   auto& [mutex, entries] = TheRegistry();
   std::unique_lock lock(mutex);
-  const auto it = entries.find(devices);
-  if (it == entries.end() || it->second.comm.use_count() > 1) return false;
+  const auto it = entries.find(key);
+  if (it == entries.end() || it->second.comm.use_count() > 1) return;
   std::shared_ptr<Communicator> comm = std::move(entries.extract(it).mapped().comm);
   lock.unlock();
   comm->Close();
   OnGpu(comm->gpu(comm->own_ranks().front()), [&] { comm.reset(); });
-  return true;
 }
 
 void ThrowIfAnyGroupFailed() {
   std::lock_guard lock(TheRegistry().mutex);
-  for (const auto& [devices, entry] : TheRegistry().entries) entry.comm->ThrowIfFailed();
+  for (const auto& [key, entry] : TheRegistry().entries) entry.comm->ThrowIfFailed();
 }
 
 }  // namespace jaxreduce::gpu

@@ -1,32 +1,35 @@
-// The process's GPU groups: one for each list of devices. A group is in use while a compiled
-// program holds it, and is freed only by DropCommunicator, never on one of XLA's threads.
+// The process's communicators: one for each transport and list of devices. A communicator is in use
+// while a compiled program holds it. Only DropCommunicator frees one, never a thread of XLA.
 #pragma once
 
 #include <memory>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "gpu/comm/communicator.h"
 
 namespace jaxreduce::gpu {
 
-// Makes a group of this process's devices on first use. One that spans processes must exist.
-std::shared_ptr<Communicator> OpenCommunicator(const Devices& devices);
+using CommunicatorKey = std::pair<std::string, Devices>;  // the transport's name, and the ranks
 
-// Makes a group that spans processes. They have agreed on `sharers` and `sms`; see Member.
-void AddSharedCommunicator(const Devices& devices, int ranks_per_gpu, int sms);
+// Creates a communicator of this process's devices on first use. A shared one must exist already.
+std::shared_ptr<Communicator> OpenCommunicator(const CommunicatorKey& key);
+
+// Creates a communicator that spans processes. All of them must pass the same `share`.
+void AddSharedCommunicator(const CommunicatorKey& key, GpuShare share);
 
 struct CommunicatorState {
-  Devices devices;
+  CommunicatorKey key;
   bool in_use;
   int64_t bytes;  // of this process's workspaces
 };
 
 std::vector<CommunicatorState> ListCommunicators();
 
-// Waits for the GPUs' running kernels, and frees the group. False if it is in use.
-bool DropCommunicator(const Devices& devices);
+// Waits for the GPUs' running kernels and frees the communicator, unless it is in use.
+void DropCommunicator(const CommunicatorKey& key);
 
-// Throws if any group has failed.
 void ThrowIfAnyGroupFailed();
 
 }  // namespace jaxreduce::gpu

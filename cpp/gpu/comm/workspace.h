@@ -1,10 +1,12 @@
-// The layout of a workspace: the only memory that a rank's peers write to.
+// The layout of a workspace, which is the only memory that a rank's peers write to. In order:
 //
-//   | an signal pad per channel | news | two low-latency buffers per block | two stream buffers per
-//   channel |
+//   a signal pad for each channel
+//   the abort flag
+//   two buffers of the low-latency protocol for each block
+//   two buffers of the Simple protocol for each channel
 //
-// A channel joins one thread group of threads to the same thread group on every other rank.
-// Channels share nothing, so no kernel ever synchronizes across blocks.
+// A channel joins one thread group to the same thread group on every other rank. Channels share
+// nothing, so no kernel synchronizes across blocks.
 #pragma once
 
 #include <algorithm>
@@ -13,14 +15,11 @@
 
 #include "core/collective.h"
 #include "core/partition.h"
+#include "platform/arch.h"
 #include "runtime/failure.h"
 
 namespace jaxreduce::gpu {
 
-inline constexpr int kVectorBytes = 16;
-inline constexpr int kLineBytes = 128;
-inline constexpr int kWarp = 32;
-inline constexpr int kMaxThreads = 1024;     // in a block
 inline constexpr int kMaxThreadGroups = 2;   // in a block
 inline constexpr int kLowLatencyStages = 2;  // the shots of two-shot
 
@@ -29,13 +28,13 @@ struct alignas(kLineBytes) SignalPad {
   uint64_t signals[2][kMaxRanks];
 };
 
-// Where a peer that gives up says why. One in another process has no other way to.
+// A peer that gives up writes its reason here. A peer in another process has no other way to.
 struct alignas(kLineBytes) AbortFlag {
   Failure failure;
 };
 
-// A channel's epoch in the high half; in the low half, the kernels that have claimed it and not
-// given it back. It is local to its rank and outside the workspace.
+// The high half is a channel's epoch. The low half counts the kernels that have claimed the channel
+// and not released it. The word belongs to one rank, and is outside the workspace.
 struct alignas(32) ChannelState {
   unsigned long long word;
 };
@@ -49,7 +48,7 @@ JR_INLINE bool InGroup(int rank, int ranks) {
   return rank <= kUnrolledRanks / 2 || rank < ranks;  // half of the answers at compile time
 }
 
-// An low-latency buffer has a vector for each stage, sender and thread. With eight ranks a thread
+// A low-latency buffer has a vector for each stage, sender and thread. With eight ranks a thread
 // needs so many registers that a block is smaller.
 constexpr int LowLatencyThreads(int ranks) { return ranks <= 4 ? kMaxThreads : 640; }
 constexpr int LowLatencyBufferBytes(int ranks) {
@@ -65,7 +64,7 @@ struct Layout {
 
   // Divides `bytes` among at most `max_blocks` blocks.
   static Layout Fit(int64_t bytes, int ranks, int max_blocks) {
-    // Enough for a warp's worth from each rank in every stream buffer.
+    // Enough for a warp's worth from each rank in every buffer of the Simple protocol.
     constexpr int64_t kLeastBlockBytes = 64 << 10;
     Layout layout;
     layout.blocks = std::min<int64_t>(max_blocks, bytes / kLeastBlockBytes);
@@ -87,7 +86,7 @@ struct Layout {
   }
 };
 
-// All that a kernel knows of its group.
+// What a kernel knows about its communicator.
 struct DeviceComm {
   ChannelState* channel_states;
   uint32_t* run;  // which run of a program this rank is in; set by its prologue
@@ -97,7 +96,7 @@ struct DeviceComm {
   std::byte* workspaces[kMaxRanks];  // where to send; what a rank sends itself stays on its GPU
   Layout layout;
   uint32_t site;      // the same on every rank, and different from call to call in a program
-  Failure* failures;  // one a rank, in host memory
+  Failure* failures;  // one per rank, in host memory
   uint64_t timeout_ns;
 };
 

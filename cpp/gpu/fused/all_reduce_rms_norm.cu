@@ -7,7 +7,7 @@
 namespace jaxreduce::gpu {
 namespace {
 
-using NormKernel = void (*)(NormParams);
+using NormKernel = const Kernel<NormParams>*;
 
 constexpr int kEpilogueDepth = kMaxNormRowBytes / kVectorBytes / kMaxThreads;
 
@@ -57,27 +57,22 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 NormKernel FusedKernel(Dtype dtype, int ranks) {
-  return Specialize(dtype, ranks, []<class Format, class Ranks>(Format, Ranks) -> NormKernel {
-    return LowLatencyNorm<Format, Ranks::value>;
-  });
+  return WithFormatAndRanks(dtype, ranks,
+                            []<class Format, class Ranks>(Format, Ranks) -> NormKernel {
+                              return &kKernel<LowLatencyNorm<Format, Ranks::value>>;
+                            });
 }
 
 NormKernel EpilogueKernel(Dtype dtype) {
-  return WithFormat(dtype, []<class Format>(Format) -> NormKernel { return NormAlone<Format>; });
+  return WithFormat(dtype,
+                    []<class Format>(Format) -> NormKernel { return &kKernel<NormAlone<Format>>; });
 }
 
 }  // namespace
 
-void LoadNorms(int ranks) {
-  for (Dtype dtype : kFloatDtypes) {
-    Load(FusedKernel(dtype, ranks));
-    Load(EpilogueKernel(dtype));
-  }
-}
-
-void LaunchAllReduceNorm(const Collective& collective, const Norm& norm, const Communicator& comm,
+void LaunchAllReduceNorm(const Collective& collective, const Norm& norm, const CommShape& comm,
                          const DeviceComm& device_comm, const void* input, void* total,
-                         const NormBuffers& buffers, cudaStream_t stream) {
+                         const NormBuffers& buffers, Stream stream) {
   RequireAligned(input, total, buffers.residual, buffers.weight, buffers.normed);
   const int row_bytes = norm.stride * SizeOf(collective.dtype);
   if (row_bytes % kVectorBytes) throw Error("a row of ", row_bytes, " bytes is not whole vectors");
@@ -86,13 +81,13 @@ void LaunchAllReduceNorm(const Collective& collective, const Norm& norm, const C
   if (const auto plan = MakeFusedPlan(collective, norm.rows, row_vectors, comm)) {
     params.rows = plan->rows;
     params.two_shot = plan->algorithm == Algorithm::kTwoShot;
-    return Enqueue(FusedKernel(collective.dtype, comm.ranks()), params, stream,
-                   {plan->blocks, dim3(plan->threads)});
+    return FusedKernel(collective.dtype, comm.ranks)
+        ->Enqueue(params, stream, {plan->blocks, dim3(plan->threads)});
   }
   Launch(collective, MakePlan(collective, comm), device_comm, input, total, stream);
   const int threads = RoundUp(CeilDiv(row_vectors, kEpilogueDepth), kWarp);
-  Enqueue(EpilogueKernel(collective.dtype), params, stream,
-          {static_cast<int>(norm.rows), dim3(threads)});
+  EpilogueKernel(collective.dtype)
+      ->Enqueue(params, stream, {static_cast<int>(norm.rows), dim3(threads)});
 }
 
 }  // namespace jaxreduce::gpu

@@ -1,6 +1,5 @@
-// A communication kernel spreads its traffic over the time that the matmul leaves it. These work
-// that time out for a matmul at its peak rate, which a real one never beats, so the pace errs on
-// the fast side.
+// A collective beside a GEMM spreads its traffic over the time that the GEMM takes. These functions
+// estimate that time from the GEMM's peak rate. A real GEMM is slower, so the limit errs high.
 #pragma once
 
 #include <algorithm>
@@ -11,14 +10,14 @@
 
 namespace jaxreduce::gpu {
 
-// `sending` is a share of the round. What it and the reading leave is for signals, and to catch up.
+// `sending` is a share of the round. The time after sending and reading is for signals and delays.
 inline RateLimit Spread(int64_t length, double round_cycles, double sending, const Plan& transfer) {
   constexpr double kReading = 0.15;
   const double cycles = round_cycles / transfer.tile;
   return {length, static_cast<float>(sending * cycles), static_cast<float>(kReading * cycles)};
 }
 
-// For all clusters to finish an item each.
+// The time in which every cluster finishes one item.
 inline double WaveCycles(const sm90::Gemm& gemm) {
   constexpr double kProductsPerCycle = 2048;  // of one SM
   return TileRows(gemm.shape) * TileColumns(gemm.shape) / kProductsPerCycle * gemm.args.k;
@@ -28,7 +27,7 @@ inline int64_t RoundUnits(const Plan& transfer) {
   return int64_t{transfer.blocks} * transfer.thread_groups * transfer.tile;
 }
 
-// Every row is there before the wave that first reads it.
+// Every row must arrive before the wave that first reads it.
 inline RateLimit GatherRateLimit(const Plan& transfer, const sm90::Gemm& gemm) {
   const int rows = gemm.scheduler.chunk_rows();
   double round_cycles = INFINITY;
@@ -40,7 +39,7 @@ inline RateLimit GatherRateLimit(const Plan& transfer, const sm90::Gemm& gemm) {
   return Spread(transfer.chunks.length, round_cycles, /*sending=*/0.5, transfer);
 }
 
-// Rows leave as fast as they are made. What can't be gone before the last wave ends is not paced.
+// Rows are sent as fast as they are computed. Rows that finish in the last wave have no limit.
 inline RateLimit ScatterRateLimit(const Plan& transfer, const sm90::Gemm& gemm) {
   const TileScheduler& scheduler = gemm.scheduler;
   const int waves = CeilDiv(scheduler.items(), gemm.clusters);

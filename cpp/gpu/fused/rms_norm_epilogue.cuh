@@ -3,7 +3,7 @@
 
 #include "core/norm.h"
 #include "gpu/quantize/fp8.cuh"
-#include "platform/ptx.cuh"
+#include "platform/intrinsics.cuh"
 
 namespace jaxreduce::gpu {
 
@@ -17,7 +17,8 @@ struct NormParams {
   DeviceComm comm;
 };
 
-// The rows are cut into segments of one vector a lane, and each warp takes at most kDepth segments.
+// The rows are cut into segments of one vector per lane, and each warp takes at most kDepth
+// segments.
 template <class Format, int kDepth>
 class NormEpilogue {
  public:
@@ -89,8 +90,8 @@ class NormEpilogue {
  private:
   static constexpr int kValues = kValuesPerVector<Format>;
   static constexpr int kMaxSegments = kMaxNormRowBytes / kVectorBytes / kWarp;
-  static constexpr uint32_t kOne = 1
-                                   << 16;  // in fixed point, fine enough to divide segments exactly
+  // One in fixed point, with enough bits to divide segments exactly.
+  static constexpr uint32_t kOne = 1 << 16;
   static_assert(kMaxSegments * kMaxSegments < kOne);
 
   struct Slot {
@@ -138,7 +139,7 @@ class NormEpilogue {
   __device__ static float SumOfSquares(Vector vector) {
     float values[kValues];
     Widen<Format>(vector, values);
-    // A plain product would be fused with the sum, and round otherwise than on the CPU.
+    // A plain product would be fused with the sum, and round differently from the CPU.
     JR_UNROLL for (float& value : values) value = __fmul_rn(value, value);
     return SumOf(values);
   }

@@ -2,6 +2,7 @@
 
 #include "gpu/gemm/async_input.cuh"
 #include "gpu/gemm/async_input.h"
+#include "platform/launch.h"
 #include "platform/memory.h"
 #include "runtime/failure.h"
 
@@ -10,17 +11,26 @@ namespace {
 
 std::atomic<uint32_t*> late_chunk = nullptr;  // host memory, allocated on first use
 
+struct CopyParams {
+  sm90::Signals signals;
+  int chunks;
+  const uint16_t* input;
+  uint16_t* output;
+  int64_t words;
+};
+
 // Every float type is a whole number of 16-bit words, and NaN when all bits are set.
-__global__ void CopyWhenRaised(sm90::Signals signals, int chunks, const uint16_t* input,
-                               uint16_t* output, int64_t words) {
+__global__ void CopyWhenRaised(const __grid_constant__ CopyParams params) {
+  const auto& [signals, chunks, input, output, words] = params;
   const bool ok = __syncthreads_and(AwaitChunks(signals, threadIdx.x, chunks - 1, blockDim.x));
   const int64_t first = blockIdx.x * blockDim.x + threadIdx.x, step = gridDim.x * blockDim.x;
   const int64_t vectors = ok ? words / 8 : 0;
   for (int64_t i = first; i < vectors; i += step) {
-    reinterpret_cast<Vector*>(output)[i] = __ldcg(reinterpret_cast<const Vector*>(input) + i);
+    reinterpret_cast<Vector*>(output)[i] =
+        LoadBypassingL1(reinterpret_cast<const Vector*>(input) + i);
   }
   for (int64_t i = vectors * 8 + first; i < words; i += step) {
-    output[i] = ok ? __ldcg(input + i) : 0xffff;
+    output[i] = ok ? LoadBypassingL1(input + i) : 0xffff;
   }
 }
 
@@ -40,11 +50,11 @@ void ThrowIfChunkWasLate() {
 }
 
 void LaunchCopyWhenRaised(const sm90::Signals& signals, int chunks, const void* input, void* output,
-                          int64_t bytes, cudaStream_t stream) {
+                          int64_t bytes, Stream stream) {
   constexpr int kBlocks = 32;  // leaves most SMs to the producer
-  CopyWhenRaised<<<kBlocks, 1024, 0, stream>>>(signals, chunks, static_cast<const uint16_t*>(input),
-                                               static_cast<uint16_t*>(output), bytes / 2);
-  Check(cudaGetLastError(), "can't launch a kernel");
+  const CopyParams params{signals, chunks, static_cast<const uint16_t*>(input),
+                          static_cast<uint16_t*>(output), bytes / 2};
+  kKernel<CopyWhenRaised>.Enqueue(params, stream, {.grid = kBlocks, .block = kMaxThreads});
 }
 
 }  // namespace jaxreduce::gpu

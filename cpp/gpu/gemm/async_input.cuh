@@ -1,7 +1,7 @@
 #pragma once
 
 #include "gpu/gemm/gemm.h"
-#include "platform/ptx.cuh"
+#include "platform/intrinsics.cuh"
 
 namespace jaxreduce::gpu {
 
@@ -10,7 +10,7 @@ __device__ inline bool AwaitChunks(const sm90::Signals& signals, int first, int 
   uint64_t start = 0;
   for (int chunk = first; chunk <= last; chunk += step) {
     const SystemAtomic<uint32_t> signal(const_cast<uint32_t&>(signals.raised[chunk]));
-    while (signal.load(cuda::memory_order_acquire) == 0) {
+    while (signal.load(kAcquire) == 0) {
       const uint64_t now = Nanoseconds();
       if (start == 0 || now < start) start = now;
       if (now - start >= signals.timeout_ns) {

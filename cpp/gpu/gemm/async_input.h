@@ -1,7 +1,5 @@
-// Input that a producer of the caller's own is still writing, in chunks, each with a signal.
+// Input that the caller's producer is still writing. It comes in chunks, each with a signal.
 #pragma once
-
-#include <cuda_runtime.h>
 
 #include <chrono>
 #include <cstdint>
@@ -18,6 +16,6 @@ void ThrowIfChunkWasLate();
 
 // For a matmul that can't wait by itself: copies the input once all signals are raised.
 void LaunchCopyWhenRaised(const sm90::Signals& signals, int chunks, const void* input, void* output,
-                          int64_t bytes, cudaStream_t stream);
+                          int64_t bytes, Stream stream);
 
 }  // namespace jaxreduce::gpu

@@ -1,13 +1,13 @@
-// A persistent matmul for sm_90 that starts on each row of A as it arrives. No CUTLASS in here.
+// A persistent GEMM for sm_90 that starts on each row of A as it arrives. This header needs no
+// CUTLASS.
 #pragma once
-
-#include <cuda_runtime.h>
 
 #include <cstdint>
 
 #include "core/dtype.h"
 #include "core/tile_scheduler.h"
 #include "gpu/protocol/progress.h"
+#include "platform/runtime.h"
 
 namespace jaxreduce::gpu::sm90 {
 
@@ -36,10 +36,10 @@ struct Signals {
   const uint32_t* raised = nullptr;
   int chunk_rows;
   uint64_t timeout_ns;
-  uint32_t* late_chunk;  // in host memory: one more than a chunk that didn't come
+  uint32_t* late_chunk;  // in host memory: a late chunk's index plus one
 };
 
-// A's chunks are being gathered, but for the rank's own, which is at `own_chunk`.
+// A's chunks are being gathered. The rank's own chunk is not, and is at `own_chunk`.
 struct Gathering {
   Progress progress;
   const void* own_chunk;
@@ -57,9 +57,9 @@ struct Gemm {
   Progress departure;  // counts the finished items of the schedule
 };
 
-// For the current GPU. Call before the first launch.
-void LoadGemms();
+// False in a build whose CUDA architectures do not include sm_90. LaunchGemm then throws.
+extern const bool kHasGemm;
 
-void LaunchGemm(const Gemm& gemm, cudaStream_t stream);
+void LaunchGemm(const Gemm& gemm, Stream stream);
 
 }  // namespace jaxreduce::gpu::sm90

@@ -1,5 +1,4 @@
-// A thread group's end of its channel: its epoch, its signals, and what happens when a peer doesn't
-// answer.
+// A thread group's end of its channel: the epoch, the signals, and the timeout.
 //
 // A channel moves in rounds, numbered by the epoch, which lives in device memory so that a replayed
 // graph continues the count. In each round every rank signals every peer and awaits every peer's
@@ -8,7 +7,7 @@
 #pragma once
 
 #include "gpu/comm/workspace.h"
-#include "platform/ptx.cuh"
+#include "platform/intrinsics.cuh"
 
 namespace jaxreduce::gpu {
 
@@ -24,16 +23,15 @@ __device__ inline SystemAtomic<uint64_t> SignalWord(std::byte* workspace, int fr
   return SystemAtomic<uint64_t>(pads[ChannelIndex()].signals[epoch & 1][from]);
 }
 
-// Names the call. A rank whose program stopped early could otherwise pair its next run with the run
-// that its peers still wait in.
+// Identifies the call and the run. Without the run, a rank whose program stopped early could pair
+// its next run with the one that its peers are still waiting in.
 __device__ inline uint32_t Tag(const DeviceComm& comm) {
   return *comm.run * 0x9e3779b9u + comm.site;
 }
 
 __device__ inline bool GroupFailed(const DeviceComm& comm) {
   for (int rank = 0; rank < comm.ranks; ++rank) {
-    const Failure seen =
-        SystemAtomic<Failure>(comm.failures[rank]).load(cuda::memory_order_relaxed);
+    const Failure seen = SystemAtomic<Failure>(comm.failures[rank]).load(kRelaxed);
     if (seen.cause != Cause::kNone) return true;
   }
   return false;
@@ -72,8 +70,7 @@ class SpinTimeout {
         SystemAtomic<Failure>(comm.layout.AbortFlagIn(comm.own_workspace).failure).load();
     for (int other = comm.ranks - 1; other >= 0; --other) {
       if (other == comm.rank) continue;
-      const uint64_t signal =
-          SignalWord(comm.own_workspace, other, epoch).load(cuda::memory_order_relaxed);
+      const uint64_t signal = SignalWord(comm.own_workspace, other, epoch).load(kRelaxed);
       if (static_cast<uint32_t>(signal) != epoch) {
         peer = other;  // the one we wait for may only be waiting for this one
       } else if (signal >> 32 != Tag(comm)) {
@@ -96,8 +93,8 @@ class SpinTimeout {
   uint64_t start_ = 0;
 };
 
-// All threads of the thread group call every method together. A channel that fails is never given
-// back, so later calls fail at once instead of reading what the failed one left behind.
+// All threads of the thread group call every method together. A channel that fails is never
+// released, so later calls fail at once instead of reading what the failed one left behind.
 class Channel {
  public:
   // Starts to claim the channel. Loads issued between this and Open overlap with the claim.
@@ -122,7 +119,7 @@ class Channel {
 
   __device__ void Sync() const { SyncThreadGroup(thread_group_); }
 
-  __device__ void Signal(cuda::memory_order order) const {
+  __device__ void Signal(MemoryOrder order) const {
     if (!HasPeer()) return;
     Jitter();
     SignalWord(comm_.workspaces[Peer()], comm_.rank, epoch_)
@@ -130,7 +127,7 @@ class Channel {
   }
 
   // Ends the round. True if every peer has signalled it from this call and every thread is `ok`.
-  __device__ bool Await(cuda::memory_order order, bool ok = true) {
+  __device__ bool Await(MemoryOrder order, bool ok = true) {
     if (ok && HasPeer()) {
       Jitter();
       const auto word = SignalWord(comm_.own_workspace, Peer(), epoch_);
@@ -147,7 +144,7 @@ class Channel {
     return AllInThreadGroup(thread_group_, ok);
   }
 
-  // Gives the channel back, with the epoch of the last round that ended.
+  // Releases the channel, with the epoch of the last round that ended.
   __device__ void Close() const {
     const uint32_t rounds = epoch_ - 1 - static_cast<uint32_t>(claim_ >> 32);
     if (IsLeader())

@@ -1,4 +1,4 @@
-// The protocol for small messages: the data is its own flag, so there is no fence to wait for.
+// The low-latency protocol, for small messages. The data is its own flag, so it needs no fence.
 //
 // An empty slot has all bits set, which is NaN in every format. In each atomic half of a vector the
 // sender replaces a first word of that pattern by another NaN, and the receiver polls until both
@@ -13,7 +13,7 @@
 
 namespace jaxreduce::gpu {
 
-// For one thread group a block, in which a thread has at most one vector for each rank.
+// A block is one thread group. A thread has at most one vector for each rank.
 template <int kRanks>
 class LowLatencyProtocol {
  public:
@@ -23,7 +23,7 @@ class LowLatencyProtocol {
 
   __device__ bool Open() {
     ok_ = channel_.Open();
-    if (ok_) channel_.Signal(cuda::memory_order_relaxed);
+    if (ok_) channel_.Signal(kRelaxed);
     return ok_;
   }
 
@@ -38,7 +38,7 @@ class LowLatencyProtocol {
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
       vectors[p].x = min(vectors[p].x, kEmpty - 1);
       vectors[p].z = min(vectors[p].z, kEmpty - 1);
-      // What follows from a failed stage would pass for a result with a peer that comes late.
+      // After a failed stage, a late peer would take our data for a valid result.
       if (ok_ && IsPeer(p)) StoreRelaxed(slot(comm_.workspaces[p], comm_.rank), vectors[p]);
     }
     Jitter();
@@ -59,7 +59,7 @@ class LowLatencyProtocol {
 
   // Whether all that was received came from this call. If not, the output must be poisoned.
   __device__ bool Close() {
-    const bool ok = channel_.Await(cuda::memory_order_relaxed, ok_);
+    const bool ok = channel_.Await(kRelaxed, ok_);
     if (ok) channel_.Close();
     return ok;
   }

@@ -1,9 +1,9 @@
-// How one kernel tells another, on the same GPU and stream, how far it has come.
+// How one kernel tells another, on the same GPU and stream, about its progress.
 //
-// The producer's workers take its items in turn, and each counts the ones it has finished. The
+// The producer's workers take items round-robin, and each counts those it has finished. The
 // producer is launched first, sets its counts to zero, and only then lets the consumer start beside
-// it. So nothing is left over for a later call or a graph's replay, and if the two kernels are ever
-// run one after the other, the call is slow but right.
+// it. No state is left for a later call or a graph's replay. If the two kernels run one after the
+// other, the call is slow but correct.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// The protocol for large messages: a round is plain stores into the peers' buffers, then a barrier
-// that releases and acquires them. Any amount of data streams through the same two buffers.
+// The Simple protocol, for large messages. A round is plain stores into the peers' buffers, then a
+// barrier that releases and acquires them. Any amount of data streams through the same two buffers.
 //
 // Why a buffer is never overwritten early: a thread group reads what arrived in round n before it
 // signals round n + 1. A peer writes to that buffer again in round n + 2, which it begins only
@@ -53,8 +53,8 @@ class SimpleProtocol {
   // Ends the round. False if the group has failed; then nothing more may be sent.
   __device__ bool Exchange() {
     channel_.Sync();
-    channel_.Signal(cuda::memory_order_release);
-    return channel_.Await(cuda::memory_order_acquire);
+    channel_.Signal(kRelease);
+    return channel_.Await(kAcquire);
   }
 
  private:

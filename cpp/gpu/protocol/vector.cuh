@@ -5,27 +5,27 @@
 
 #include "core/collective.h"
 #include "gpu/comm/workspace.h"
-#include "platform/ptx.cuh"
+#include "platform/intrinsics.cuh"
 
 namespace jaxreduce::gpu {
 
-// Operands pass through once, so they are first to leave the L2 cache; workspaces stay in it.
+// Operands are used once, so the L2 cache should evict them first and keep the workspaces.
 __device__ inline Vector LoadOperand(const void* base, int64_t i) {
-  return __ldcs(static_cast<const Vector*>(base) + i);
+  return LoadStreaming(static_cast<const Vector*>(base) + i);
 }
 
 __device__ inline void StoreOperand(void* base, int64_t i, Vector value) {
-  __stcs(static_cast<Vector*>(base) + i, value);
+  StoreStreaming(static_cast<Vector*>(base) + i, value);
 }
 
 template <class Word = Vector>
 __device__ Word LoadSlot(const void* slot, uint32_t i) {
-  return __ldcg(static_cast<const Word*>(slot) + i);
+  return LoadBypassingL1(static_cast<const Word*>(slot) + i);
 }
 
 template <class Word>
 __device__ void StoreSlot(void* slot, uint32_t i, Word value) {
-  __stcg(static_cast<Word*>(slot) + i, value);
+  StoreBypassingL1(static_cast<Word*>(slot) + i, value);
 }
 
 template <class Format>
@@ -48,11 +48,10 @@ template <class Format>
 __device__ Vector Round(const float* values) {
   uint32_t words[4];
   JR_UNROLL for (int i = 0; i < 4; ++i) {
-    // One instruction rounds a pair.
     if constexpr (std::is_same_v<Format, BFloat16>) {
-      words[i] = BitCast<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
+      words[i] = RoundBFloat16Pair(values[2 * i], values[2 * i + 1]);
     } else if constexpr (std::is_same_v<Format, Float16>) {
-      words[i] = BitCast<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
+      words[i] = RoundFloat16Pair(values[2 * i], values[2 * i + 1]);
     } else {
       words[i] = Format::Round(values[i]);
     }
@@ -72,7 +71,7 @@ class VectorSum {
     JR_UNROLL for (int i = 0; i < kValues; ++i) sums_[i] += values[i];
   }
 
-  // Returns the result, and starts over.
+  // Returns the result, and resets the sums.
   __device__ Vector Take(const Divisor& divisor) {
     divisor.Apply(sums_, kValues);
     const Vector result = Round<Format>(sums_);

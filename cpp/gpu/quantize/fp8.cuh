@@ -1,8 +1,6 @@
 // FP8 quantization of one vector at a time.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "core/fp8.h"
 #include "gpu/protocol/vector.cuh"
 
@@ -22,13 +20,12 @@ __device__ float Amax(Vector vector, float amax = 0) {
   return amax;
 }
 
-// In e4m3fn. From sm_89 on, one instruction clips and rounds both; before, CUDA goes through
-// double.
+// Clips two values and rounds them to e4m3fn.
 __device__ inline uint32_t RoundPair(float low, float high) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
-  return RoundToFp8(Fp8::kE4M3Fn, low) | RoundToFp8(Fp8::kE4M3Fn, high) << 8;
+#ifdef JR_HAS_FP8_CONVERSION
+  return RoundE4M3Pair(low, high);
 #else
-  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+  return RoundToFp8(Fp8::kE4M3Fn, low) | RoundToFp8(Fp8::kE4M3Fn, high) << 8;
 #endif
 }
 
@@ -54,7 +51,7 @@ __device__ Codes<Format> ToCodes(Fp8 type, Vector vector, Scale scale) {
 
 // Of the lanes' magnitudes, which are ordered as their bits are. Every lane gets the result.
 __device__ inline float LargestInWarp(float magnitude) {
-  return BitCast<float>(__reduce_max_sync(~0u, BitCast<uint32_t>(magnitude)));
+  return BitCast<float>(WarpMax(BitCast<uint32_t>(magnitude)));
 }
 
 }  // namespace jaxreduce::gpu

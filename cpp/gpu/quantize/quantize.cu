@@ -10,17 +10,17 @@ namespace {
 
 constexpr int kDepth = 8;  // the most vectors that a thread holds
 constexpr int kTileThreads = 256;
-constexpr int kBusyThreads = 64 << 10;  // a GPU has as many before any thread gets a second vector
+constexpr int kBusyThreads = 64 << 10;  // launch this many before giving a thread a second vector
 
 struct QuantizeParams {
   Quantization q;
-  int depth;  // of a tile, in vectors a thread
+  int depth;  // of a tile, in vectors per thread
   int partials;
   float* maxima;
 };
 
 // A row, as vectors with zeros after its end. A ragged one has any length and alignment; the code
-// for that is long, and would slow down the others' start.
+// for that is long, and would slow down the start of the other rows' kernels.
 template <class Format_, bool kRagged>
 class Row {
  public:
@@ -72,11 +72,11 @@ class Row {
 
 // This thread's vectors of `depth * blockDim.x` consecutive ones.
 template <class Row>
-class Tile {
+class RowTile {
  public:
   using Format = typename Row::Format;
 
-  __device__ Tile(const Row& row, int64_t index, int depth)
+  __device__ RowTile(const Row& row, int64_t index, int depth)
       : row_(row), first_(index * depth * blockDim.x + threadIdx.x), depth_(depth) {
     JR_UNROLL for (int k = 0; k < kDepth; ++k) {
       if (k < depth_) vectors_[k] = row_.Load(first_ + k * blockDim.x);
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int64_t token = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (token >= q.rows) return;
   const Row row(q, token);
-  const Tile<Row> tile(row, 0, params.depth);
+  const RowTile<Row> tile(row, 0, params.depth);
   const int64_t rest = params.depth * blockDim.x + threadIdx.x;
   float amax = tile.Amax(0);
   _Pragma("unroll 1") for (int64_t i = rest; i < row.vectors(); i += blockDim.x) {
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kTileThreads)
   float amax = 0;
   for (int64_t tile = blockIdx.x; tile * params.depth * blockDim.x < row.vectors();
        tile += gridDim.x) {
-    amax = Tile<Row>(row, tile, params.depth).Amax(amax);
+    amax = RowTile<Row>(row, tile, params.depth).Amax(amax);
   }
   amax = Largest(amax);
   if (threadIdx.x == 0) params.maxima[blockIdx.x] = amax;
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kTileThreads)
     QuantizeTensor(const __grid_constant__ QuantizeParams params) {
   const Quantization& q = params.q;
   const Row row(q, 0);
-  const Tile<Row> tile(row, gridDim.x - 1 - blockIdx.x, params.depth);
+  const RowTile<Row> tile(row, gridDim.x - 1 - blockIdx.x, params.depth);
   float scale = *q.parameter;
   if (q.scaling == Scaling::kPerTensor) {
     float amax = 0;
@@ -174,46 +174,34 @@ __global__ void __launch_bounds__(kTileThreads)
 }
 
 template <class Row>
-void Launch(const Quantization& q, float* maxima, cudaStream_t stream) {
+void LaunchForRows(const Quantization& q, float* maxima, Stream stream) {
   const int64_t vectors = CeilDiv(q.width, kValuesPerVector<typename Row::Format>);
   int64_t depth = std::clamp<int64_t>(q.rows * vectors / kBusyThreads, 1, kDepth);
   if (q.scaling == Scaling::kPerToken) {
     const int threads = std::min<int64_t>(RoundUp(CeilDiv(vectors, depth), kWarp), kMaxThreads);
     const int tokens = threads == kWarp ? 4 : 1;  // in a block
     depth = std::min<int64_t>(CeilDiv(vectors, threads), kDepth);
-    return Enqueue(QuantizeTokens<Row>, {q, static_cast<int>(depth)}, stream,
-                   {static_cast<int>(CeilDiv(q.rows, tokens)), dim3(threads, tokens)});
+    return kKernel<QuantizeTokens<Row>>.Enqueue(
+        {q, static_cast<int>(depth)}, stream,
+        {static_cast<int>(CeilDiv(q.rows, tokens)), dim3(threads, tokens)});
   }
   const int tiles = CeilDiv(vectors, depth * kTileThreads);
   const QuantizeParams params{q, static_cast<int>(depth), std::min(tiles, kMaxPartialMaxima),
                               maxima};
   if (q.scaling == Scaling::kPerTensor) {
-    Enqueue(FindMaxima<Row>, params, stream, {params.partials, kTileThreads});
+    kKernel<FindMaxima<Row>>.Enqueue(params, stream, {params.partials, kTileThreads});
   }
-  Enqueue(QuantizeTensor<Row>, params, stream, {tiles, kTileThreads});
-}
-
-template <class Row>
-void LoadAll() {
-  for (auto kernel : {QuantizeTokens<Row>, FindMaxima<Row>, QuantizeTensor<Row>}) Load(kernel);
+  kKernel<QuantizeTensor<Row>>.Enqueue(params, stream, {tiles, kTileThreads});
 }
 
 }  // namespace
 
-void LoadQuantizers() {
-  for (Dtype dtype : kFloatDtypes) {
-    WithFormat(dtype, []<class Format>(Format) {
-      LoadAll<Row<Format, false>>();
-      LoadAll<Row<Format, true>>();
-    });
-  }
-}
-
-void LaunchQuantize(const Quantization& quantization, float* maxima, cudaStream_t stream) {
+void LaunchQuantize(const Quantization& quantization, float* maxima, Stream stream) {
   RequireAligned(quantization.input, quantization.codes);
   WithFormat(quantization.dtype, [&]<class Format>(Format) {
     const bool ragged = quantization.width % kValuesPerVector<Format> != 0;
-    (ragged ? Launch<Row<Format, true>> : Launch<Row<Format, false>>)(quantization, maxima, stream);
+    (ragged ? LaunchForRows<Row<Format, true>> : LaunchForRows<Row<Format, false>>)(quantization,
+                                                                                    maxima, stream);
   });
 }
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any
 
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
+
+from jaxreduce._src import compat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,21 +17,20 @@ class LoweringContext:
     mesh: Mesh | AbstractMesh | None = None  # of the enclosing shard_map
     manual_axes: frozenset[Hashable] = frozenset()
     program: str = ""  # the name of the jitted function
+    dry_run: bool = False  # only `explain` is asking, so do not wait for other processes
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "LoweringContext":
         platforms = tuple(ctx.platforms or ctx.module_context.platforms)
-        axes: Any = ctx.module_context.axis_context
-        program = str(ctx.module_context.module.operation.attributes["sym_name"])
-        if hasattr(axes, "mesh"):
-            return cls(platforms, 1, program=program).within(axes.mesh, axes.manual_axes)
-        has_devices = axes.device_assignment is not None
-        return cls(platforms, axes.num_devices, has_devices, program=program)
+        program = compat.program_name(ctx)
+        if shard_map := compat.enclosing_shard_map(ctx):
+            return cls(platforms, 1, program=program).within(*shard_map)
+        return cls(platforms, *compat.program_devices(ctx), program=program)
 
     def within(
         self, mesh: Mesh | AbstractMesh, manual_axes: frozenset[Hashable]
     ) -> "LoweringContext":
-        """Inside a `shard_map`."""
+        """The context inside a `shard_map`."""
         return dataclasses.replace(
             self,
             device_count=mesh.size,
@@ -40,8 +40,13 @@ class LoweringContext:
         )
 
     @property
+    def origin(self) -> str:
+        """What tells this program's calls from another's, for peers in other processes."""
+        return self.program if isinstance(self.mesh, Mesh) and self.mesh.is_multi_process else ""
+
+    @property
     def automatic_axes(self) -> list[Hashable]:
-        """Those along which the `shard_map` leaves the sharding to JAX or XLA."""
+        """The axes along which the `shard_map` leaves the sharding to JAX or XLA."""
         shape = self.mesh.shape if self.mesh else {}
         return [axis for axis, size in shape.items() if size > 1 and axis not in self.manual_axes]
 

@@ -13,6 +13,22 @@ Compression = Literal["q8", "q6", "q4"]
 Algorithm = Literal["one_shot", "two_shot"]
 Implementation = Literal["native", "xla"]
 
+# Whether each way to run a reduction adds in rank order. "xla" is `lax`'s own collective.
+_IS_ORDERED = {"one_shot": True, "two_shot": True, "two_level": False, "xla": False}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Requirements:
+    """What a call's options demand of its implementation. One option can imply several."""
+
+    ordered: bool = False  # a reduction must add in rank order
+    must_be_native: bool = False
+    must_be_xla: bool = False
+    allow_slow_link: bool = False  # use the kernels even where XLA is likely to be faster
+
+    def allows(self, algorithm: str) -> bool:
+        return _IS_ORDERED[algorithm] or not self.ordered
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
@@ -33,10 +49,13 @@ class Options:
             )
 
     @property
-    def bits(self) -> int:
-        """The width of a compressed value's code."""
-        assert self.compression is not None
-        return int(self.compression[1:])
+    def requirements(self) -> Requirements:
+        return Requirements(
+            ordered=self.deterministic or self.algorithm is not None,
+            must_be_native=self.implementation == "native",
+            must_be_xla=self.implementation == "xla",
+            allow_slow_link=self.implementation == "native",
+        )
 
     def check_operands(self, function: str, xs: Iterable[Any]) -> None:
         for x in xs if self.compression else ():

@@ -44,11 +44,12 @@ def pad(x: jax.Array, multiple: int) -> jax.Array:
 
 
 def nbytes(xs: Iterable[Any]) -> int:
-    """Of arrays or their types, together."""
+    """The total size of arrays, or of their types."""
     return sum(x.size * x.dtype.itemsize for x in xs)
 
 
-def buckets(xs: Sequence[jax.Array]) -> list[list[int]]:
+def buckets(xs: Sequence[Any]) -> list[list[int]]:
+    """Positions in `xs`: each large array alone, and the small ones of a dtype together."""
     buckets: list[list[int]] = []
     filling: dict[np.dtype, tuple[list[int], int]] = {}
     for i, x in enumerate(xs):

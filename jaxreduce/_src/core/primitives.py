@@ -1,10 +1,12 @@
-"""What our primitives have in common.
+"""Defines primitives, with the rules that all of them share.
+
+Every primitive is lowered in two steps. Its `plan` decides what will run, from types alone. Its
+`lower` emits that plan. `explain` prints the same plan.
 
 A collective is linear and takes all the leaves of a pytree, so that lowering can pack them. The
 value of result i depends on operand i alone, and `define` keeps it so under JAX's transformations.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +16,14 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
 from jaxreduce._src import compat
+from jaxreduce._src.core.log import logger
+from jaxreduce._src.core.lowering_context import LoweringContext
 
 Arrays = Sequence[jax.Array]
 Dims = Sequence[int | None]  # which dimension of each array a vmap maps over
+
+PLANNERS: dict[Primitive, Callable[..., Any]] = {}  # (context, operand types, **params) -> plan
+SEPARABLE: set[Primitive] = set()  # their calls can be split by operand, or merged
 
 _UNTYPED = jax.sharding.ManualAxisType()
 
@@ -27,7 +34,8 @@ def define(
     result_type: Callable[..., Any],
     transpose: Callable[..., Arrays],
     batch: Callable[..., tuple[Arrays, Dims]],
-    lower: Callable[..., Arrays],
+    plan: Callable[..., Any] | None = None,
+    lower: Callable[..., Arrays] = lambda context, plan, xs, **_: xs,
     separable: bool = True,
 ) -> Primitive:
     """A primitive with a `groups` parameter. Every rule also gets the parameters, by keyword.
@@ -36,7 +44,9 @@ def define(
       result_type: from the type of an operand.
       transpose: from a list of cotangents, none of them symbolic zeros.
       batch: from the vmap's axis data, the operands and their batch dimensions.
-      lower: plain JAX, from the lowering context and the operands. Varying axes aren't checked.
+      plan: from the lowering context and the operands' types. A primitive that only changes
+        types needs neither this nor `lower`.
+      lower: plain JAX, from the context, the plan and the operands. Varying axes are not checked.
       separable: whether an operand may be dropped when its result is unused.
     """
     primitive = Primitive(f"jaxreduce_{name}")
@@ -81,13 +91,15 @@ def define(
         smaller = eqn.replace(invars=kept(eqn.invars), outvars=kept(eqn.outvars))
         return used, smaller if any(used) else None
 
-    ad.primitive_jvps[primitive] = jvp
-    ad.primitive_transposes[primitive] = transpose_rule
-    pe.custom_partial_eval_rules[primitive] = partial_eval
-    if separable:
-        pe.dce_rules[primitive] = drop_unused
+    with compat.deferring_errors():
+        ad.primitive_jvps[primitive] = jvp
+        ad.primitive_transposes[primitive] = transpose_rule
+        pe.custom_partial_eval_rules[primitive] = partial_eval
+        if separable:
+            SEPARABLE.add(primitive)
+            pe.dce_rules[primitive] = drop_unused
     compat.accept_unreduced_operands(primitive)
-    _register(primitive, batch, lambda ctx, *xs, **params: lower(ctx, xs, **params))
+    _register(primitive, batch, plan, lower)
     return primitive
 
 
@@ -96,6 +108,7 @@ def define_fused(
     *,
     typed_as: Callable[..., Arrays],
     batch: Callable[..., tuple[Arrays, Dims]],
+    plan: Callable[..., Any],
     lower: Callable[..., Arrays],
 ) -> Any:
     """A primitive for a kernel that does the work of several JAX operations at once.
@@ -110,20 +123,41 @@ def define_fused(
         results = jax.make_jaxpr(lambda *xs: typed_as(*xs, **params))(*avals).out_avals
         return results, compat.axis_effects(params["groups"].axes if "groups" in params else ())
 
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-    _register(primitive, batch, lower)
+    primitive.def_impl(lambda *xs, **params: xla.apply_primitive(primitive, *xs, **params))
+    _register(primitive, batch, plan, lower)
     return primitive
 
 
 def _register(
-    primitive: Primitive, batch: Callable[..., Any], lower: Callable[..., Arrays]
+    primitive: Primitive,
+    batch: Callable[..., Any],
+    plan: Callable[..., Any] | None,
+    lower: Callable[..., Arrays],
 ) -> None:
-    def lowering(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        return lower_untyped(ctx, lambda *xs: lower(ctx, *xs, **params), operands)
-
-    batching.fancy_primitive_batchers[primitive] = batch
-    mlir.register_lowering(primitive, lowering)
+    with compat.deferring_errors():
+        batching.fancy_primitive_batchers[primitive] = batch
     compat.require_devices_during_lowering(primitive)
+    register_lowering(primitive, plan, lower)
+
+
+def register_lowering(
+    primitive: Primitive,
+    plan: Callable[..., Any] | None,
+    lower: Callable[..., Arrays],
+    platform: str | None = None,
+) -> None:
+    def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        compat.raise_deferred_error()
+        context = LoweringContext.of(ctx)
+        planned = plan and plan(context, ctx.avals_in, **params)
+        if planned:
+            name = primitive.name.removeprefix("jaxreduce_")
+            logger.debug("%s in %s: %s", name, context.program, planned)
+        return _lower_untyped(ctx, lambda *xs: lower(context, planned, xs, **params), operands)
+
+    if plan:
+        PLANNERS[primitive] = plan
+    mlir.register_lowering(primitive, rule, platform)
 
 
 def vmap(axis: Any, function: Callable[..., Any], xs: Arrays, dims: Dims) -> Any:
@@ -131,7 +165,7 @@ def vmap(axis: Any, function: Callable[..., Any], xs: Arrays, dims: Dims) -> Any
     return jax.vmap(function, tuple(dims), axis_name=axis.name, axis_size=axis.size)(*xs)
 
 
-def lower_untyped(
+def _lower_untyped(
     ctx: mlir.LoweringRuleContext, function: Callable[..., Arrays], operands: Sequence[Any]
 ) -> Any:
     """Lowers plain JAX that pays no heed to the mesh axes in its operands' types."""
@@ -152,7 +186,7 @@ def lower_untyped(
     untyped = ctx.replace(
         avals_in=[aval.update(manual_axis_type=_UNTYPED) for aval in ctx.avals_in]
     )
-    with compat.unchecked_vma():
+    with compat.checking_vma(False):
         return mlir.lower_fun(traced)(untyped, *operands)
 
 
@@ -167,6 +201,13 @@ def map_where(
     results = iter(function(chosen) if chosen else ())
     rest = xs if otherwise is None else otherwise
     return [next(results) if wanted else x for x, wanted in zip(rest, mask, strict=True)]
+
+
+def data_type(x: Any) -> Any:
+    """The type of what `on_key_data` moves in the place of a value of type `x`."""
+    if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return x
+    return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(x.shape, x.dtype))
 
 
 def on_key_data(move: Callable[[Arrays], Arrays], xs: Arrays) -> Arrays:

@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxreduce._src import compat
+from jaxreduce._src.core.topology import DeviceGroup
 
 AxisName = Hashable | Sequence[Hashable]
 IndexGroups = Sequence[Sequence[int]]
@@ -83,10 +84,12 @@ class ReplicaGroups:
             return max(self.sizes)
         return self.look_up([len(group) for group in self.members])
 
-    def devices(self, mesh: Mesh) -> list[list[Any]]:
-        """Every group in the mesh, as devices in rank order."""
+    def devices(self, mesh: Mesh) -> list[DeviceGroup]:
+        """Every group in the mesh, as device ids."""
         positions = [mesh.axis_names.index(axis) for axis in self.axes]
-        rows = np.moveaxis(mesh.devices, positions, range(-len(positions), 0))
+        rows = np.moveaxis(mesh.device_ids, positions, range(-len(positions), 0))
         return [
-            [row[i] for i in group] for row in rows.reshape(-1, self.size) for group in self.members
+            tuple(row[i] for i in group)
+            for row in rows.reshape(-1, self.size).tolist()
+            for group in self.members
         ]

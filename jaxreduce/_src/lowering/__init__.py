@@ -1,0 +1,1 @@
+"""Selects an implementation for each call, and emits it."""

@@ -1,144 +1,246 @@
-"""Sends each operand of a collective to the implementation that it gets."""
+"""Plans a collective's launches, and emits each with the implementation that it was given."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import mlir
 from jax.sharding import Mesh
 
-from jaxreduce._src.core import packing
+from jaxreduce._src.core import packing, primitives
+from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import (
-    custom_calls,
-    hierarchical,
-    partitioning,
-    selection,
-    xla_fallback,
-)
+from jaxreduce._src.lowering import hierarchical, native, partitioning, planning, xla_fallback
+from jaxreduce._src.lowering.plans import Launch, Plan
 from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+from jaxreduce._src.numerics.codecs import CODECS
 from jaxreduce._src.runtime import tuning
-
-# Each is a function of the modules `native`, `two_level` and `xla`.
-Operation = Literal["all_reduce", "reduce_scatter", "all_gather"]
-
-# Whether its operands and its results have a first dimension for the ranks.
-_RANK_DIMENSIONS = {"all_reduce": (0, 0), "reduce_scatter": (1, 0), "all_gather": (0, 1)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Launch:
-    """Operands that travel together."""
+class Dispatcher:
+    """The `plan` and `lower` rules of a collective's primitive.
 
-    operands: list[int]
-    choice: Selection
-    options: Options
+    Attributes:
+      fallback: the collective in plain JAX, from the operands, the groups and the options.
+      between_hosts: its hierarchical form, from the operands, the `Levels` and the options.
+      keywords: the parameters of the primitive that every implementation also gets.
+    """
 
+    spec: CollectiveSpec
+    fallback: Callable[..., Arrays]
+    between_hosts: Callable[..., Arrays] | None = None
+    keywords: tuple[str, ...] = ()
 
-def plan(
-    context: LoweringContext,
-    operation: Operation,
-    xs: Sequence[Any],
-    groups: ReplicaGroups,
-    options: Options,
-) -> list[Launch]:
-    is_reduction = operation != "all_gather"
-    in_range: list[int] = []
-    others: dict[Fallback, list[int]] = {}
-    for i, x in enumerate(xs):
-        if fallback := selection.against_operand(x, is_reduction=is_reduction):
-            others.setdefault(fallback, []).append(i)
-        elif x.size:
-            in_range.append(i)
-    launches = [Launch(operands, fallback, options) for fallback, operands in others.items()]
-    for bucket in packing.buckets([xs[i] for i in in_range]):
-        operands = [in_range[i] for i in bucket]
-        size = packing.nbytes(xs[i] for i in operands)
-        launches.append(Launch(operands, *_choose(context, operation, size, groups, options)))
-    return launches
+    def __post_init__(self) -> None:
+        assert self.spec.is_hierarchical == (self.between_hosts is not None)
 
+    def plan(
+        self,
+        context: LoweringContext,
+        xs: Sequence[Any],
+        *,
+        groups: ReplicaGroups,
+        options: Options,
+        **_: Any,
+    ) -> Plan:
+        if groups.sizes == {1}:
+            return Plan([Launch(planning.ONE_RANK, options, range(len(xs)))])
+        call = _Call(self.spec, context, groups, options)
+        return Plan(list(call.launches([primitives.data_type(x) for x in xs])))
 
-def _choose(
-    context: LoweringContext,
-    operation: Operation,
-    size: int,
-    groups: ReplicaGroups,
-    options: Options,
-) -> tuple[Selection, Options]:
-    is_reduction = operation != "all_gather"
-    tuned = tuning.fastest(context, operation, size, groups, options)
-    if tuned is None:
-        return selection.choose(context, groups, options, is_reduction=is_reduction), options
-    # The measurement outranks our guesses. Processes must still agree, on the file too.
-    insisting = dataclasses.replace(options, implementation="native")
-    selected = selection.choose(context, groups, insisting, is_reduction=is_reduction)
-    if isinstance(selected, Native) and tuned == "xla":
-        return Fallback("JAXREDUCE_TUNING found XLA faster"), options
-    if isinstance(selected, Fallback) or selected.hierarchy or operation != "all_reduce":
-        return selected, options
-    return selected, dataclasses.replace(options, algorithm=tuned)
+    def plan_unfused(
+        self, reason: str, context: LoweringContext, x: Any, *, operands: int, **params: Any
+    ) -> Plan:
+        """For a fused operation whose kernel cannot run. Its collective then runs on `x`."""
+        return Plan(self.plan(context, [x], **params).launches, reason, shown=range(operands))
 
+    def plan_fused(
+        self,
+        selected: Native,
+        x: Any,
+        *,
+        operands: int,
+        groups: ReplicaGroups,
+        options: Options,
+        algorithm: str = "two_shot",
+        **_: Any,
+    ) -> Plan:
+        """For a fused operation's own kernel, which does this collective's work on `x`."""
+        codec = options.compression if self.spec.is_reduction else None
+        sent = _bytes_sent(self.spec, selected, [x], groups, algorithm, codec)
+        launch = Launch(selected, options, algorithm=algorithm, codec=codec, bytes_sent=sent)
+        return Plan([launch], shown=range(operands))
 
-def lower(
-    ctx: mlir.LoweringRuleContext,
-    operation: Operation,
-    xs: Arrays,
-    groups: ReplicaGroups,
-    options: Options,
-    **arguments: Any,
-) -> Arrays:
-    """A lowering rule's results. `arguments` go to the operation."""
-    context = LoweringContext.of(ctx)
-    spelled_out = operation != "all_gather" and bool(
-        options.compression or options.deterministic or options.algorithm
-    )
-    static = all(isinstance(x.size, int) for x in xs)
-    if spelled_out and not static:
-        raise ValueError(f"jaxreduce: {options.given()} needs static shapes, not symbolic ones.")
+    def lower(
+        self,
+        context: LoweringContext,
+        plan: Plan,
+        xs: Arrays,
+        *,
+        groups: ReplicaGroups,
+        options: Options,
+        **params: Any,
+    ) -> Arrays:
+        if groups.sizes == {1}:
+            return [x.reshape(self.spec.result_shape(x.shape, 1)) for x in xs]
+        call = _Call(self.spec, context, groups, options)
+        keywords = {name: params[name] for name in self.keywords}
+        return primitives.on_key_data(lambda ys: self._lower(call, plan, ys, keywords), xs)
 
-    def run(xs: Arrays) -> Arrays:
-        results: list[Any] = [None if x.size else _blank_result(operation, x, groups) for x in xs]
-        for launch in plan(context, operation, xs, groups, options):
-            selected = selection.accept(launch.choice, options)
-            module = (
-                xla_fallback
-                if not selected
-                else hierarchical
-                if selected.hierarchy
-                else custom_calls
+    def _lower(self, call: "_Call", plan: Plan, xs: Arrays, keywords: dict[str, Any]) -> Arrays:
+        spec, mesh = self.spec, call.context.mesh
+        static = all(isinstance(x.size, int) for x in xs)
+        if call.is_spelled_out and not static:
+            given = call.options.given()
+            raise ValueError(f"jaxreduce: {given} needs static shapes, not symbolic ones.")
+        if not (call.runs_on_shards and static):
+            return self._emit(call, plan.launches, xs, keywords)
+
+        is_native = any([launch.accept() for launch in plan.launches])  # noqa: C419 (accept all)
+        reshapes = spec.operand_has_ranks or spec.result_has_ranks
+        if not (is_native or reshapes or call.is_spelled_out):
+            return self._emit(call, plan.launches, xs, keywords)  # XLA partitions its own call
+
+        def on_shards(shards: Arrays) -> Arrays:  # their sizes are known only now
+            return self._emit(call, list(call.launches(shards)), shards, keywords)
+
+        assert isinstance(mesh, Mesh)
+        with partitioning.described_as(spec, call.groups, keywords, plan, tuning.checksum()):
+            return partitioning.map_shards(
+                on_shards,
+                xs,
+                mesh,
+                blank_result=call.blank_result,
+                rank_dimensions=(spec.operand_has_ranks, spec.result_has_ranks),
+                mixes_positions=call.codec is not None,
             )
+
+    def _emit(
+        self, call: "_Call", launches: Sequence[Launch], xs: Arrays, keywords: dict[str, Any]
+    ) -> Arrays:
+        results: list[Any] = [None if x.size else call.blank_result(x) for x in xs]
+        for launch in launches:
             indices = [i for i in launch.operands if results[i] is None]
             operands = [xs[i] for i in indices]
-            where = selected.of(*(x.shape for x in operands)) if selected else groups
-            ys = getattr(module, operation)(operands, where, launch.options, **arguments)
+            origin = call.context.origin, [x.shape for x in operands]
+            if not (selected := launch.accept()):
+                ys = self.fallback(operands, call.groups, launch.options, **keywords)
+            elif selected.hierarchy and self.between_hosts:
+                levels = hierarchical.Levels.of(selected, origin, call.groups)
+                ys = self.between_hosts(operands, levels, launch.options, **keywords)
+            else:
+                ys = native.emit(
+                    self.spec, operands, selected, origin, compression=launch.codec, **keywords
+                )
             for i, y in zip(indices, ys, strict=True):
                 results[i] = y
         return results
 
-    if not (context.automatic_axes and isinstance(context.mesh, Mesh) and static):
-        return run(xs)
-    launches = plan(context, operation, xs, groups, options)
-    places = [selection.accept(launch.choice, options) for launch in launches]
-    if not any(places) and operation == "all_reduce" and not spelled_out:
-        return run(xs)  # XLA partitions its own without gathering
-    with partitioning.described_as(
-        operation, groups, options, arguments, launches, tuning.checksum()
-    ):
-        return partitioning.map_shards(
-            run,
-            xs,
-            context.mesh,
-            blank_result=lambda x: _blank_result(operation, x, groups),
-            rank_dimensions=_RANK_DIMENSIONS[operation],
-            mixes_positions=spelled_out and bool(options.compression),
-        )
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """One call of a collective, without its operands."""
+
+    spec: CollectiveSpec
+    context: LoweringContext
+    groups: ReplicaGroups
+    options: Options
+
+    @property
+    def codec(self) -> str | None:
+        return self.options.compression if self.spec.is_reduction else None
+
+    @property
+    def is_spelled_out(self) -> bool:
+        """Whether the options rule out `lax`'s own collective."""
+        return bool(self.codec) or (self.spec.is_reduction and self.options.requirements.ordered)
+
+    @property
+    def runs_on_shards(self) -> bool:
+        return bool(self.context.automatic_axes) and isinstance(self.context.mesh, Mesh)
+
+    def blank_result(self, x: jax.Array) -> jax.Array:
+        return jnp.zeros(self.spec.result_shape(x.shape, max(self.groups.sizes)), x.dtype)
+
+    def launches(self, xs: Sequence[Any]) -> Iterator[Launch]:
+        unsupported: dict[Fallback, list[int]] = {}
+        supported = []
+        for i, x in enumerate(xs):
+            if fallback := planning.check_operand(x, computes=self.spec.is_reduction):
+                unsupported.setdefault(fallback, []).append(i)
+            elif x.size:
+                supported.append(i)
+        for fallback, operands in unsupported.items():
+            yield from self._xla_launches(fallback, xs, operands)
+
+        for bucket in packing.buckets([xs[i] for i in supported]):
+            operands = [supported[i] for i in bucket]
+            types = [xs[i] for i in operands]
+            size = packing.nbytes(types)
+            selected = planning.for_collective(
+                self.context, self.spec, self.groups, self.options, types[0].dtype, size
+            )
+            if isinstance(selected, Fallback):
+                yield from self._xla_launches(selected, xs, operands)
+            else:
+                yield self._launch(selected, xs, operands, self._native_algorithm(selected, size))
+
+    def _native_algorithm(self, selected: Native, size: int) -> str:
+        if selected.hierarchy:
+            return "two_level"
+        if self.codec:
+            return "two_shot"
+        if len(self.spec.algorithms) == 1:
+            return self.spec.algorithms[0]
+        return planning.all_reduce_algorithm(self.context, selected, size)
+
+    def _xla_launches(
+        self, fallback: Fallback, xs: Sequence[Any], operands: list[int]
+    ) -> Iterator[Launch]:
+        """The fallback picks an algorithm for each operand."""
+        whole = self.runs_on_shards or not self.context.automatic_axes
+        by_algorithm: dict[str | None, list[int]] = {}
+        for i in operands:
+            algorithm = None
+            if isinstance(xs[i].size, int):
+                algorithm = xla_fallback.algorithm(
+                    self.spec, xs[i], self.groups, self.options, whole=whole
+                )
+            by_algorithm.setdefault(algorithm, []).append(i)
+        for algorithm, some in by_algorithm.items():
+            yield self._launch(fallback, xs, some, algorithm)
+
+    def _launch(
+        self, selected: Selection, xs: Sequence[Any], operands: list[int], algorithm: str | None
+    ) -> Launch:
+        types = [xs[i] for i in operands]
+        sent = _bytes_sent(self.spec, selected, types, self.groups, algorithm, self.codec)
+        return Launch(selected, self.options, operands, algorithm, self.codec, sent)
 
 
-def _blank_result(operation: Operation, x: jax.Array, groups: ReplicaGroups) -> jax.Array:
-    lead_in, lead_out = _RANK_DIMENSIONS[operation]
-    return jnp.zeros((max(groups.sizes),) * lead_out + x.shape[lead_in:], x.dtype)
+def _bytes_sent(
+    spec: CollectiveSpec,
+    selected: Selection,
+    xs: Sequence[Any],
+    groups: ReplicaGroups,
+    algorithm: str | None,
+    compression: str | None,
+) -> int | None:
+    """By one rank, without padding. None if a shape is symbolic."""
+    size, ranks = packing.nbytes(xs), max(groups.sizes)
+    if not isinstance(size, int):
+        return None
+    encoded: float = size
+    if compression:
+        codec = CODECS[compression]
+        encoded = sum(x.size for x in xs) * codec.wire_bytes / codec.block
+    if isinstance(selected, Native) and selected.hierarchy:
+        return round(hierarchical.bytes_sent(spec, selected.hierarchy, size, encoded))
+    if algorithm == "one_shot" and spec.is_reduction:
+        return round(encoded * (ranks - 1))
+    return round(spec.bytes_sent(encoded, ranks))

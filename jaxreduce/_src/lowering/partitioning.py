@@ -36,7 +36,7 @@ def on_one_device(
     """For what a callback runs on a shard. JAX traces that under whatever mesh is current."""
 
     def traced(*shards: jax.Array) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh), compat.unchecked_vma():
+        with jax.sharding.use_abstract_mesh(mesh), compat.checking_vma(False):
             return function(*shards)
 
     return traced
@@ -56,7 +56,8 @@ def map_shards(
     Args:
       blank_result: an array with the type of an operand's result.
       rank_dimensions: whether the operands and the results have a first dimension for the ranks.
-      mixes_positions: keeps it from the undefined padding of a dimension that is sharded unevenly.
+      mixes_positions: whether a result depends on neighbouring values. Such a collective must not
+        see the undefined padding of a dimension that is sharded unevenly.
     """
     lead_in, lead_out = rank_dimensions
     manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))

@@ -1,39 +1,32 @@
-"""Decides between the native kernels and XLA.
+"""Selects the native kernels or XLA for a collective.
 
-The decision depends only on the program, the mesh, and what all its processes know of each other.
-So all ranks come to the same one.
+These functions are pure and take plain data, so they serve a lowering rule and a pass over a
+compiled program alike. All ranks pass the same data, and so make the same selection.
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
-from jax.sharding import Mesh
+import numpy as np
 
-from jaxreduce._src import compat
+from jaxreduce._src.core.collectives import CollectiveSpec
+from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.hierarchy import Hierarchy
-from jaxreduce._src.core.log import warn_once
-from jaxreduce._src.core.lowering_context import LoweringContext
-from jaxreduce._src.core.options import NATIVE_DTYPES, Options
-from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.runtime import backends, communicators, peer_info
-from jaxreduce._src.runtime.bootstrap import SetupError
-
-MAX_RANKS = 8
+from jaxreduce._src.core.options import NATIVE_DTYPES, Options, Requirements
+from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.core.topology import DeviceGroup, Interconnect, Topology
+from jaxreduce._src.runtime.tuning import Tuning
 
 
 @dataclasses.dataclass(frozen=True)
 class Native:
-    """Where a native call runs."""
+    """Where and how a native call runs."""
 
     platform: str
-    groups: list[list[int]]  # device ids, in rank order
-    hierarchy: Hierarchy | None = (
-        None  # if the call spans hosts; `groups` are then the parts on each
-    )
-    origin: str = ""  # what tells the call from others like it, for peers in other processes
-
-    def of(self, *facts: Any) -> "Native":
-        return dataclasses.replace(self, origin=f"{self.origin}{facts}")
+    groups: tuple[DeviceGroup, ...] = ()  # under a hierarchy, each group's part on each host
+    transport: str | None = None  # None where ranks need no communicator
+    algorithm: str | None = None  # None leaves it to the kernels' planner
+    hierarchy: Hierarchy | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,126 +34,143 @@ class Fallback:
     """Why XLA runs a call."""
 
     reason: str
-    should_warn: bool = False  # the call is in range, but something is wrong with the machine
+    should_warn: bool = False  # the kernels take such a call, but the machine has a problem
     is_noop: bool = False  # there is nothing for a kernel to do
 
 
 Selection = Native | Fallback
 
-
-def on_one_device(context: LoweringContext, options: Options) -> Selection:
-    """The choice for a call that involves no other rank."""
-    if options.implementation == "xla":
-        return Fallback("implementation='xla' was given")
-    platform, *others = context.platforms
-    if others:
-        return Fallback("the program is lowered for several platforms")
-    if not backends.has_kernels(platform):
-        return Fallback(f"there are no kernels for the platform {platform}")
-    try:
-        backends.load(platform)
-    except backends.UnavailableError as error:
-        return Fallback(str(error), should_warn=True)
-    return Native(platform, [])
+XLA_REQUESTED = Fallback("implementation='xla' was given")
 
 
-def choose(
-    context: LoweringContext, groups: ReplicaGroups, options: Options, *, is_reduction: bool = True
+def select(
+    spec: CollectiveSpec,
+    groups: Sequence[DeviceGroup],
+    dtype: np.dtype,
+    nbytes: int,
+    topology: Topology,
+    options: Options,
+    tuning: Tuning | None = None,
 ) -> Selection:
-    """The choice for a collective, as far as it doesn't depend on the operands."""
-    alone = on_one_device(context, options)
-    if isinstance(alone, Fallback):
-        return alone
-    if not isinstance(mesh := context.mesh, Mesh):
-        return Fallback(
-            "the mesh is abstract or the shard_map is nested, and no jax.set_mesh gives its devices"
-        )
-    if backends.platform_of(mesh.devices.flat[0].client) != alone.platform:
-        return Fallback(f"the mesh's devices are not {alone.platform} devices")
-    if not mesh.is_multi_process:
-        return _on_hosts(alone.platform, groups.devices(mesh), options)
-    selected = _between_processes(alone.platform, mesh, groups, options, is_reduction)
-    return selected.of(context.program) if isinstance(selected, Native) else selected
+    """For one launch of a collective. `nbytes` is the size of a rank's operand."""
+    if spec.is_reduction and (fallback := check_dtype(dtype)):
+        return fallback
+    requirements = options.requirements
+    if not spec.is_reduction:
+        requirements = dataclasses.replace(requirements, ordered=False)
 
-
-def for_fusion(context: LoweringContext, groups: ReplicaGroups, options: Options) -> Selection:
-    """The same for a kernel that needs whole operands and whole groups."""
-    if context.automatic_axes:
-        return Fallback(f"the shard_map is not manual over the axes {context.automatic_axes}")
-    selected = choose(context, groups, options)
-    if isinstance(selected, Native) and selected.hierarchy:
-        return Fallback("the group spans hosts")
-    return selected
-
-
-def _between_processes(
-    platform: str, mesh: Mesh, groups: ReplicaGroups, options: Options, is_reduction: bool
-) -> Selection:
-    if not compat.distributed_store():
-        return Fallback("the mesh has several processes, and jax.distributed is not running")
-    timeout = backends.load(platform).timeout()
-    indices = frozenset(device.process_index for device in mesh.devices.flat)
-    identities = peer_info.identities(platform, indices, timeout)
-    if reason := peer_info.disagreement(identities):
-        return Fallback(reason, should_warn=True)
-    if platform == "cuda" and identities[min(indices)].settings[peer_info.CONCURRENT] == "on":
-        return Fallback(f"processes can't tell calls apart under {peer_info.CONCURRENT}", True)
-
-    hosts = [[identities[d.process_index].host for d in group] for group in groups.devices(mesh)]
-    if all(len(set(group)) == 1 for group in hosts):
-        return _on_hosts(platform, groups.devices(mesh), options)
-    if is_reduction and (options.deterministic or options.algorithm):
-        return Fallback("the group spans hosts, and only XLA keeps the rank order between them")
-    if not (hierarchy := Hierarchy.split(groups, hosts)):
-        return Fallback("the groups span hosts, and don't all have 2 or more ranks on each alike")
-    selected = _on_hosts(platform, hierarchy.inside.devices(mesh), options)
-    return (
-        dataclasses.replace(selected, hierarchy=hierarchy)
-        if isinstance(selected, Native)
-        else selected
+    ranking = _ranking(
+        spec, groups, nbytes, topology, tuning if is_tunable(spec, options) else None
     )
+    # XLA was timed without the rank order, so an ordered sum takes the fastest kernel instead.
+    fastest = next(filter(requirements.allows, ranking), None)
+    if fastest:  # a measurement outranks our guess about the interconnect
+        requirements = dataclasses.replace(requirements, allow_slow_link=True)
+
+    selected = select_groups(groups, topology, requirements, hierarchical=spec.is_hierarchical)
+    if isinstance(selected, Fallback):
+        return selected
+    if fastest == "xla":
+        return Fallback("JAXREDUCE_TUNING found XLA faster")
+    algorithm = options.algorithm or fastest
+    applies = algorithm in spec.algorithms and not selected.hierarchy
+    return dataclasses.replace(selected, algorithm=algorithm) if applies else selected
 
 
-def _on_hosts(platform: str, groups: list[list[Any]], options: Options) -> Selection:
-    """For groups that each lie on one host."""
+def select_groups(
+    groups: Sequence[DeviceGroup],
+    topology: Topology,
+    requirements: Requirements,
+    *,
+    hierarchical: bool = False,
+) -> Selection:
+    """The part of a selection that does not depend on the operands.
+
+    `hierarchical` says whether the call has a form for groups that span hosts.
+    """
+    if requirements.must_be_xla:
+        return XLA_REQUESTED
+    if topology.obstacle:
+        return Fallback(topology.obstacle, should_warn=True)
+    hosts = [[topology.devices[device].host for device in group] for group in groups]
+    if all(len(set(group)) == 1 for group in hosts):
+        return _within_hosts(groups, topology, requirements)
+    if not hierarchical:
+        return Fallback("the group spans hosts")
+    if not requirements.allows("two_level"):
+        return Fallback("the group spans hosts, and only XLA keeps the rank order between them")
+    if not (hierarchy := Hierarchy.of(hosts)):
+        return Fallback(
+            "the groups span hosts, and do not all have the same 2 or more ranks on each host"
+        )
+    parts = [tuple(group[rank] for rank in row) for group in groups for row in hierarchy.ranks]
+    selected = _within_hosts(parts, topology, requirements)
+    if isinstance(selected, Fallback):
+        return selected
+    return dataclasses.replace(selected, hierarchy=hierarchy)
+
+
+def check_dtype(dtype: np.dtype) -> Fallback | None:
+    """Why no kernel computes with this dtype. Kernels that only move data take any."""
+    if dtype in NATIVE_DTYPES:
+        return None
+    return Fallback(f"the kernels add float32, float16 and bfloat16, not {dtype}")
+
+
+def is_tunable(spec: CollectiveSpec, options: Options) -> bool:
+    """Whether the options leave the selection to the tuning file."""
+    compressed = spec.is_reduction and options.compression
+    return not (options.implementation or options.algorithm or compressed)
+
+
+def _ranking(
+    spec: CollectiveSpec,
+    groups: Sequence[DeviceGroup],
+    nbytes: int,
+    topology: Topology,
+    tuning: Tuning | None,
+) -> Sequence[str]:
+    if not tuning or topology.obstacle:
+        return ()
+    (ranks, processes), *others = {(len(g), len(topology.processes(g))) for g in groups}
+    return () if others else tuning.ranking(spec, ranks, processes, nbytes)
+
+
+def _within_hosts(
+    groups: Sequence[DeviceGroup], topology: Topology, requirements: Requirements
+) -> Selection:
     for group in groups:
         if not 2 <= len(group) <= MAX_RANKS:
             return Fallback(f"the kernels take groups of 2 to {MAX_RANKS} ranks, not {len(group)}")
-        if platform == "cpu" and len({device.process_index for device in group}) > 1:
-            return Fallback("a group spans several processes, and the CPU kernels serve one")
-    try:
-        links = communicators.links(backends.load(platform), groups) if platform == "cuda" else ()
-    except SetupError as error:
-        return Fallback(str(error), should_warn=True)
-    if "hidden" in links and options.implementation != "native":
+    if PLATFORMS[topology.platform].has_communicators:
+        transport = _select_transport(groups, topology, requirements)
+        if isinstance(transport, Fallback):
+            return transport
+        return Native(topology.platform, tuple(groups), transport)
+    if any(len(topology.processes(group)) > 1 for group in groups):
+        return Fallback("a group spans several processes, and the CPU kernels serve one")
+    return Native(topology.platform, tuple(groups))
+
+
+def _select_transport(
+    groups: Sequence[DeviceGroup], topology: Topology, requirements: Requirements
+) -> str | Fallback:
+    """The name of one of the transports in cpp/gpu/transport, or why none is suitable."""
+    beyond_pairs: set[Interconnect] = set()
+    for group in groups:
+        for (source, target), interconnect in topology.interconnects(group).items():
+            if interconnect == Interconnect.NO_PEER_ACCESS:
+                reason = f"device {source} has no peer access to device {target}"
+                return Fallback(reason, should_warn=True)
+            if len(group) > 2:
+                beyond_pairs.add(interconnect)
+    if Interconnect.HIDDEN in beyond_pairs and not requirements.allow_slow_link:
         return Fallback(
-            "a process can't see its peers' GPUs, and so not whether NVLink joins them. Leave all "
-            "of a host's GPUs in CUDA_VISIBLE_DEVICES, and choose one with local_device_ids",
+            "a process can't see its peers' GPUs, so it can't tell whether NVLink joins them. "
+            "Leave all of a host's GPUs in CUDA_VISIBLE_DEVICES, and choose one with "
+            "local_device_ids",
             should_warn=True,
         )
-    if "pcie" in links and options.implementation != "native":
+    if Interconnect.PCIE in beyond_pairs and not requirements.allow_slow_link:
         return Fallback("more than two GPUs are joined only by PCIe")
-    return Native(platform, [[device.id for device in group] for group in groups])
-
-
-def against_operand(x: Any, *, is_reduction: bool) -> Fallback | None:
-    """Why no kernel takes `x`, wherever the call runs."""
-    if is_reduction and x.dtype not in NATIVE_DTYPES:
-        return Fallback(f"the kernels add float32, float16 and bfloat16, not {x.dtype}")
-    if not all(isinstance(length, int) for length in x.shape):
-        return Fallback(f"the shape {x.shape} is symbolic")
-    return None
-
-
-def accept(choice: Selection, options: Options) -> Native | None:
-    """None is XLA. Raises or warns about a fallback where it must."""
-    if isinstance(choice, Native):
-        return choice
-    if options.implementation == "native" and not choice.is_noop:
-        raise ValueError(
-            f"jaxreduce: implementation='native' can't be used here, because {choice.reason}. "
-            "Change that, or pass implementation=None to fall back to XLA."
-        )
-    if choice.should_warn:
-        warn_once(f"jaxreduce falls back to XLA: {choice.reason}.")
-    return None
+    return "peer"

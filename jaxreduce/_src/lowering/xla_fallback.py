@@ -1,4 +1,4 @@
-"""The collectives in plain JAX, for whatever the native kernels don't cover."""
+"""The collectives in plain JAX, for whatever the native kernels do not cover."""
 
 from typing import Any
 
@@ -9,11 +9,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxreduce._src.core import packing
-from jaxreduce._src.core.options import Options
+from jaxreduce._src.core.collectives import CollectiveSpec
+from jaxreduce._src.core.options import Algorithm, Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.numerics import rounding
-from jaxreduce._src.numerics.codecs import block_int
+from jaxreduce._src.numerics.codecs import CODECS, Codec
 
 _ONE_SHOT_BYTES = 1 << 20  # of all ranks' inputs together, which one-shot holds at once
 
@@ -21,14 +22,15 @@ _ONE_SHOT_BYTES = 1 << 20  # of all ranks' inputs together, which one-shot holds
 def all_reduce(xs: Arrays, groups: ReplicaGroups, options: Options, *, mean: bool) -> Arrays:
     divisor = groups.own_size() if mean else 1
     if options.compression:
+        codec = CODECS[options.compression]
         return packing.map_packed(
-            lambda flat: _compressed_all_reduce(flat, groups, options.bits, divisor),
+            lambda flat: _compressed_all_reduce(flat, groups, codec, divisor),
             xs,
-            alignment=block_int.BLOCK,
+            alignment=codec.block,
         )
 
     def reduce(x: jax.Array) -> jax.Array:
-        if needs_order(x, options):
+        if _needs_order(x, options):
             return _ordered_all_reduce(rounding.force_rounding(x), groups, options, divisor)
         could_overflow = mean and x.dtype == jnp.float16  # on the way to a mean that doesn't
         total = lax.psum(rounding.widen(x) if could_overflow else x, **groups.lax_arguments)
@@ -41,17 +43,18 @@ def reduce_scatter(xs: Arrays, groups: ReplicaGroups, options: Options) -> Array
     """From `[ranks, ...]` to `[...]`."""
 
     def compressed(chunks: jax.Array) -> jax.Array:
-        packed = _exchange(_encode(chunks, options.bits), groups)
-        total = block_int.sum_in_order(packed, options.bits, chunks.dtype, 1)
+        packed = all_to_all(_encode(chunks, codec), groups)
+        total = codec.sum_in_order(packed, chunks.dtype, 1)
         return rounding.force_rounding(total.ravel().astype(chunks.dtype))
 
     def reduce(x: jax.Array) -> jax.Array:
-        if needs_order(x, options):
-            return _sum(_exchange(rounding.force_rounding(x), groups), 1)
+        if _needs_order(x, options):
+            return _sum(all_to_all(rounding.force_rounding(x), groups), 1)
         return lax.psum_scatter(x, tiled=True, **groups.lax_arguments)[0]
 
     if options.compression:
-        return packing.map_packed(compressed, xs, rank_dimensions=1, alignment=block_int.BLOCK)
+        codec = CODECS[options.compression]
+        return packing.map_packed(compressed, xs, rank_dimensions=1, alignment=codec.block)
     return [reduce(x) for x in xs]
 
 
@@ -72,10 +75,9 @@ def barrier(xs: Arrays, groups: ReplicaGroups) -> Arrays:
     return [lax.select(everyone, x, jnp.zeros_like(x)) for x in xs]
 
 
-def needs_order(x: Any, options: Options) -> bool:
+def _needs_order(x: Any, options: Options) -> bool:
     """Whether to spell out the algorithm. Sums of integers are the same in any order."""
-    asked = options.deterministic or options.algorithm is not None
-    return asked and jnp.issubdtype(x.dtype, jnp.inexact)
+    return options.requirements.ordered and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _ordered_all_reduce(
@@ -86,35 +88,30 @@ def _ordered_all_reduce(
     (ranks,) = groups.sizes
     # Two-shot flattens, which would gather an operand that is also sharded automatically.
     whole = jax.sharding.get_abstract_mesh().are_all_axes_manual
-    default = ordered_algorithm(x.nbytes, ranks) if whole else "one_shot"
-    if (options.algorithm or default) == "one_shot":
+    if (options.algorithm or _default_algorithm(x, ranks, whole)) == "one_shot":
         return _sum(_gather(x, groups), divisor)
     chunks = packing.pad(x.ravel(), ranks).reshape(ranks, -1)
-    sums = _gather(_sum(_exchange(chunks, groups), divisor), groups)
+    sums = _gather(_sum(all_to_all(chunks, groups), divisor), groups)
     return sums.ravel()[: x.size].reshape(x.shape)
 
 
 def _compressed_all_reduce(
-    flat: jax.Array, groups: ReplicaGroups, bits: int, divisor: int | jax.Array
+    flat: jax.Array, groups: ReplicaGroups, codec: Codec, divisor: int | jax.Array
 ) -> jax.Array:
     def reduce(packed: jax.Array) -> jax.Array:
-        return block_int.encode(block_int.sum_in_order(packed, bits, flat.dtype, divisor), bits)
+        return codec.encode(codec.sum_in_order(packed, flat.dtype, divisor))
 
-    if len(groups.sizes) > 1:  # a scale of zero adds nothing
-        packed = reduce(_gather_uneven(_encode(flat, bits), groups, np.uint8(0)))
+    if len(groups.sizes) > 1:  # zero bytes add nothing
+        packed = reduce(_gather_uneven(_encode(flat, codec), groups, np.uint8(0)))
     else:
         (ranks,) = groups.sizes
-        chunks = packing.pad(flat, ranks * block_int.BLOCK).reshape(ranks, -1)
-        packed = _gather(reduce(_exchange(_encode(chunks, bits), groups)), groups)
-    return rounding.force_rounding(
-        block_int.decode(packed, bits, flat.dtype).ravel().astype(flat.dtype)
-    )
+        chunks = packing.pad(flat, ranks * codec.block).reshape(ranks, -1)
+        packed = _gather(reduce(all_to_all(_encode(chunks, codec), groups)), groups)
+    return rounding.force_rounding(codec.decode(packed, flat.dtype).ravel().astype(flat.dtype))
 
 
-def _encode(x: jax.Array, bits: int) -> jax.Array:
-    return block_int.encode(
-        rounding.force_rounding(x).reshape(*x.shape[:-1], -1, block_int.BLOCK), bits
-    )
+def _encode(x: jax.Array, codec: Codec) -> jax.Array:
+    return codec.encode(rounding.force_rounding(x).reshape(*x.shape[:-1], -1, codec.block))
 
 
 def _sum(rows: jax.Array, divisor: int | jax.Array) -> jax.Array:
@@ -133,7 +130,7 @@ def _gather(x: jax.Array, groups: ReplicaGroups) -> jax.Array:
     return rows
 
 
-def _exchange(chunks: jax.Array, groups: ReplicaGroups) -> jax.Array:
+def all_to_all(chunks: jax.Array, groups: ReplicaGroups) -> jax.Array:
     """Sends `chunks[r]` to rank r, and returns what each rank sent, stacked in rank order."""
     if _mixes_vmap_and_mesh(groups):
         return _gather(chunks, groups)[:, lax.axis_index(groups.axes)]
@@ -154,6 +151,22 @@ def _gather_uneven(x: jax.Array, groups: ReplicaGroups, filler: ArrayLike) -> ja
     return jnp.where(jnp.expand_dims(members >= 0, range(1, rows.ndim)), rows, filler)
 
 
-def ordered_algorithm(size: int, ranks: int) -> str:
-    """For a sum in rank order of `size` bytes."""
-    return "one_shot" if ranks == 2 or size * ranks <= _ONE_SHOT_BYTES else "two_shot"
+def algorithm(
+    spec: CollectiveSpec, x: Any, groups: ReplicaGroups, options: Options, *, whole: bool
+) -> str | None:
+    """The algorithm that is spelled out for an operand. None if it gets one of `lax`'s calls.
+
+    `whole` says that the operand is not also sharded along automatic axes.
+    """
+    if not spec.is_reduction or not (options.compression or _needs_order(x, options)):
+        return None
+    if len(groups.sizes) > 1:
+        return "one_shot"
+    if options.compression or "one_shot" not in spec.algorithms:
+        return "two_shot"
+    return options.algorithm or _default_algorithm(x, max(groups.sizes), whole)
+
+
+def _default_algorithm(x: Any, ranks: int, whole: bool) -> Algorithm:
+    is_small = packing.nbytes([x]) * ranks <= _ONE_SHOT_BYTES
+    return "one_shot" if ranks == 2 or is_small or not whole else "two_shot"

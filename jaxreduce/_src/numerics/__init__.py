@@ -1,0 +1,1 @@
+"""The numeric contract in plain JAX, with the bits of cpp/core."""

@@ -3,27 +3,24 @@
 import importlib
 import importlib.util
 import threading
-from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import jax
 
 from jaxreduce._src import compat
+from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.core.topology import Gpu
 from jaxreduce._src.runtime import peer_info
-
-# By JAX's name for a platform: our module, and XLA's name for the platform.
-_BACKENDS = {"cpu": ("_cpu", "cpu"), "cuda": ("_cuda", "CUDA")}
+from jaxreduce._src.runtime.extension import Extension, GpuExtension
 
 _lock = threading.Lock()
-_loaded: dict[str, ModuleType] = {}
+_loaded: dict[str, Extension] = {}
+_unstarted: set[str] = set()  # platforms that JAX starts without calling `_start`
+_gpus: dict[int, Gpu] = {}  # by device id
 
 
 class UnavailableError(Exception):
-    """A platform's native kernels should be here, and can't be used."""
-
-
-def has_kernels(platform: str) -> bool:
-    return platform in _BACKENDS
+    """A platform should have native kernels, and they cannot be used."""
 
 
 def platform_of(client: Any) -> str:
@@ -31,30 +28,34 @@ def platform_of(client: Any) -> str:
     return "cuda" if is_cuda else client.platform
 
 
-def loaded() -> dict[str, ModuleType]:
+def loaded() -> dict[str, Extension]:
     return dict(_loaded)
 
 
-def load(platform: str) -> ModuleType:
+def load(platform: str) -> Extension:
     """The platform's module, ready for use. JAX must have started that platform already."""
     with _lock:
         if platform not in _loaded:
-            module, xla_platform = import_module(platform), _BACKENDS[platform][1]
-            jax.ffi.register_ffi_type(f"jaxreduce_{platform}_site", module.site_type, xla_platform)
+            module, xla_name = import_module(platform), PLATFORMS[platform].xla_name
+            jax.ffi.register_ffi_type(f"jaxreduce_{platform}_site", module.call_site_type, xla_name)
             for target, stages in module.targets.items():
-                jax.ffi.register_ffi_target(target, stages, xla_platform)
+                jax.ffi.register_ffi_target(target, stages, xla_name)
             _loaded[platform] = module
         return _loaded[platform]
 
 
-def import_module(platform: str) -> ModuleType:
-    name = _BACKENDS[platform][0]
-    path = f"jaxreduce._src.{name}"
+def load_gpu(platform: str) -> GpuExtension:
+    assert PLATFORMS[platform].has_communicators
+    return cast(GpuExtension, load(platform))
+
+
+def import_module(platform: str) -> Extension:
+    path = f"jaxreduce._src.{PLATFORMS[platform].extension}"
     if importlib.util.find_spec(path) is None:
         advice = (
             "With nvcc on the PATH, run `pip install --force-reinstall --no-deps .` in jaxreduce's "
-            "checkout; docs/installing.md shows how to get nvcc from pip"
-            if name == "_cuda"
+            "checkout; docs/start/installing.md shows how to get nvcc from pip"
+            if platform == "cuda"
             else "Install jaxreduce with pip, and don't import it from an unbuilt checkout"
         )
         raise UnavailableError(f"the extension {path} was not built. {advice}")
@@ -64,20 +65,42 @@ def import_module(platform: str) -> ModuleType:
         raise UnavailableError(f"the extension {path} failed to load: {error}") from error
 
 
+def local_gpus(platform: str, devices: list[int]) -> dict[int, Gpu]:
+    """The GPUs behind some of this process's devices. A platform of CPUs has none."""
+    if not PLATFORMS[platform].has_communicators:
+        return {}
+    for device in devices:
+        if device not in _gpus:
+            _gpus[device] = Gpu(*load_gpu(platform).describe_gpu(device))
+    return {device: _gpus[device] for device in devices}
+
+
+def ensure_started(client: Any) -> None:
+    """Does the work of the hook below, on a JAX that it could not be installed in."""
+    if platform_of(client) in _unstarted:
+        _start(client)
+
+
 def _start(client: Any) -> None:
-    """A program may be loaded without being lowered here, so the handlers can't wait for that."""
-    if not has_kernels(platform := platform_of(client)):
+    if (platform := platform_of(client)) not in PLATFORMS:
         return
     # XLA's CPU runtime takes a device's id for its ordinal.
     ordinals = {
         d.id: d.id if platform == "cpu" else d.local_hardware_id for d in client.local_devices()
     }
-    load_error = None
+    gpus, load_error = {}, None
     try:
         load(platform).set_devices(ordinals, {d.id: d.process_index for d in client.devices()})
+        if peer_info.has_peers():
+            gpus = local_gpus(platform, list(ordinals))
     except (UnavailableError, RuntimeError) as error:  # raised again if a call needs the kernels
-        load_error = str(error)
-    peer_info.publish(platform, client.process_index(), load_error)
+        load_error = str(error).removeprefix("jaxreduce: ")
+    peer_info.publish(platform, client.process_index(), load_error, gpus)
+    _unstarted.discard(platform)
 
 
-compat.on_every_backend(_start)
+# A stored program is loaded without being lowered, so the handlers cannot wait for a lowering.
+try:
+    compat.on_every_backend(_start)
+except compat.IncompatibleJaxError:
+    _unstarted.update(PLATFORMS)

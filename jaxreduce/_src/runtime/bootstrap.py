@@ -1,7 +1,8 @@
 """Steps that several processes take together, through `jax.distributed`'s key-value store.
 
-Each process posts a report, and the first one reads them all and posts the step's verdict. One that
-runs out of time posts a verdict of its own. A key can be written only once, so all get the same.
+Each process posts a report. The lowest-numbered process reads all reports and posts the step's
+outcome. A process that times out posts an outcome of its own. A key can be written only once, so
+all processes read the same outcome.
 """
 
 import collections
@@ -17,8 +18,8 @@ import jax
 
 from jaxreduce._src import compat
 
-_held = collections.Counter[str]()  # by name, as in `_erased`
-_erased = collections.Counter[str]()
+_begun = collections.Counter[str]()  # how many bootstraps of each name have begun
+_erased = collections.Counter[str]()  # and how many have had their keys deleted
 
 _SLICE = 1.0  # seconds; Python hears Ctrl-C only between waits
 
@@ -28,14 +29,14 @@ class SetupError(Exception):
 
 
 class FatalSetupError(Exception):
-    """The same, if the step's work raises it: for what no fallback should hide."""
+    """Like `SetupError`, for a problem that a fallback to XLA must not hide."""
 
 
 class Bootstrap:
     """A context manager. An interruption, by Ctrl-C say, fails a step in every process.
 
-    One that comes too late for that is put off until the next step or the end of the `with` block,
-    so that the processes still agree on what has been done.
+    An interruption that comes after a step's outcome is raised at the next step or at the end of
+    the `with` block, so that the processes still agree on what has been done.
     """
 
     def __init__(self, topic: str, processes: Iterable[int], timeout: float, advice: str) -> None:
@@ -49,9 +50,9 @@ class Bootstrap:
         self._interruption: BaseException | None = None
         self._leads = jax.process_index() == self._processes[0]
         self._name = hashlib.sha256(f"{topic} {self._processes}".encode()).hexdigest()[:16]
-        while True:  # skip those that the others held without us, and gave up on
-            _held[self._name] += 1
-            self._prefix, self._steps = f"jaxreduce/{self._name}/{_held[self._name]}", 0
+        while True:  # skip the bootstraps in which the others timed out without this process
+            _begun[self._name] += 1
+            self._prefix, self._steps = f"jaxreduce/{self._name}/{_begun[self._name]}", 0
             if _peek(f"{self._prefix}/1/outcome") is None:
                 return
 
@@ -67,7 +68,7 @@ class Bootstrap:
         return functools.cache(lambda process: json.loads(_peek(f"{key}/{process}"))["result"])
 
     def union(self, work: Callable[[], list[str]]) -> list[str]:
-        """A step whose results are merged."""
+        """A step that returns the union of all processes' results."""
         return self._take(work, merge=True)[1]
 
     def _take(self, work: Callable[[], Any], merge: bool) -> tuple[str, Any]:
@@ -78,14 +79,14 @@ class Bootstrap:
             compat.distributed_store().key_value_set(f"{key}/{jax.process_index()}", _report(work))
             deadline = time.monotonic() + self._timeout
             if self._leads or not wait_for(f"{key}/outcome", deadline):
-                _offer(key, self._judge(key, deadline, merge))
+                _post_outcome(key, self._decide(key, deadline, merge))
         except BaseException as interruption:
             self._interruption = interruption
-            _offer(key, {"missing": jax.process_index()})
+            _post_outcome(key, {"missing": jax.process_index()})
         outcome = json.loads(_peek(f"{key}/outcome") or '{"missing": 0}')  # 0 serves the store
         if "missing" in outcome:
             self._raise_interruption()
-            raise silence(outcome["missing"], self._advice)
+            raise timeout_error(outcome["missing"], self._advice)
         self._erase_earlier_ones()
         if "error" in outcome:
             raise (FatalSetupError if outcome["fatal"] else SetupError)(outcome["error"])
@@ -97,13 +98,13 @@ class Bootstrap:
             raise interruption
 
     def _erase_earlier_ones(self) -> None:
-        """Once all have come to this one."""
-        while self._leads and _erased[self._name] + 1 < _held[self._name]:
+        """Deletes earlier bootstraps' keys. Every process has reached this one."""
+        while self._leads and _erased[self._name] + 1 < _begun[self._name]:
             _erased[self._name] += 1
             key = f"jaxreduce/{self._name}/{_erased[self._name]}"
             compat.distributed_store().key_value_delete(key)
 
-    def _judge(self, key: str, deadline: float, merge: bool) -> dict[str, Any]:
+    def _decide(self, key: str, deadline: float, merge: bool) -> dict[str, Any]:
         reports = {}
         for process in self._processes:
             if (text := wait_for(f"{key}/{process}", deadline, f"{key}/outcome")) is None:
@@ -123,7 +124,7 @@ def _report(work: Callable[[], Any]) -> str:
         return json.dumps({"error": text, "fatal": isinstance(error, FatalSetupError)})
 
 
-def _offer(key: str, outcome: dict[str, Any]) -> None:
+def _post_outcome(key: str, outcome: dict[str, Any]) -> None:
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # another process was first
         compat.distributed_store().key_value_set(f"{key}/outcome", json.dumps(outcome))
 
@@ -139,7 +140,7 @@ def wait_for(key: str, deadline: float, unless: str | None = None) -> Any:
     return _peek(key)
 
 
-def silence(process: int, advice: str) -> RuntimeError:
+def timeout_error(process: int, advice: str) -> RuntimeError:
     return RuntimeError(
         f"jaxreduce: process {process} did not answer within JAXREDUCE_TIMEOUT. {advice}."
     )

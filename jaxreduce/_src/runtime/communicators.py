@@ -1,206 +1,173 @@
-"""Workspaces that the processes of one host share by CUDA IPC."""
+"""Sets up and frees communicators, alone or together with the other processes of a host.
 
-import collections
+Within one process, the kernels allocate a communicator when its first program is compiled. Between
+processes it must exist before that, because its workspaces are exchanged through the bootstrap.
+"""
+
 import dataclasses
-import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
+from jaxreduce._src.core.log import logger
+from jaxreduce._src.core.topology import DeviceGroup, Topology
+from jaxreduce._src.runtime import backends
 from jaxreduce._src.runtime.bootstrap import Bootstrap, FatalSetupError, SetupError
-
-Ids = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Agreement:
-    """How the opening of a call's groups ended."""
-
-    links: frozenset[str] = frozenset()
-    error: str | None = None
+from jaxreduce._src.runtime.extension import CommunicatorKey, GpuExtension
 
 
 @dataclasses.dataclass
 class _ProcessGroup:
-    """What some processes have opened together. They change it only together, too."""
+    """What some processes have set up together. They also change it only together."""
 
-    agreements: dict[tuple[Ids, ...], _Agreement] = dataclasses.field(default_factory=dict)
-    groups: set[Ids] = dataclasses.field(default_factory=set)  # those with a rank in this process
+    # For the communicators of each call so far: why their set-up failed, or None.
+    errors: dict[tuple[CommunicatorKey, ...], str | None] = dataclasses.field(default_factory=dict)
+    shared: set[CommunicatorKey] = dataclasses.field(default_factory=set)  # with a local rank
 
 
 _lock = threading.Lock()
 _process_groups: dict[frozenset[int], _ProcessGroup] = {}
 
 
-def links(backend: Any, groups: Sequence[Sequence[Any]]) -> frozenset[str]:
-    """Opens the groups, and returns the kinds of link within those of more than two ranks.
+def ensure(
+    topology: Topology, transport: str, groups: Sequence[DeviceGroup], *, dry_run: bool = False
+) -> None:
+    """Makes a call's groups ready for their kernels, or raises a `SetupError`.
 
-    The first time, every process with a device in any of them takes part. All get the same
-    result, or the same `SetupError`.
+    The first time, every process with a device in any group takes part, and all get the same
+    outcome. A dry run does not involve other processes: it only repeats an earlier outcome.
     """
-    key = tuple(_ids(group) for group in groups)
-    processes = frozenset(device.process_index for group in groups for device in group)
+    processes = topology.processes([device for group in groups for device in group])
     if jax.process_index() not in processes:  # it may lower the program, but runs none of it
-        return frozenset()
+        return
+    keys = tuple((transport, group) for group in groups)
+    setup = _Setup(backends.load_gpu(topology.platform), topology, keys)
     if len(processes) == 1:
         try:
-            return frozenset(_connect(backend, groups, {}))
+            return setup.connect()
         except RuntimeError as error:
             raise SetupError(str(error).removeprefix("jaxreduce: ")) from error
     with _lock:
-        process_group = _process_groups.get(processes, _ProcessGroup())
-        if key not in process_group.agreements:
+        known = _process_groups.get(processes, _ProcessGroup())
+        if keys not in known.errors and not dry_run:
             advice = "Every process of the mesh must lower the same programs, in the same order"
-            with Bootstrap(str(key), processes, backend.timeout(), advice) as bootstrap:
-                process_group.agreements[key] = _agree(backend, bootstrap, groups)
-                if not process_group.agreements[key].error:
-                    process_group.groups |= {_ids(group) for group in groups if _is_shared(group)}
-                _process_groups[processes] = process_group
-        agreement = process_group.agreements[key]
-    if agreement.error:
-        raise SetupError(agreement.error)
-    return agreement.links
-
-
-def _agree(backend: Any, bootstrap: Bootstrap, groups: Sequence[Sequence[Any]]) -> _Agreement:
-    new = [group for group in groups if _is_shared(group) and not _is_open(_ids(group))]
-    try:
-        return _Agreement(_open_groups(backend, bootstrap, groups, new))
-    except (SetupError, FatalSetupError) as error:
-        _free(backend, bootstrap, [_ids(group) for group in new])
-        if isinstance(error, FatalSetupError):
-            raise RuntimeError(f"jaxreduce: {error}") from None
-        return _Agreement(error=str(error))
-    except BaseException:  # a process is missing, and may never unmap; keep our memory for it
-        _close(backend, [_ids(group) for group in new])
-        raise
-
-
-def _open_groups(
-    backend: Any,
-    bootstrap: Bootstrap,
-    groups: Sequence[Sequence[Any]],
-    new: Sequence[Sequence[Any]],
-) -> frozenset[str]:
-    groups = [group for group in groups if _own(group)]
-    own = [device.id for group in groups for _, device in _own(group)]
-    described = bootstrap.step(lambda: {device: backend.gpu(device) for device in own})
-    gpus = {
-        device.id: _Gpu(device.process_index, *described(device.process_index)[str(device.id)])
-        for group in groups
-        for device in group
-    }
-
-    def export() -> dict[str, Any]:
-        list(_connect(backend, groups, gpus))  # a refusal, which must not pass for a fatal error
-        handles: dict[str, Any] = {}
-        for group in new:
-            _allocate(backend, _ids(group), {gpus[device.id] for device in group})
-            handles |= {str(d.id): backend.export_workspace(_ids(group), r) for r, d in _own(group)}
-        return handles
-
-    def import_(handles: Callable[[int], Any]) -> None:
-        for group in new:
-            for rank, device in enumerate(group):
-                if device.process_index != jax.process_index():
-                    handle = handles(device.process_index).get(str(device.id))
-                    if handle is None:
-                        raise RuntimeError(f"device {device.id} has its group open already")
-                    backend.import_workspace(_ids(group), rank, handle)
-
-    def verify() -> list[str]:
-        for group in new:
-            backend.verify_imports(_ids(group))
-        return list(_connect(backend, groups, gpus))
-
-    bootstrap.step(functools.partial(import_, bootstrap.step(export)))
-    return frozenset(bootstrap.union(verify))
+            with Bootstrap(str(keys), processes, setup.module.timeout(), advice) as bootstrap:
+                known.errors[keys] = setup.run(bootstrap)
+                if not known.errors[keys]:
+                    known.shared.update(filter(setup.is_shared, keys))
+                _process_groups[processes] = known
+            logger.debug("set-up of %s: %s", keys, known.errors[keys] or "done")
+        if reason := known.errors.get(keys):
+            raise SetupError(reason)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gpu:
-    process: int
-    bus: str
-    sms: int
-    devices: int  # how many of that process's devices it is
+class _Setup:
+    """This process's part in setting up the communicators of one call."""
+
+    module: GpuExtension
+    topology: Topology
+    keys: Sequence[CommunicatorKey]
+
+    def run(self, bootstrap: Bootstrap) -> str | None:
+        """Returns why the call must fall back, or None."""
+        new = [key for key in self.keys if self.is_shared(key) and not _is_open(key)]
+        try:
+            bootstrap.step(self.connect)
+            handles = bootstrap.step(lambda: self._export(new))
+            bootstrap.step(lambda: self._import(new, handles))
+            bootstrap.step(lambda: self._verify(new))
+        except (SetupError, FatalSetupError) as error:
+            _free(self.module, bootstrap, new)
+            if isinstance(error, FatalSetupError):
+                raise RuntimeError(f"jaxreduce: {error}") from None
+            return str(error)
+        except BaseException:  # a process is missing and may never unmap, so keep the memory
+            _close(self.module, new)
+            raise
+        return None
+
+    def connect(self) -> None:
+        for transport, group in self.keys:
+            for source, target in itertools.product(filter(self._is_local, group), repeat=2):
+                self.module.connect(transport, source, target)
+
+    def is_shared(self, key: CommunicatorKey) -> bool:
+        return {self._is_local(device) for device in key[1]} == {False, True}
+
+    def _is_local(self, device: int) -> bool:
+        return self.topology.devices[device].process == jax.process_index()
+
+    def _export(self, keys: Iterable[CommunicatorKey]) -> dict[str, Any]:
+        handles = {}
+        for key in keys:
+            self.module.drop_communicator(key)  # left by an attempt that timed out
+            try:
+                self.module.add_shared_communicator(key, *self.topology.gpu_share(key[1]))
+            except RuntimeError as error:
+                raise FatalSetupError(str(error)) from error
+            for rank, device in enumerate(key[1]):
+                if self._is_local(device):
+                    handles[str(device)] = self.module.export_workspace(key, rank)
+        return handles
+
+    def _import(self, keys: Iterable[CommunicatorKey], handles: Callable[[int], Any]) -> None:
+        for key in keys:
+            for rank, device in enumerate(key[1]):
+                if not self._is_local(device):
+                    handle = handles(self.topology.devices[device].process).get(str(device))
+                    if handle is None:
+                        raise RuntimeError(f"device {device} has its communicator open already")
+                    self.module.import_workspace(key, rank, handle)
+
+    def _verify(self, keys: Iterable[CommunicatorKey]) -> None:
+        for key in keys:
+            self.module.verify_imports(key)
 
 
-def _allocate(backend: Any, ids: Ids, gpus: set[_Gpu]) -> None:
-    ranks_per_gpu = collections.Counter[str]()
-    for gpu in gpus:
-        ranks_per_gpu[gpu.bus] += gpu.devices
-    backend.drop_group(ids)  # what an attempt that timed out has left
-    try:
-        backend.add_shared_group(ids, max(ranks_per_gpu.values()), min(gpu.sms for gpu in gpus))
-    except RuntimeError as error:
-        raise FatalSetupError(str(error)) from error
+def release(module: GpuExtension) -> int:
+    """Frees the communicators that no process uses, and returns the bytes freed in this one.
 
-
-def _connect(backend: Any, groups: Sequence[Sequence[Any]], gpus: dict[int, _Gpu]) -> Iterator[str]:
-    for group in groups:
-        for (_, source), target in itertools.product(_own(group), group):
-            if target.process_index != source.process_index:
-                link = backend.link(source.id, gpus[target.id].bus)
-            else:
-                link = backend.connect(source.id, target.id)
-            if len(group) > 2:
-                yield link
-
-
-def release(backend: Any) -> None:
-    """Frees the groups that no process uses. All that have opened one together take part."""
+    All processes that have set one up together take part.
+    """
+    before = sum(size for _, _, size in module.communicators())
     with _lock:
         for processes in sorted(_process_groups, key=sorted):
-            _release_together(backend, processes)
-        for ids, _, _ in backend.groups():  # this process's own, and what failed attempts left
-            if not _is_open(tuple(ids)):
-                backend.drop_group(ids)
+            _release_together(module, processes)
+        for key, _, _ in module.communicators():  # local ones, and those of failed attempts
+            if not _is_open(key):
+                module.drop_communicator(key)
+    return before - sum(size for _, _, size in module.communicators())
 
 
-def _release_together(backend: Any, processes: frozenset[int]) -> None:
+def _release_together(module: GpuExtension, processes: frozenset[int]) -> None:
     advice = "Every process must call jaxreduce.release()"
-    groups = _process_groups[processes].groups
-    held = groups & {tuple(ids) for ids, in_use, _ in backend.groups() if in_use}
-    with Bootstrap("release", processes, backend.timeout(), advice) as bootstrap:
+    shared = _process_groups[processes].shared
+    held = shared & {key for key, in_use, _ in module.communicators() if in_use}
+    with Bootstrap("release", processes, module.timeout(), advice) as bootstrap:
         used = bootstrap.union(lambda: [*map(str, held)])
-        _process_groups[processes] = _ProcessGroup(
-            groups={ids for ids in groups if str(ids) in used}
-        )
-        _free(backend, bootstrap, [ids for ids in groups if not _is_open(ids)])
+        _process_groups[processes] = _ProcessGroup(shared={k for k in shared if str(k) in used})
+        _free(module, bootstrap, [key for key in shared if not _is_open(key)])
         if not used:
             del _process_groups[processes]
 
 
-def _free(backend: Any, bootstrap: Bootstrap, groups: Sequence[Ids]) -> None:
+def _free(module: GpuExtension, bootstrap: Bootstrap, keys: Sequence[CommunicatorKey]) -> None:
     """Memory may be freed only once no other process has it mapped."""
-    _close(backend, groups)
+    _close(module, keys)
     bootstrap.step(lambda: None)
-    for ids in groups:
-        backend.drop_group(ids)
+    for key in keys:
+        module.drop_communicator(key)
 
 
-def _close(backend: Any, groups: Sequence[Ids]) -> None:
-    for ids, _, _ in backend.groups():
-        if tuple(ids) in groups:
-            backend.close_group(ids)
+def _close(module: GpuExtension, keys: Sequence[CommunicatorKey]) -> None:
+    for key, _, _ in module.communicators():
+        if key in keys:
+            module.close_communicator(key)
 
 
-def _is_open(ids: Ids) -> bool:
-    return any(ids in process_group.groups for process_group in _process_groups.values())
-
-
-def _is_shared(group: Sequence[Any]) -> bool:
-    return 0 < len(_own(group)) < len(group)
-
-
-def _ids(group: Sequence[Any]) -> Ids:
-    return tuple(device.id for device in group)
-
-
-def _own(group: Sequence[Any]) -> list[tuple[int, Any]]:
-    return [
-        (r, device) for r, device in enumerate(group) if device.process_index == jax.process_index()
-    ]
+def _is_open(key: CommunicatorKey) -> bool:
+    return any(key in known.shared for known in _process_groups.values())

@@ -1,6 +1,6 @@
 """What the processes of a cluster know about each other, from `jax.distributed`'s store.
 
-Each publishes its identity when JAX starts its devices, so reading one needs no help from it.
+A process publishes its record when JAX starts its devices, so reading one needs no cooperation.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from pathlib import Path
 import jax
 
 from jaxreduce._src import compat
+from jaxreduce._src.core.topology import Gpu
 from jaxreduce._src.runtime import bootstrap, tuning
 from jaxreduce._src.version import __version__
 
@@ -23,27 +24,47 @@ CONCURRENT = "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"
 
 @dataclasses.dataclass(frozen=True)
 class PeerInfo:
+    """Every version publishes these fields, so a difference in versions can be seen."""
+
     host: str
-    load_error: str | None  # why its kernels can't be used
+    trouble: str | None  # why the process cannot use its kernels
     settings: dict[str, str]  # must be the same in all processes
 
 
-def publish(platform: str, process: int, load_error: str | None) -> None:
-    if store := compat.distributed_store():
-        identity = json.dumps(dataclasses.asdict(PeerInfo(_host(), load_error, _settings())))
-        store.key_value_set(f"jaxreduce/{platform}/{process}", identity, allow_overwrite=True)
+def has_peers() -> bool:
+    return jax.distributed.is_initialized()
+
+
+def publish(platform: str, process: int, load_error: str | None, gpus: dict[int, Gpu]) -> None:
+    if has_peers():
+        write = functools.partial(compat.distributed_store().key_value_set, allow_overwrite=True)
+        info = PeerInfo(_host(), load_error, _settings())
+        write(f"jaxreduce/gpus/{platform}/{process}", json.dumps(gpus, default=vars))
+        write(f"jaxreduce/{platform}/{process}", json.dumps(vars(info)))
 
 
 @functools.cache
-def identities(platform: str, processes: frozenset[int], timeout: float) -> dict[int, PeerInfo]:
+def read(platform: str, processes: frozenset[int], timeout: float) -> dict[int, PeerInfo]:
     store, prefix = compat.distributed_store(), f"jaxreduce/{platform}"
     texts = {int(key.rpartition("/")[2]): text for key, text in store.key_value_dir_get(prefix)}
     deadline = time.monotonic() + timeout
     for process in sorted(processes - texts.keys()):
         if (text := bootstrap.wait_for(f"{prefix}/{process}", deadline)) is None:
-            raise bootstrap.silence(process, "Every process must import jaxreduce")
+            raise bootstrap.timeout_error(process, "Every process must import jaxreduce")
         texts[process] = text
     return {process: PeerInfo(**json.loads(texts[process])) for process in processes}
+
+
+@functools.cache
+def read_gpus(platform: str, processes: frozenset[int]) -> dict[int, Gpu]:
+    """By device id. Call it after `read`, for processes that have no `disagreement`."""
+    records = compat.distributed_store().key_value_dir_get(f"jaxreduce/gpus/{platform}")
+    return {
+        int(device): Gpu(**fields)
+        for key, text in records
+        if int(key.rpartition("/")[2]) in processes
+        for device, fields in json.loads(text).items()
+    }
 
 
 def disagreement(known: dict[int, PeerInfo]) -> str | None:
@@ -55,8 +76,8 @@ def disagreement(known: dict[int, PeerInfo]) -> str | None:
         )
     (first, model), *_ = in_order = sorted(known.items())
     for process, other in in_order:
-        if other.load_error:
-            return f"in process {process}, {other.load_error}"
+        if other.trouble:
+            return f"in process {process}, {other.trouble}"
         for name, value in model.settings.items():
             if other.settings.get(name) != value:
                 return (
@@ -67,7 +88,7 @@ def disagreement(known: dict[int, PeerInfo]) -> str | None:
 
 
 def _host() -> str:
-    """NCCL's variable decides for us too, so that both see the same hosts."""
+    """NCCL_HOSTID overrides the hostname here as in NCCL, so that both see the same hosts."""
     boot = ""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

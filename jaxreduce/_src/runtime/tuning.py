@@ -1,6 +1,6 @@
 """The file that `JAXREDUCE_TUNING` names: which choice was fastest, by size and group.
 
-docs/tuning.md defines its format.
+docs/guides/tuning.md defines its format.
 """
 
 import dataclasses
@@ -13,15 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jax.sharding import Mesh
-
-from jaxreduce._src.core.log import warn_once
-from jaxreduce._src.core.lowering_context import LoweringContext
-from jaxreduce._src.core.options import Options
-from jaxreduce._src.core.replica_groups import ReplicaGroups
+from jaxreduce._src.core.collectives import COLLECTIVES, CollectiveSpec
 
 FORMAT, VERSION = "jaxreduce tuning", 1
-OPERATIONS = {"all_reduce": "psum", "reduce_scatter": "psum_scatter", "all_gather": "all_gather"}
+OPERATIONS = [spec.function for spec in COLLECTIVES]
 CANDIDATES = ("one_shot", "two_shot", "xla")
 
 
@@ -38,10 +33,8 @@ class Entry:
         return self.operation, self.ranks, self.processes, self.bytes
 
     def __post_init__(self) -> None:
-        if self.operation not in OPERATIONS.values():
-            raise ValueError(
-                f"the operation {self.operation!r} is not one of {[*OPERATIONS.values()]}"
-            )
+        if self.operation not in OPERATIONS:
+            raise ValueError(f"the operation {self.operation!r} is not one of {OPERATIONS}")
         for name in ("ranks", "processes", "bytes"):
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise ValueError(f"{name} is {value!r}, not a positive whole number")
@@ -60,40 +53,18 @@ class Tuning:
             return None
         return f"it was measured on {self.device_kind}, and these devices are {device.device_kind}"
 
+    def ranking(
+        self, spec: CollectiveSpec, ranks: int, processes: int, nbytes: int
+    ) -> Sequence[str]:
+        """That of the entry with the nearest size. It is empty if no entry is for such a call."""
+        entries = [e for e in self.entries if e.key[:3] == (spec.function, ranks, processes)]
+        nearest = min(entries, key=lambda e: abs(math.log(e.bytes / nbytes)), default=None)
+        return nearest.ranking if nearest else ()
+
     def to_json(self) -> str:
         return json.dumps(
             {"format": FORMAT, "version": VERSION} | dataclasses.asdict(self), indent=1
         )
-
-
-def fastest(
-    context: LoweringContext, operation: str, size: int, groups: ReplicaGroups, options: Options
-) -> Any:
-    """One of CANDIDATES, or None if the call is not for the file to decide."""
-    is_reduction = operation != "all_gather"
-    given = options.implementation or options.algorithm or (is_reduction and options.compression)
-    if given or not isinstance(context.mesh, Mesh) or not (tuning := current()):
-        return None
-    if reason := tuning.why_not_for(context.mesh.devices.flat[0]):
-        advice = "Run `python -m jaxreduce bench --save` on them"
-        warn_once(f"jaxreduce ignores JAXREDUCE_TUNING: {reason}. {advice}.")
-        return None
-    shapes = {(len(g), len({d.process_index for d in g})) for g in groups.devices(context.mesh)}
-    entries = [
-        entry
-        for entry in tuning.entries
-        if entry.operation == OPERATIONS[operation] and {(entry.ranks, entry.processes)} == shapes
-    ]
-    if not entries:
-        return None
-    nearest = min(entries, key=lambda entry: abs(math.log(entry.bytes / size)))
-    # XLA was timed without the rank order, and on CPUs it flushes subnormals.
-    allowed = (
-        name
-        for name in nearest.ranking
-        if name != "xla" or not (is_reduction and options.deterministic)
-    )
-    return next(allowed, None)
 
 
 def current() -> Tuning | None:
@@ -102,7 +73,7 @@ def current() -> Tuning | None:
 
 
 def checksum() -> str:
-    """By which processes see that they have the same file."""
+    """Processes compare this to see that they have the same file."""
     path = os.environ.get("JAXREDUCE_TUNING")
     try:
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:12] if path else ""

@@ -1,4 +1,4 @@
-"""`explain`: finds a function's calls, and puts what `rows` says of them in a table."""
+"""`explain`: finds a function's calls, and prints their plans as a table."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from jaxreduce._src.tools.explain_rows import Row
 
 
 class Explanation(tuple[Row, ...]):
-    """The rows, in the order of the program. It prints as a table."""
+    """A tuple of `Row`s in the order of the program. It prints as a table."""
 
     def __repr__(self) -> str:
         if not self:
@@ -28,19 +28,19 @@ class Explanation(tuple[Row, ...]):
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Says of each call in `fn(*args, **kwargs)` which kernel will run, or why none will.
+    """Lists each call in `fn(*args, **kwargs)` with the kernel that will run, or why none will.
 
-    It lists the calls of jaxreduce, autodiff's too, and the `lax` collectives that are left. `fn`
-    is traced but not run, so `jax.ShapeDtypeStruct`s will do for arrays. If it has static
-    arguments, pass it jitted.
+    The list has jaxreduce's calls, including those that autodiff adds, and the remaining `lax`
+    collectives. `fn` is traced but not run, so a `jax.ShapeDtypeStruct` can replace an array. If
+    `fn` has static arguments, pass it jitted.
     """
     jitted: Any = fn if hasattr(fn, "trace") else jax.jit(fn)
     jaxpr = jitted.trace(*args, **kwargs).jaxpr.jaxpr
     used, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return Explanation(_walk(used, _target(jax.tree.leaves((args, kwargs)))))
+    return Explanation(_walk(used, _context(jax.tree.leaves((args, kwargs)))))
 
 
-def _target(arguments: list[Any]) -> LoweringContext:
+def _context(arguments: list[Any]) -> LoweringContext:
     mesh = jax.sharding.get_mesh()
     shardings = [getattr(argument, "sharding", None) for argument in arguments]
     devices = [] if mesh.empty else list(mesh.devices.flat)
@@ -50,7 +50,7 @@ def _target(arguments: list[Any]) -> LoweringContext:
         ):
             devices = max(devices, list(sharding.device_set), key=len)
     client = (devices or jax.devices())[0].client
-    return LoweringContext((backends.platform_of(client),), max(len(devices), 1))
+    return LoweringContext((backends.platform_of(client),), max(len(devices), 1), dry_run=True)
 
 
 def _walk(jaxpr: Jaxpr, context: LoweringContext) -> Iterator[Row]:

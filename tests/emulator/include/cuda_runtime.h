@@ -35,7 +35,6 @@ cudaError_t cudaGetDevice(int* gpu);
 cudaError_t cudaSetDevice(int gpu);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu);
 cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int gpu);
-cudaError_t cudaDeviceGetByPCIBusId(int* gpu, const char* id);
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int from, int to);
 cudaError_t cudaDeviceEnablePeerAccess(int to, unsigned flags);
 cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr attribute, int from, int to);
@@ -82,6 +81,7 @@ cudaError_t cudaIpcCloseMemHandle(void* memory);
 // Launches.
 
 struct cudaFuncAttributes {};
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
 enum cudaLaunchAttributeID {
   cudaLaunchAttributeClusterDimension,
@@ -106,6 +106,7 @@ struct cudaLaunchConfig_t {
 };
 
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
+inline cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 
 namespace emulator {
 cudaError_t Launch(const cudaLaunchConfig_t& config, std::function<void()> thread);

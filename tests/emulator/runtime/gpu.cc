@@ -44,7 +44,7 @@ void Gpu::Serve(unsigned seed) {
 
 using namespace emulator;
 
-// The driver's two functions that cpp/gpu/transport/topology.cu looks up.
+// The driver's two functions that cpp/platform/runtime.cc looks up.
 extern "C" int cuDeviceGetCount(int* count) {
   *count = kGpus * kDevicesPerGpu;
   return 0;
@@ -81,13 +81,6 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu
 cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int gpu) {
   std::snprintf(id, length, "0000:%02X:00.0", (kFirstGpu + gpu) % kHostGpus);
   return Validate(gpu);
-}
-
-cudaError_t cudaDeviceGetByPCIBusId(int* gpu, const char* id) {
-  unsigned bus;
-  if (std::sscanf(id, "%*x:%x:", &bus) != 1) return Report(cudaErrorInvalidValue);
-  *gpu = (bus + kHostGpus - kFirstGpu) % kHostGpus;
-  return Validate(*gpu);
 }
 
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int from, int to) {

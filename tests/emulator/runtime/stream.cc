@@ -1,4 +1,4 @@
-// A stream is a thread that does one chunk of work after the other.
+// A stream is a thread that does one piece of work after the other.
 #include <cstring>
 #include <map>
 #include <thread>

@@ -28,6 +28,8 @@ from jax import lax
 
 import jaxreduce as jr
 
+pytestmark = pytest.mark.kernels
+
 
 def check_every_way(inputs, options, collective=jr.psum, expected=oracle.psum):
     """Each input in a call of its own, with each algorithm, all in one program."""

@@ -1,7 +1,5 @@
 """Bad input and broken machines."""
 
-import types
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +7,6 @@ import pytest
 from harness import make_mesh, needs_gpu, normal, on_ranks
 
 import jaxreduce as jr
-from jaxreduce._src.core.options import Options
-from jaxreduce._src.lowering import selection
 from jaxreduce._src.runtime import backends
 
 WITH_OPTIONS = [jr.psum, jr.pmean, jr.pvary, jr.psum_scatter, jr.all_gather]
@@ -73,14 +69,14 @@ def test_compression_along_a_vmap_axis():
         (jr.psum_scatter, {}, r"shape \(6,\) must be equal to the group's size, 4"),
         (jr.psum_scatter, {"tiled": True}, "must be divisible by the group's size, 4"),
         (jr.psum_scatter, {"scatter_dimension": 1}, "scatter_dimension=1 is out of bounds"),
-        (jr.psum_scatter, {"algorithm": "one_shot"}, "half of two-shot"),
+        (jr.psum_scatter, {"algorithm": "one_shot"}, "no one-shot algorithm"),
         (jr.all_gather, {"axis": 1, "tiled": True}, "axis=1 is out of bounds"),
         (jr.all_gather, {"axis_index_groups": [[0], [1, 2, 3]]}, "the same size"),
         (jr.all_gather, {"to": "invariant"}, "'varying', 'invarying', 'reduced'"),
         (jr.all_gather, {"to": "invarying", "axis_index_groups": [[0, 1], [2, 3]]}, "differ"),
     ],
 )
-def test_bad_arguments_to_the_halves(function, arguments, message):
+def test_bad_arguments_to_scatter_and_gather(function, arguments, message):
     with pytest.raises(ValueError, match=message):
         lower(lambda x: function(x, "i", **arguments), normal((4, 6)), make_mesh(i=4))
 
@@ -135,33 +131,6 @@ def test_a_bad_workspace_size(value, monkeypatch):
     monkeypatch.setenv("JAXREDUCE_WORKSPACE_BYTES", value)
     with pytest.raises(jax.errors.JaxRuntimeError, match="whole number of bytes"):
         lower(lambda x: jr.psum(x + len(value), "i")).compile()
-
-
-def choose_on_fake_gpus(monkeypatch, groups, connect, **options):
-    devices = [[types.SimpleNamespace(id=i, process_index=0) for i in g] for g in groups]
-    monkeypatch.setattr(backends, "load", lambda _: types.SimpleNamespace(connect=connect))
-    return selection._on_hosts("cuda", devices, Options(**options))
-
-
-def test_one_pair_without_peer_access_makes_every_rank_fall_back(monkeypatch):
-    def connect(source, target):
-        if (source, target) == (3, 2):
-            raise RuntimeError("jaxreduce: GPU 3 has no peer access to GPU 2")
-        return "nvlink"
-
-    assert choose_on_fake_gpus(monkeypatch, [[0, 2], [1, 3]], connect).groups == [[0, 2], [1, 3]]
-    chosen = choose_on_fake_gpus(monkeypatch, [[0, 1], [2, 3]], connect)
-    with pytest.warns(RuntimeWarning, match="falls back to XLA: GPU 3 has no peer access to GPU 2"):
-        assert selection.accept(chosen, Options()) is None
-
-
-def test_more_than_two_gpus_on_pcie_default_to_xla(monkeypatch):
-    def choose(group, **options):
-        return type(choose_on_fake_gpus(monkeypatch, [group], lambda *_: "pcie", **options))
-
-    assert choose([0, 1]) is selection.Native
-    assert choose([0, 1, 2]) is selection.Fallback
-    assert choose([0, 1, 2], implementation="native") is selection.Native
 
 
 def test_a_missing_extension_is_reported(monkeypatch):

@@ -24,8 +24,9 @@ from harness import (
 )
 
 import jaxreduce as jr
-from jaxreduce._src.numerics.codecs import block_int
+from jaxreduce._src.numerics.codecs import CODECS
 
+pytestmark = pytest.mark.kernels
 every_codec = pytest.mark.parametrize("bits", [8, 6, 4])
 
 
@@ -88,10 +89,11 @@ def test_the_fallback_packs_the_oracles_bytes(bits):
     blocks[0, :5, 0] = np.inf, np.nan, 3.4e38, 9, -9
     blocks[0, 3:5, 1] = -9, 9
     blocks[1, 0] = 0
-    packed = jax.jit(block_int.encode, static_argnums=1)(blocks, bits)
-    assert packed.shape[-1] * 8 / 32 == bits + 0.5
+    codec = CODECS[f"q{bits}"]
+    packed = jax.jit(codec.encode)(blocks)
+    assert packed.shape[-1] == codec.wire_bytes == 32 * (bits + 0.5) / 8
     assert_same_bits(np.asarray(packed), oracle.packed_bytes(blocks, bits))
-    total = jax.jit(lambda p: block_int.sum_in_order(p, bits, blocks.dtype, 3))(packed)
+    total = jax.jit(lambda p: codec.sum_in_order(p, blocks.dtype, 3))(packed)
     assert_same_bits(np.asarray(total), oracle.compressed_psum(blocks, bits, 3, quantizations=1))
 
 

@@ -28,6 +28,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
+pytestmark = pytest.mark.kernels
+
 
 def on_cpu(function, *stacked):
     mesh = Mesh(jax.devices("cpu")[: len(jax.tree.leaves(stacked)[0])], ("i",))
@@ -36,7 +38,7 @@ def on_cpu(function, *stacked):
 
 @every_implementation
 @pytest.mark.parametrize("ranks", [2, 3, 5, 8])
-def test_the_halves_make_the_bits_of_psum(ranks, options):
+def test_scatter_then_gather_gives_the_bits_of_psum(ranks, options):
     def both(xs, axis, **options):
         chunks = [jr.psum_scatter(x, axis, **options) for x in xs]
         return chunks, [jr.all_gather(chunk, axis, **options) for chunk in chunks]

@@ -59,7 +59,7 @@ def with_custom_vjp(ops, x):
     return mixed(x)
 
 
-def halves(ops, x):
+def gather_scatter(ops, x):
     gathered = ops.all_gather(jnp.cos(x), "i", axis=1, tiled=True)
     return jnp.sin(ops.psum_scatter(gathered * x[:, :1], "j", scatter_dimension=1, tiled=True))
 
@@ -93,9 +93,11 @@ PROGRAMS = {
     "inner_jit": gradient(lambda ops, x: jax.jit(functools.partial(layer, ops))(x)),
     "custom_jvp": gradient(with_custom_jvp),
     "custom_vjp": gradient(with_custom_vjp),
-    "halves": gradient(gradient(halves)),
-    "halves_jvp": lambda ops, x: jax.jvp(functools.partial(halves, ops), (x,), (x * x,)),
-    "halves_vmap": lambda ops, x: jax.vmap(functools.partial(halves, ops), 1)(
+    "gather_scatter": gradient(gradient(gather_scatter)),
+    "gather_scatter_jvp": lambda ops, x: jax.jvp(
+        functools.partial(gather_scatter, ops), (x,), (x * x,)
+    ),
+    "gather_scatter_vmap": lambda ops, x: jax.vmap(functools.partial(gather_scatter, ops), 1)(
         jnp.stack([x, -x], 1)
     ),
     "gather_invarying": gradient(lambda ops, x: ops.all_gather(x, "i", to="invarying") ** 2),
@@ -134,16 +136,16 @@ def test_values_and_types_are_those_of_lax(name, check_vma):
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("name", ["plain", "halves_jvp", "barrier"])
-def test_eager(name, check_vma, monkeypatch):
+@pytest.mark.parametrize("name", ["plain", "gather_scatter_jvp", "barrier"])
+def test_eager(name, check_vma, caplog):
     xs = normal((4, 3, 5))
     expected = on_ranks(functools.partial(PROGRAMS[name], LAX), cpu_mesh(), check_vma)(xs)
-    for fallback in ("all_reduce", "reduce_scatter", "all_gather", "barrier"):
-        monkeypatch.delattr(
-            f"jaxreduce._src.lowering.xla_fallback.{fallback}"
-        )  # so only the native path can run
+    caplog.set_level("DEBUG", "jaxreduce")
+    jax.clear_caches()
     mesh = make_mesh(i=2, j=2)
     assert_close(on_ranks(functools.partial(PROGRAMS[name], jr), mesh, check_vma)(xs), expected)
+    plans = [record.args[-1] for record in caplog.records if record.name == "jaxreduce"]
+    assert {plan.implementation(x) for plan in plans for x in plan.launches} == {"native"}
 
 
 def data_parallel_loss(mesh, check_vma=True, **options):

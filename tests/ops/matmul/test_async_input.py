@@ -16,13 +16,15 @@ from harness import (
     assert_same_bits,
     integers,
     native_calls,
+    needs_hopper,
     normal,
     product,
     run_python,
 )
 
 import jaxreduce as jr
-from jaxreduce._src.core import dot_config
+from jaxreduce._src.core.dot_config import DotConfig
+from jaxreduce._src.ops.matmul import support
 
 KERNEL = "async_input_matmul" if ON_HOPPER else "copy_when_raised"
 
@@ -64,11 +66,11 @@ def assert_is_product(result, a, b):
 @pytest.mark.parametrize(
     ("m", "k", "n", "chunks"),
     [
-        (4096, 136, 4096, 8),
-        (8192, 72, 1280, 4),
-        (300, 1000, 200, 3),
-        (8, 8, 8, 8),
-        (1000, 64, 8, 100),
+        pytest.param(4096, 136, 4096, 8, marks=needs_hopper),
+        pytest.param(8192, 72, 1280, 4, marks=needs_hopper),
+        (300, 1000, 200, 3),  # elsewhere, this one tests the wait before XLA's matmul
+        pytest.param(8, 8, 8, 8, marks=needs_hopper),
+        pytest.param(1000, 64, 8, 100, marks=needs_hopper),
     ],
 )
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -79,12 +81,14 @@ def test_shapes_and_layouts(m, k, n, chunks, dtype):
         assert_is_product(compiled(a, b, signals), a, b)
 
 
+@needs_hopper
 def test_every_pivot():
     a, b, signals = integers((1400, 64)), integers((64, 520), seed=1), np.full(7, 9, np.uint32)
     for pivot in range(7):
         assert_is_product(jr.async_input_matmul(a, b, signals, pivot), a, b)
 
 
+@needs_hopper
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_error_is_that_of_xlas_matmul(dtype):
     a, b = normal((512, 4096), dtype), normal((4096, 256), dtype, 1)
@@ -121,13 +125,13 @@ def test_chunks_that_come_late_and_out_of_order_over_stale_rows(k, expected):
 
 def test_a_signal_that_never_comes_is_named():
     code = """
-        import pytest
         for k in (64, 60):
             a, b = integers((512, k)), integers((k, 64))
+            starve = lambda: np.asarray(jr.async_input_matmul(a, b, np.uint32([1, 1, 0, 1])))
+            if ON_GPU:  # a kernel cannot raise
+                assert np.isnan(starve()[256:384]).all()
             with pytest.raises((RuntimeError, ValueError), match="gave up on chunk 2"):
-                result = jr.async_input_matmul(a, b, np.uint32([1, 1, 0, 1]))
-                assert np.isnan(np.asarray(result)[256:384]).all()
-                jr.check()
+                jr.check() if ON_GPU else starve()
             assert (jr.async_input_matmul(a, b, np.ones(4, np.uint32)) == product(a, b)).all()
     """
     run_python(code, JAXREDUCE_TIMEOUT="0.2")
@@ -150,13 +154,16 @@ def test_bad_arguments(change, error, message):
         jr.async_input_matmul(**arguments | change)
 
 
-def test_the_kernel_says_why_it_does_not_apply():
-    def reason(capability="9.0", k=64, rows=128):
+def test_the_kernel_says_why_it_does_not_apply(monkeypatch):
+    def reason(capability="9.0", k=64, rows=128, built=True):
+        extension = types.SimpleNamespace(has_sm90_gemm=built)
+        monkeypatch.setattr(support.backends, "load", lambda _: extension)
         gpu = types.SimpleNamespace(compute_capability=capability, device_kind="A100")
         a, b = integers((rows, k)), integers((k, 8))
-        return dot_config.why_no_kernel(gpu, a, b, dot_config.DotConfig(a.dtype), rows)
+        return support.why_no_kernel([gpu], a, b, DotConfig(a.dtype), rows)
 
     assert reason() is None
     assert "not for A100" in reason(capability="8.0")
+    assert "built without sm_90" in reason(built=False)
     assert "multiples of 8" in reason(k=60)
     assert "100 rows" in reason(rows=100)

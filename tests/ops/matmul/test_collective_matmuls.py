@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+import ranges
 from harness import (
     ON_HOPPER,
     assert_same_bits,
@@ -16,6 +17,8 @@ from harness import (
     integers,
     make_mesh,
     native_calls,
+    needs_gpu,
+    needs_hopper,
     needs_xla_collectives,
     normal,
     on_ranks,
@@ -52,7 +55,10 @@ def run_checked(function, expected_calls, *stacked):
 
 
 SHAPES = [(2, 128, 8, 8, jnp.float16), (3, 384, 1000, 520, jnp.bfloat16)]
-SHAPES += [(4, 1024, 2048, 1024, jnp.bfloat16), (8, 256, 72, 4104, jnp.float16)]
+SHAPES += [
+    pytest.param(4, 1024, 2048, 1024, jnp.bfloat16, marks=needs_hopper),
+    (8, 256, 72, 4104, jnp.float16),
+]
 
 
 @pytest.mark.parametrize(("ranks", "rows", "k", "n", "dtype"), SHAPES)
@@ -87,6 +93,7 @@ def test_what_the_kernel_cannot_tile_gets_the_native_collective(rows, k, dtype):
     assert_same_bits(result + dtype(0), oracle.psum(partial).reshape(xs.shape))
 
 
+@needs_gpu
 def test_replays_wait_for_this_runs_data():
     def chain(x, w):  # long enough for XLA to make a CUDA graph of it
         for _ in range(4):
@@ -96,11 +103,15 @@ def test_replays_wait_for_this_runs_data():
     mesh = make_mesh(i=4)
     ws = shard_rows(np.stack([np.eye(512, dtype=jnp.bfloat16)[::-1]] * 4), mesh)
     compiled = compile_checked(on_ranks(chain, mesh), shard_rows(integers((4, 256, 512)), mesh), ws)
+    before = ranges.count(GATHER)
     for seed in range(30):
         xs = integers((4, 256, 512), seed=seed)
         assert_same_bits(np.asarray(compiled(shard_rows(xs, mesh), ws)) + xs.dtype.type(0), xs)
+    # A graph's replay runs no handler. Without graphs, they would run 30 times on every rank.
+    assert 0 < ranges.count(GATHER) - before < 30 * 4 * 4 / 2
 
 
+@needs_hopper
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_error_is_that_of_xlas_matmul(dtype):
     def both_ways(x, w):

@@ -349,7 +349,7 @@ def test_layers_with_equal_arguments_are_equal(factory):
         (jr.psum_dot_general, {"compression": "q3"}, ValueError, "'q3' is not accepted"),
         (jr.psum_dot_general, {"compression": "q8", "algorithm": "one_shot"}, ValueError, "always"),
         (jr.all_gather_dot_general, {"implementation": "nccl"}, ValueError, "'nccl' is not"),
-        (jr.all_gather_dot_general, {"algorithm": "one_shot"}, ValueError, "half of two-shot"),
+        (jr.all_gather_dot_general, {"algorithm": "one_shot"}, ValueError, "no one-shot algorithm"),
         (jr.all_gather_dot_general, {"axis": "i"}, TypeError, "axis='i' is not accepted"),
     ],
 )

@@ -11,6 +11,8 @@ from harness import DTYPES, ON_GPU, any_bits, assert_same_bits, native_calls, no
 
 import jaxreduce as jr
 
+pytestmark = pytest.mark.kernels
+
 MODES = {
     "static": {"scale": 0.0137},
     "per_tensor": {},

@@ -25,6 +25,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
+pytestmark = pytest.mark.kernels
+
 
 def operands(ranks, shape, dtype, weight_dtype=None):
     """The residual and the weight differ from rank to rank too."""

@@ -4,35 +4,40 @@
 namespace jaxreduce::gpu::sm90 {
 namespace {
 
-using UseKernel = void (*)(const Gemm*, cudaStream_t);
-
 template <class Format, bool kColumnMajorB>
-constexpr UseKernel kByShape[] = {Use<Format, TileShape::k128x256, kColumnMajorB>,
-                                  Use<Format, TileShape::k256x160, kColumnMajorB>,
-                                  Use<Format, TileShape::k128x128, kColumnMajorB>};
-
-const UseKernel* Kernels(Dtype dtype, bool column_major_b) {
-  if (dtype == Dtype::kFloat16) {
-    return column_major_b ? kByShape<Float16, true> : kByShape<Float16, false>;
+void LaunchForShape(const Gemm& gemm, Stream stream) {
+  switch (gemm.shape) {
+    case TileShape::k128x256:
+      return Launch<GemmKernel<Format, TileShape::k128x256, kColumnMajorB>>(gemm, stream);
+    case TileShape::k256x160:
+      return Launch<GemmKernel<Format, TileShape::k256x160, kColumnMajorB>>(gemm, stream);
+    case TileShape::k128x128:
+      return Launch<GemmKernel<Format, TileShape::k128x128, kColumnMajorB>>(gemm, stream);
   }
-  return column_major_b ? kByShape<BFloat16, true> : kByShape<BFloat16, false>;
+  ThrowUnsupported("tile shape", gemm.shape);
+}
+
+template <class Format>
+void LaunchForLayout(const Gemm& gemm, Stream stream) {
+  gemm.args.column_major_b ? LaunchForShape<Format, true>(gemm, stream)
+                           : LaunchForShape<Format, false>(gemm, stream);
 }
 
 }  // namespace
 
-void LoadGemms() {
-  for (Dtype dtype : {Dtype::kFloat16, Dtype::kBFloat16}) {
-    for (bool column_major_b : {false, true}) {
-      for (TileShape shape : kTileShapes) {
-        Kernels(dtype, column_major_b)[static_cast<int>(shape)](nullptr, nullptr);
-      }
-    }
-  }
-}
+const bool kHasGemm = true;
 
-void LaunchGemm(const Gemm& gemm, cudaStream_t stream) {
-  const GemmArgs& args = gemm.args;
-  Kernels(args.dtype, args.column_major_b)[static_cast<int>(gemm.shape)](&gemm, stream);
+void LaunchGemm(const Gemm& gemm, Stream stream) {
+  switch (gemm.args.dtype) {
+    case Dtype::kFloat16:
+      return LaunchForLayout<Float16>(gemm, stream);
+    case Dtype::kBFloat16:
+      return LaunchForLayout<BFloat16>(gemm, stream);
+    case Dtype::kFloat32:
+    case Dtype::kByte:
+      break;
+  }
+  ThrowUnsupported("dtype", gemm.args.dtype);
 }
 
 }  // namespace jaxreduce::gpu::sm90

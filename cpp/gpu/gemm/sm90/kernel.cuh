@@ -1,17 +1,12 @@
-// The matmul kernel: CUTLASS's TMA and wgmma main loop, under our schedule. Of a block's three warp
-// groups, one warp of the first loads, and the other two groups multiply.
+// The GEMM kernel: CUTLASS's TMA and wgmma main loop, driven by our tile scheduler. A block has
+// three warp groups. One warp of the first group loads, and the other two groups multiply.
 #pragma once
-
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for a wgmma that is 160 wide
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <cute/tensor.hpp>
-#include <cutlass/gemm/collective/collective_builder.hpp>
-
 #include "gpu/gemm/sm90/arrival.cuh"
 #include "gpu/gemm/sm90/epilogue.cuh"
-#include "platform/check.h"
+#include "gpu/gemm/sm90/mainloop.cuh"
 #include "platform/launch.h"
 
 namespace jaxreduce::gpu::sm90 {
@@ -23,16 +18,9 @@ struct GemmKernel {
   static constexpr int kThreads = kWarpGroup + kConsumers;
   static constexpr int kStages = kShape == TileShape::k128x128 ? 6 : 4;
 
-  using Element =
-      std::conditional_t<std::is_same_v<Format, Float16>, cutlass::half_t, cutlass::bfloat16_t>;
-  using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
-  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element, cutlass::layout::RowMajor, 8,
-      Element,
-      std::conditional_t<kColumnMajorB, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>, 8,
-      float, cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>, cute::Int<kTileK>>, Cluster,
-      cutlass::gemm::collective::StageCount<kStages>,
-      cutlass::gemm::KernelTmaWarpSpecializedCooperative>::CollectiveOp;
+  using Mainloop =
+      typename MainloopFor<Format, kTileM, kTileN, kTileK, kStages, kColumnMajorB>::Type;
+  using Cluster = typename Mainloop::DispatchPolicy::ClusterShape;
   using Pipeline = typename Mainloop::MainloopPipeline;
   using Output = Epilogue<Format, kShape == TileShape::k256x160 ? 2 : 4>;
 
@@ -125,7 +113,7 @@ struct GemmKernel {
     auto announce = [&] {
       output.Drain();
       asm volatile("barrier.sync 1, %0;" ::"n"(kConsumers) : "memory");
-      if (thread == 0) Count(gemm.departure, blockIdx.x).store(stored, cuda::memory_order_release);
+      if (thread == 0) Count(gemm.departure, blockIdx.x).store(stored, kRelease);
     };
     for (int item = blockIdx.x / 2; item < gemm.scheduler.items(); item += gemm.clusters) {
       auto sums = cute::partition_fragment_C(typename Mainloop::TiledMma{},
@@ -155,28 +143,20 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   extern __shared__ __align__(1024) std::byte memory[];
   Kernel::Run(params, *reinterpret_cast<typename Kernel::Shared*>(memory));
 #else
-  __trap();
+  Trap();
 #endif
 }
 
-// Loads the kernel if `gemm` is null, and launches it otherwise.
-template <class Format, TileShape kShape, bool kColumnMajorB>
-void Use(const Gemm* gemm, cudaStream_t stream) {
-  using Kernel = GemmKernel<Format, kShape, kColumnMajorB>;
-  const auto* function = reinterpret_cast<const void*>(RunGemm<Kernel>);
+template <class Kernel>
+void Launch(const Gemm& gemm, Stream stream) {
   constexpr int kSharedBytes = sizeof(typename Kernel::Shared);
   static_assert(kSharedBytes <= 227 << 10);
-  if (gemm == nullptr) {
-    return Check(
-        cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-        "can't load a matmul kernel");
-  }
-  Enqueue(RunGemm<Kernel>, Kernel::Describe(*gemm), stream,
-          {.grid = 2 * gemm->clusters,
-           .block = Kernel::kThreads,
-           .shared_bytes = kSharedBytes,
-           .in_pairs = true,
-           .beside_previous = gemm->gathering.progress.counts != nullptr});
+  kKernel<RunGemm<Kernel>, kSharedBytes, /*kSm90=*/true>.Enqueue(
+      Kernel::Describe(gemm), stream,
+      {.grid = 2 * gemm.clusters,
+       .block = Kernel::kThreads,
+       .in_pairs = true,
+       .beside_previous = gemm.gathering.progress.counts != nullptr});
 }
 
 }  // namespace jaxreduce::gpu::sm90

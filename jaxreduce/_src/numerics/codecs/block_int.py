@@ -1,7 +1,9 @@
-"""The block codec in JAX, with the bits of cpp/core/codecs/block_int.h.
+"""Q8, Q6 and Q4 in JAX, with the bits of cpp/core/codecs/block_int.h.
 
 A packed block is a row of bytes: the codes from the lowest bit up, then the bfloat16 scale.
 """
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -10,59 +12,61 @@ from jax import lax
 
 from jaxreduce._src.numerics import rounding
 
-BLOCK = 32
-
 _LARGEST_PEAK = float(jnp.finfo(jnp.bfloat16).max)
 _SMALLEST_SCALE = 2.0**-122
 _SHRINK = 1 / 16  # sums are kept this much smaller, which is exact and leaves room for the error
 
 
-def encode(blocks: jax.Array, bits: int) -> jax.Array:
-    """From floats `[..., 32]` to bytes `[..., 4 * bits + 2]`."""
-    offset = 2 ** (bits - 1)
-    finite = jnp.isfinite(blocks).all(-1, keepdims=True)
-    values = jnp.where(finite, blocks.astype(jnp.float32), 0)
-    low, high = values.min(-1, keepdims=True), values.max(-1, keepdims=True)
-    peak = jnp.clip(jnp.maximum(-low, high), _SMALLEST_SCALE * offset, _LARGEST_PEAK)
-    magnitude = _round_to_bfloat16(peak * (1 / offset))
-    scale = jnp.where((-low >= high) & (low < 0), magnitude, -magnitude)
-    steps = jnp.clip(values, -_LARGEST_PEAK, _LARGEST_PEAK) * rounding.reciprocal(scale)
-    codes = jnp.minimum(jnp.round(steps), offset - 1) + offset
-    scale_bits = jnp.where(finite, lax.bitcast_convert_type(scale, jnp.uint32) >> 16, 0x7FC0)
-    # Four codes make a whole number of bytes.
-    fours = _join(codes.astype(jnp.uint32), 4, bits)
-    fields = [_split(fours, bits // 2, 8), _split(scale_bits, 2, 8)]
-    return jnp.concatenate(fields, -1).astype(jnp.uint8)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlockInt:
+    bits: int  # of a code
+    tolerance: float
+    block = 32
 
+    @property
+    def wire_bytes(self) -> int:
+        return self.block * self.bits // 8 + 2
 
-def decode(packed: jax.Array, bits: int, dtype: np.dtype) -> jax.Array:
-    """The values of packed blocks, in float32, within the range of `dtype` unless they are NaN."""
-    codes, scale = _unpack(packed, bits)
-    largest = float(jnp.finfo(dtype).max)
-    return _without_negative_zeros(jnp.clip(codes * scale, -largest, largest))
+    def encode(self, blocks: jax.Array) -> jax.Array:
+        offset = 2 ** (self.bits - 1)
+        finite = jnp.isfinite(blocks).all(-1, keepdims=True)
+        values = jnp.where(finite, blocks.astype(jnp.float32), 0)
+        low, high = values.min(-1, keepdims=True), values.max(-1, keepdims=True)
+        peak = jnp.clip(jnp.maximum(-low, high), _SMALLEST_SCALE * offset, _LARGEST_PEAK)
+        magnitude = _round_to_bfloat16(peak * (1 / offset))
+        scale = jnp.where((-low >= high) & (low < 0), magnitude, -magnitude)
+        steps = jnp.clip(values, -_LARGEST_PEAK, _LARGEST_PEAK) * rounding.reciprocal(scale)
+        codes = jnp.minimum(jnp.round(steps), offset - 1) + offset
+        scale_bits = jnp.where(finite, lax.bitcast_convert_type(scale, jnp.uint32) >> 16, 0x7FC0)
+        # Four codes make a whole number of bytes.
+        fours = _join(codes.astype(jnp.uint32), 4, self.bits)
+        fields = [_split(fours, self.bits // 2, 8), _split(scale_bits, 2, 8)]
+        return jnp.concatenate(fields, -1).astype(jnp.uint8)
 
+    def decode(self, packed: jax.Array, dtype: np.dtype) -> jax.Array:
+        codes, scale = self._unpack(packed)
+        largest = float(jnp.finfo(dtype).max)
+        return _without_negative_zeros(jnp.clip(codes * scale, -largest, largest))
 
-def sum_in_order(
-    packed: jax.Array, bits: int, dtype: np.dtype, divisor: int | jax.Array
-) -> jax.Array:
-    """The float32 sum of `packed[0]`, `packed[1]` and so on, over `divisor`.
+    def sum_in_order(
+        self, packed: jax.Array, dtype: np.dtype, divisor: int | jax.Array
+    ) -> jax.Array:
+        """A sum beyond the range of `dtype` is infinite, unless quantization can explain it."""
+        codes, scale = self._unpack(packed)
+        steps = scale * _SHRINK
+        total = rounding.divide(
+            _without_negative_zeros(rounding.sum_in_order(codes * steps)), divisor
+        )
+        slack = rounding.sum_in_order(abs(steps)) * (1 + 2 ** (self.bits - 8))
+        limit = float(jnp.finfo(dtype).max) * _SHRINK
+        overflows = abs(total) - limit > slack
+        return jnp.where(overflows, total * jnp.inf, jnp.clip(total, -limit, limit)) * (1 / _SHRINK)
 
-    Beyond the range of `dtype` it is infinite, unless quantization error can have put it there.
-    """
-    codes, scale = _unpack(packed, bits)
-    steps = scale * _SHRINK
-    total = rounding.divide(_without_negative_zeros(rounding.sum_in_order(codes * steps)), divisor)
-    slack = rounding.sum_in_order(abs(steps)) * (1 + 2 ** (bits - 8))
-    limit = float(jnp.finfo(dtype).max) * _SHRINK
-    overflows = abs(total) - limit > slack
-    return jnp.where(overflows, total * jnp.inf, jnp.clip(total, -limit, limit)) * (1 / _SHRINK)
-
-
-def _unpack(packed: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
-    data = packed.astype(jnp.uint32)
-    codes = _split(_join(data[..., :-2], bits // 2, 8), 4, bits)
-    scale = lax.bitcast_convert_type(_join(data[..., -2:], 2, 8) << 16, jnp.float32)
-    return codes.astype(jnp.float32) - 2 ** (bits - 1), scale
+    def _unpack(self, packed: jax.Array) -> tuple[jax.Array, jax.Array]:
+        data = packed.astype(jnp.uint32)
+        codes = _split(_join(data[..., :-2], self.bits // 2, 8), 4, self.bits)
+        scale = lax.bitcast_convert_type(_join(data[..., -2:], 2, 8) << 16, jnp.float32)
+        return codes.astype(jnp.float32) - 2 ** (self.bits - 1), scale
 
 
 def _join(fields: jax.Array, count: int, width: int) -> jax.Array:

@@ -8,14 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import mlir
 
 from jaxreduce._src import compat
 from jaxreduce._src.core import primitives
+from jaxreduce._src.core.collectives import ALL_REDUCE
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where, with_varying
 from jaxreduce._src.core.replica_groups import AxisName, IndexGroups, ReplicaGroups
-from jaxreduce._src.lowering import dispatch, xla_fallback
+from jaxreduce._src.lowering import hierarchical, xla_fallback
+from jaxreduce._src.lowering.dispatch import Dispatcher
 from jaxreduce._src.ops.collectives import vmap_rules
 
 
@@ -31,13 +32,14 @@ def psum(
 ) -> Any:
     """Sums `x` over the ranks along `axis_name`, like `jax.lax.psum`.
 
-    A native call adds in float32, in rank order, and rounds once, so its bits never vary.
+    Within a host, a native call adds in float32 in rank order and rounds once. It therefore gives
+    the same bits on every run.
 
     Args:
       x: an array or a pytree of arrays. Small leaves share a launch.
       axis_name: an axis of the enclosing `shard_map`, or a tuple of them.
       axis_index_groups: lists of indices along the axis; each list is summed on its own.
-      compression: "q8", "q6" or "q4" quantizes what crosses the link to that many bits.
+      compression: "q8", "q6" or "q4" quantizes the values that are sent to that many bits.
       deterministic: keep the rank-order sum even where the call falls back to XLA.
       algorithm: "one_shot" or "two_shot". None picks by size. The bits are the same.
       implementation: "native" raises instead of falling back; "xla" always falls back.
@@ -85,8 +87,8 @@ def pvary(
 ) -> Any:
     """Marks `x` as varying along `axis_name`, like `jax.lax.pcast(..., to="varying")`.
 
-    Its gradient is `psum` with these options. Where JAX marks a value by itself, the gradient is
-    XLA's all-reduce; so mark replicated parameters and activations before you use them.
+    Its gradient is `psum` with these options. If JAX marks a value by itself, the gradient is XLA's
+    all-reduce. Therefore, mark replicated parameters and activations before you use them.
 
     Under `check_vma=False` every value varies already. This then returns `x`, and sums nothing.
     """
@@ -137,9 +139,9 @@ def vary(xs: Sequence[Any], groups: ReplicaGroups, options: Options) -> list[Any
 
 
 def vary_alike(xs: Sequence[Any], groups: ReplicaGroups, options: Options) -> list[Any]:
-    """Gives the operands of a product one type before JAX does, so their gradients' sums are ours.
+    """Gives a matmul's operands one type before JAX does, so that we sum their gradients.
 
-    The options are not for the mesh's other axes.
+    The options apply to the axes of `groups`, and not to the mesh's other axes.
     """
     xs = [jnp.asarray(x) for x in xs]
     varying = {axis for x in xs for axis in jax.typeof(x).mat.varying} - set(groups.axes)
@@ -217,26 +219,16 @@ def _batch_psum(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Array
     return [y[0] for y in ys], [None] * len(xs)
 
 
-def _lower_psum(
-    ctx: mlir.LoweringRuleContext,
-    xs: Arrays,
-    *,
-    groups: ReplicaGroups,
-    options: Options,
-    mean: bool,
-    **_: Any,
-) -> Arrays:
-    if groups.sizes == {1}:
-        return xs
-    return dispatch.lower(ctx, "all_reduce", xs, groups, options, mean=mean)
-
-
+dispatcher = Dispatcher(
+    ALL_REDUCE, xla_fallback.all_reduce, hierarchical.all_reduce, keywords=("mean",)
+)
 psum_p: Any = primitives.define(
     "psum",
     result_type=lambda x, *, equalized, **_: with_varying(x, x.mat.varying - equalized),
     transpose=_transpose_psum,
     batch=_batch_psum,
-    lower=_lower_psum,
+    plan=dispatcher.plan,
+    lower=dispatcher.lower,
 )
 
 
@@ -252,5 +244,4 @@ pvary_p: Any = primitives.define(
         *cts, groups=groups, options=options, mean=False, equalized=frozenset(groups.axes)
     ),
     batch=lambda axis, xs, dims, **params: (pvary_p.bind(*xs, **params), dims),
-    lower=lambda ctx, xs, **_: xs,
 )

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.interpreters import mlir
 
 from jaxreduce._src.core import primitives
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
-from jaxreduce._src.lowering import custom_calls, selection, xla_fallback
+from jaxreduce._src.lowering import custom_calls, planning, xla_fallback
+from jaxreduce._src.lowering.plans import Launch, Plan
 
 
 def barrier(x: Any, axis_name: AxisName) -> Any:
@@ -22,11 +22,9 @@ def barrier(x: Any, axis_name: AxisName) -> Any:
     """
     groups = ReplicaGroups.over("barrier", axis_name)
     leaves, tree = jax.tree.flatten(x)
-    return (
-        jax.tree.unflatten(tree, barrier_p.bind(*leaves, groups=groups))
-        if leaves and groups.axes
-        else x
-    )
+    if not leaves or not groups.axes:
+        return x
+    return jax.tree.unflatten(tree, barrier_p.bind(*leaves, groups=groups))
 
 
 def _batch(
@@ -36,18 +34,22 @@ def _batch(
     return barrier(list(xs), others), dims
 
 
-def _lower(ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: ReplicaGroups) -> Arrays:
-    if groups.size == 1:
-        return xs
-    selected = selection.accept(
-        selection.for_fusion(LoweringContext.of(ctx), groups, Options()), Options()
-    )
-    return primitives.on_key_data(
-        lambda ys: (
-            custom_calls.barrier(ys, selected) if selected else xla_fallback.barrier(ys, groups)
-        ),
-        xs,
-    )
+def _plan(context: LoweringContext, xs: Sequence[Any], *, groups: ReplicaGroups) -> Plan:
+    options, alone = Options(), groups.size == 1
+    selected = planning.ONE_RANK if alone else planning.for_fused_kernel(context, groups, options)
+    return Plan([Launch(selected, options, range(len(xs)))])
+
+
+def _lower(context: LoweringContext, plan: Plan, xs: Arrays, *, groups: ReplicaGroups) -> Arrays:
+    selected = plan.launches[0].accept()
+
+    def wait(ys: Arrays) -> Arrays:
+        if not selected:
+            return xla_fallback.barrier(ys, groups)
+        call = custom_calls.describe("barrier", selected, ys, ys, context.origin)
+        return call.emit(*ys, input_output_aliases={i: i for i in range(len(ys))})
+
+    return xs if groups.size == 1 else primitives.on_key_data(wait, xs)
 
 
 barrier_p: Any = primitives.define(
@@ -55,6 +57,7 @@ barrier_p: Any = primitives.define(
     result_type=lambda x, **_: x,
     transpose=lambda cts, **params: barrier_p.bind(*cts, **params),
     batch=_batch,
+    plan=_plan,
     lower=_lower,
     separable=False,
 )

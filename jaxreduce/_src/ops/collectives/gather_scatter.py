@@ -1,4 +1,4 @@
-"""`psum_scatter` and `all_gather`: the halves of two-shot, and each other's transpose.
+"""`psum_scatter` and `all_gather`. Each is the other's transpose.
 
 The primitives scatter from and gather to a new first dimension. The functions reshape around them.
 """
@@ -10,14 +10,15 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import mlir
 
 from jaxreduce._src import compat
 from jaxreduce._src.core import primitives
+from jaxreduce._src.core.collectives import ALL_GATHER, REDUCE_SCATTER
 from jaxreduce._src.core.options import Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where
 from jaxreduce._src.core.replica_groups import AxisName, IndexGroups, ReplicaGroups
-from jaxreduce._src.lowering import dispatch, xla_fallback
+from jaxreduce._src.lowering import hierarchical, xla_fallback
+from jaxreduce._src.lowering.dispatch import Dispatcher
 from jaxreduce._src.ops.collectives import vmap_rules
 from jaxreduce._src.ops.collectives.all_reduce import vary
 
@@ -42,7 +43,7 @@ def psum_scatter(
 
     Args:
       scatter_dimension: the dimension that is divided among the ranks.
-      tiled: if False, that dimension has one entry a rank, and is removed. If True, it is split.
+      tiled: if True, that dimension is split. If False, it has an entry per rank and is removed.
 
     The other arguments are those of `psum`.
     """
@@ -143,7 +144,9 @@ def validate(function: str, leaves: Arrays, groups: ReplicaGroups, options: Opti
     """Returns the size of the groups."""
     options.check_operands(function, leaves)
     if options.algorithm == "one_shot":
-        raise ValueError(f"jaxreduce.{function} is half of two-shot. Remove algorithm='one_shot'.")
+        raise ValueError(
+            f"jaxreduce.{function} has no one-shot algorithm. Remove algorithm='one_shot'."
+        )
     if len(groups.sizes) > 1:
         raise ValueError(f"jaxreduce.{function}: axis_index_groups must all be the same size.")
     return max(groups.sizes)
@@ -236,35 +239,24 @@ def _batch_gather(
     return [y[0] for y in ys], [None] * len(xs)
 
 
-def _lower_scatter(
-    ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: ReplicaGroups, options: Options, **_: Any
-) -> Arrays:
-    if groups.sizes == {1}:
-        return [x[0] for x in xs]
-    return dispatch.lower(ctx, "reduce_scatter", xs, groups, options)
-
-
-def _lower_gather(
-    ctx: mlir.LoweringRuleContext, xs: Arrays, *, groups: ReplicaGroups, options: Options, **_: Any
-) -> Arrays:
-    if groups.sizes == {1}:
-        return [x[None] for x in xs]
-    return primitives.on_key_data(
-        lambda ys: dispatch.lower(ctx, "all_gather", ys, groups, options), xs
-    )
-
+scatter_dispatcher = Dispatcher(
+    REDUCE_SCATTER, xla_fallback.reduce_scatter, hierarchical.reduce_scatter
+)
+gather_dispatcher = Dispatcher(ALL_GATHER, xla_fallback.all_gather, hierarchical.all_gather)
 
 scatter_p: Any = primitives.define(
     "psum_scatter",
     result_type=_scattered_type,
     transpose=gather,
     batch=_batch_scatter,
-    lower=_lower_scatter,
+    plan=scatter_dispatcher.plan,
+    lower=scatter_dispatcher.lower,
 )
 gather_p: Any = primitives.define(
     "all_gather",
     result_type=_gathered_type,
     transpose=_transpose_gather,
     batch=_batch_gather,
-    lower=_lower_gather,
+    plan=gather_dispatcher.plan,
+    lower=gather_dispatcher.lower,
 )

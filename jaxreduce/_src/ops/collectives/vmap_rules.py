@@ -10,17 +10,16 @@ from jax.interpreters import batching
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
-from jaxreduce._src.lowering import selection
-from jaxreduce._src.numerics.codecs import block_int
+from jaxreduce._src.lowering.plans import Launch
+from jaxreduce._src.lowering.selection import Fallback
+from jaxreduce._src.numerics import codecs
 
 
 def over_vmap_axis(
     axis: Any, xs: Arrays, dims: Dims, options: Options, xla: Callable[[Arrays], Arrays]
 ) -> Arrays:
     """Runs a collective along the axis of a vmap. The results are batched in front."""
-    selection.accept(
-        selection.Fallback(f"{axis.name!r} is an axis of vmap, not of a mesh"), options
-    )
+    Launch(Fallback(f"{axis.name!r} is an axis of vmap, not of a mesh"), options).accept()
     if options.compression:
         raise ValueError(
             f"jaxreduce: compression={options.compression!r} needs mesh axes, and {axis.name!r} "
@@ -45,10 +44,10 @@ def batch_sum(
     result_dims = [None if d is None else 0 for d in dims]
     if not options.compression:
         return reduce(xs), result_dims
-    lead = rank_dimensions + 1
+    lead, block = rank_dimensions + 1, codecs.block_size(options.compression)
     batched = [d is not None and x.size > 0 for x, d in zip(xs, dims, strict=True)]
     rows = [
-        packing.pad(x.reshape(*x.shape[:lead], -1), block_int.BLOCK) if b else x
+        packing.pad(x.reshape(*x.shape[:lead], -1), block) if b else x
         for x, b in zip(xs, batched, strict=True)
     ]
     return [

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxreduce._src.core import dot_config
 from jaxreduce._src.core.dot_config import DotConfig
 from jaxreduce._src.core.options import Compression, Implementation, Options
 from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
 from jaxreduce._src.ops.collectives import gather_scatter
 from jaxreduce._src.ops.collectives.all_reduce import vary_alike
+from jaxreduce._src.ops.matmul import support
 from jaxreduce._src.ops.matmul.rules import (
     gather_matmul_p,
     gather_then_multiply,
@@ -78,8 +78,8 @@ def matmul_psum_scatter(
     Args:
       lhs: `[..., k]`.
       rhs: `[k, n]`, of the same dtype.
-      scatter_dimension: the dimension of the product that is divided among the ranks; any but the
-        last.
+      scatter_dimension: the dimension of the result that is divided among the ranks. It can be
+        any but the last.
 
     `precision` and `preferred_element_type` are those of `jnp.matmul`, and the options are those
     of `psum_scatter`. Each rank's product is rounded to the result's type before the sum.
@@ -122,7 +122,7 @@ def _prepare(
     options: Options,
 ) -> tuple[jax.Array, jax.Array, int]:
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
-    dot_config.check_operands(function, lhs, rhs)
+    support.check_operands(function, lhs, rhs)
     gather_scatter.validate(function, [lhs], groups, options)
     d = gather_scatter.canonical(*dimension, lhs.ndim)
     if d == lhs.ndim - 1:

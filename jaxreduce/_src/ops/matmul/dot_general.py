@@ -27,7 +27,7 @@ def psum_dot_general(
     algorithm: Algorithm | None = None,
     implementation: Implementation | None = None,
 ) -> DotGeneral:
-    """A `lax.dot_general` for a row-parallel layer: each rank's product, then their `psum`.
+    """A `lax.dot_general` for a row-parallel layer: each rank's matmul, followed by `psum`.
 
     Both operands hold this rank's part of a contracted dimension. The result is the same on all
     ranks, so a replicated bias that the layer adds to it counts once.
@@ -69,7 +69,8 @@ def all_gather_dot_general(
     )
     if options.algorithm == "one_shot":
         raise ValueError(
-            "jaxreduce.all_gather_dot_general is half of two-shot. Remove algorithm='one_shot'."
+            "jaxreduce.all_gather_dot_general has no one-shot algorithm. "
+            "Remove algorithm='one_shot'."
         )
     if not hasattr(axis, "__index__"):
         raise TypeError(

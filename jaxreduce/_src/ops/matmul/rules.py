@@ -7,7 +7,6 @@ matmul_scatter_p takes pairs of `[ranks, ..., k]` and `[k, n]`, and returns a ra
 of the sum of their products. A derivative has two pairs, so that it too is one collective.
 """
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,17 +14,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad, mlir
-from jax.sharding import Mesh
+from jax.interpreters import ad
 
-from jaxreduce._src.core import dot_config, primitives
+from jaxreduce._src import compat
+from jaxreduce._src.core import primitives
 from jaxreduce._src.core.dot_config import DotConfig
-from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import custom_calls, selection
+from jaxreduce._src.numerics import codecs
 from jaxreduce._src.ops.collectives import gather_scatter
+from jaxreduce._src.ops.matmul import lowering
 
 
 def gather_then_multiply(
@@ -38,11 +37,7 @@ def gather_then_multiply(
 def multiply_then_scatter(
     *pairs: jax.Array, groups: ReplicaGroups, options: Options, dot: DotConfig
 ) -> Arrays:
-    return gather_scatter.scatter([dot(*_as_one_pair(pairs))], groups, options, "varying")
-
-
-def _as_one_pair(pairs: Arrays) -> tuple[jax.Array, jax.Array]:
-    return jnp.concatenate(pairs[::2], -1), jnp.concatenate(pairs[1::2], 0)
+    return gather_scatter.scatter([dot(*lowering.as_one_pair(pairs))], groups, options, "varying")
 
 
 def _gather_jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
@@ -139,61 +134,30 @@ def _gather_batch(axis: Any, xs: Arrays, dims: Any, **params: Any) -> tuple[Arra
 def _scatter_batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Dims]:
     if set(dims) == {None} and axis.name not in params["groups"].axes:
         return matmul_scatter_p.bind(*xs, **params), [None]
-    # With compression each example starts a new block, which rows of a multiple of 32 do anyway.
-    blocks_align = not params["options"].compression or xs[1].shape[-1] % 32 == 0
+    # With compression, each example must start a new block. Rows of whole blocks do that already.
+    blocks_align = xs[1].shape[-1] % codecs.block_size(params["options"].compression) == 0
     if _only_adds_rows(axis, dims, params["groups"]) and blocks_align:
         xs = [x if d is None else jnp.moveaxis(x, d, 1) for x, d in zip(xs, dims, strict=True)]
         return matmul_scatter_p.bind(*xs, **params), [0]
     return primitives.vmap(axis, partial(multiply_then_scatter, **params), xs, dims), [0]
 
 
-def choose(
-    context: LoweringContext,
-    lhs: Any,
-    rhs: Any,
-    rows: int,
-    groups: ReplicaGroups,
-    options: Options,
-    dot: DotConfig,
-) -> selection.Selection:
-    """Whether the overlapping kernel runs. If not, the collective chooses for itself."""
-    selected = selection.for_fusion(context, groups, options)
-    if isinstance(selected, selection.Fallback):
-        return selected
-    assert isinstance(context.mesh, Mesh)
-    reasons = (dot_config.why_no_kernel(d, lhs, rhs, dot, rows) for d in context.mesh.devices.flat)
-    return next((selection.Fallback(reason) for reason in reasons if reason), selected)
-
-
-def _lower_gather(
-    ctx: mlir.LoweringRuleContext, lhs: jax.Array, rhs: jax.Array, **params: Any
-) -> Arrays:
-    selected = choose(LoweringContext.of(ctx), lhs, rhs, math.prod(lhs.shape[:-1]), **params)
-    if isinstance(selected, selection.Native):
-        return custom_calls.all_gather_matmul(lhs, rhs, selected, params["dot"])
-    return gather_then_multiply(lhs, rhs, **params)
-
-
-def _lower_scatter(ctx: mlir.LoweringRuleContext, *pairs: jax.Array, **params: Any) -> Arrays:
-    lhs, rhs = _as_one_pair(pairs)
-    selected = choose(LoweringContext.of(ctx), lhs, rhs, math.prod(lhs.shape[1:-1]), **params)
-    if isinstance(selected, selection.Native):
-        return [
-            custom_calls.matmul_reduce_scatter(lhs, rhs, selected, params["options"], params["dot"])
-        ]
-    return multiply_then_scatter(lhs, rhs, **params)
-
-
 gather_matmul_p = primitives.define_fused(
-    "all_gather_matmul", typed_as=gather_then_multiply, batch=_gather_batch, lower=_lower_gather
+    "all_gather_matmul",
+    typed_as=gather_then_multiply,
+    batch=_gather_batch,
+    plan=lowering.plan_gather,
+    lower=lowering.lower_gather,
 )
 matmul_scatter_p = primitives.define_fused(
     "matmul_psum_scatter",
     typed_as=multiply_then_scatter,
     batch=_scatter_batch,
-    lower=_lower_scatter,
+    plan=lowering.plan_scatter,
+    lower=lowering.lower_scatter,
 )
-ad.primitive_jvps[gather_matmul_p] = _gather_jvp
-ad.primitive_jvps[matmul_scatter_p] = _scatter_jvp
-ad.primitive_transposes[gather_matmul_p] = _gather_transpose
-ad.primitive_transposes[matmul_scatter_p] = _scatter_transpose
+with compat.deferring_errors():
+    ad.primitive_jvps[gather_matmul_p] = _gather_jvp
+    ad.primitive_jvps[matmul_scatter_p] = _scatter_jvp
+    ad.primitive_transposes[gather_matmul_p] = _gather_transpose
+    ad.primitive_transposes[matmul_scatter_p] = _scatter_transpose

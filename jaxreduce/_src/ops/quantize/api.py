@@ -31,7 +31,7 @@ def quantize_fp8(
     Args:
       x: float32, float16 or bfloat16.
       scale: a positive scalar, for static quantization. Without it the scale is dynamic.
-      axis: None for one scale, of shape `()`. -1 for one a token, of shape `x.shape[:-1] + (1,)`.
+      axis: None for one scale, of shape `()`. -1 for one per token, of shape `x.shape[:-1] + (1,)`.
       max_amax: a positive scalar that caps the maximum behind a dynamic scale. Larger values clip.
       dtype: `float8_e4m3fn` or `float8_e4m3fnuz`.
       implementation: "native" raises instead of falling back; "xla" always falls back.

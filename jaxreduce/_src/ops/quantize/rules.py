@@ -2,88 +2,111 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
 
 from jaxreduce._src import compat
 from jaxreduce._src.core import primitives
+from jaxreduce._src.core.constants import MAX_PARTIAL_MAXIMA
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
-from jaxreduce._src.lowering import custom_calls, partitioning, selection
+from jaxreduce._src.lowering import custom_calls, partitioning, planning
+from jaxreduce._src.lowering.plans import Launch, Plan
+from jaxreduce._src.lowering.selection import Fallback, Native, Selection
 from jaxreduce._src.numerics.fp8 import Recipe
 
-_SPLIT_TOKENS = selection.Fallback("each token is sharded over several devices")
+_SPLIT_TOKENS = Fallback("each token is sharded over several devices")
 
 
-def choose(
-    context: LoweringContext, x: Any, recipe: Recipe, options: Options
-) -> selection.Selection:
+def _select(context: LoweringContext, x: Any, recipe: Recipe, options: Options) -> Selection:
     if x.size == 0:
-        return selection.Fallback("the input is empty", is_noop=True)
+        return Fallback("the input is empty", is_noop=True)
     if context.automatic_axes:
-        return selection.Fallback(
-            f"the shard_map is not manual over the axes {context.automatic_axes}"
-        )
+        return Fallback(f"the shard_map is not manual over the axes {context.automatic_axes}")
     if context.partitions and not context.has_devices:
-        return selection.Fallback("the program is lowered for several devices, and not told which")
+        return Fallback("the program is lowered for several devices, and not told which")
     if recipe.scaling == "per_token" and context.partitions and x.sharding.spec.partitions[-1]:
         return _SPLIT_TOKENS
-    return selection.against_operand(x, is_reduction=True) or selection.on_one_device(
-        context, options
-    )
+    return planning.check_operand(x) or planning.for_one_device(context, options)
+
+
+def _plan(context: LoweringContext, xs: Sequence[Any], *, recipe: Recipe, options: Options) -> Plan:
+    selected = _select(context, xs[0], recipe, options)
+    return Plan([Launch(selected, options, algorithm=recipe.scaling)])
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext,
-    x: jax.Array,
-    parameter: jax.Array,
-    *,
-    recipe: Recipe,
-    options: Options,
+    context: LoweringContext, plan: Plan, xs: Arrays, *, recipe: Recipe, options: Options
 ) -> Arrays:
-    context = LoweringContext.of(ctx)
-    if not selection.accept(choose(context, ctx.avals_in[0], recipe, options), options):
+    x, parameter = xs
+    if not (selected := plan.launches[0].accept()):
         return recipe.quantize(x, parameter)
+    kernel = _Kernel(selected, recipe, options)
     if not context.partitions:
-        return custom_calls.quantize_fp8(x, parameter, recipe)
+        return kernel(x, parameter)
     # XLA knows how to find a maximum across shards.
     scale = recipe.scale(x, parameter)
     with partitioning.described_as(recipe, options):
         if recipe.scaling == "per_token":
-            return _tokens_in_shards(x, parameter, scale, (recipe, options))
-        return [_scale_in_shards(x, scale, dataclasses.replace(recipe, scaling="static")), scale]
+            return _tokens_in_shards(x, parameter, scale, kernel)
+        static = _Kernel(selected, dataclasses.replace(recipe, scaling="static"), options)
+        return [_scale_in_shards(x, scale, static), scale]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    """The native call, for an array or a shard of any shape."""
+
+    selected: Native
+    recipe: Recipe
+    options: Options
+
+    def __call__(self, x: jax.Array, parameter: jax.Array) -> Arrays:
+        scaling = self.recipe.scaling
+        rows = x.reshape(-1, x.shape[-1] if scaling == "per_token" else x.size)
+        results = [
+            jax.ShapeDtypeStruct(rows.shape, self.recipe.dtype),
+            jax.ShapeDtypeStruct((*x.shape[:-1], 1) if scaling == "per_token" else (), np.float32),
+            jax.ShapeDtypeStruct((MAX_PARTIAL_MAXIMA,), np.float32),  # scratch memory
+        ]
+        call = custom_calls.describe(
+            "quantize_fp8", self.selected, [rows, parameter], results, scaling=scaling
+        )
+        q, scale, _ = call.emit(rows, parameter)
+        return [q.reshape(x.shape), scale]
 
 
 @functools.partial(custom_partitioning, static_argnums=(2,))
-def _scale_in_shards(x: jax.Array, scale: jax.Array, recipe: Recipe) -> jax.Array:
-    return custom_calls.quantize_fp8(x, scale, recipe)[0]
+def _scale_in_shards(x: jax.Array, scale: jax.Array, kernel: _Kernel) -> jax.Array:
+    return kernel(x, scale)[0]
 
 
-def _partition_scaling(recipe: Recipe, mesh: Any, operands: Any, _: Any) -> Any:
+def _partition_scaling(kernel: _Kernel, mesh: Any, operands: Any, _: Any) -> Any:
     x, scale = (operand.sharding for operand in operands)
-    quantize = partitioning.on_one_device(lambda y, by: custom_calls.quantize_fp8(y, by, recipe)[0])
-    return mesh, quantize, x, (x, scale)
+    return mesh, partitioning.on_one_device(lambda y, by: kernel(y, by)[0]), x, (x, scale)
 
 
 @functools.partial(custom_partitioning, static_argnums=(3,))
-def _tokens_in_shards(x: jax.Array, cap: jax.Array, scale: jax.Array, how: Any) -> Arrays:
+def _tokens_in_shards(x: jax.Array, cap: jax.Array, scale: jax.Array, kernel: _Kernel) -> Arrays:
     """Uses `scale` only where rows are sharded. Otherwise XLA removes its computation."""
-    return custom_calls.quantize_fp8(x, cap, how[0])
+    return kernel(x, cap)
 
 
-def _partition_tokens(how: tuple[Recipe, Options], mesh: Any, operands: Any, _: Any) -> Any:
-    (recipe, options), (x, cap, _) = how, operands
+def _partition_tokens(kernel: _Kernel, mesh: Any, operands: Any, _: Any) -> Any:
+    x, cap, _ = operands
 
     def quantize(shard: jax.Array, cap: jax.Array, scale: jax.Array) -> Arrays:
         if shard.shape[-1] == x.shape[-1]:
-            return custom_calls.quantize_fp8(shard, cap, recipe)
-        selection.accept(_SPLIT_TOKENS, options)
-        return [recipe.codes(shard, scale), scale]
+            return kernel(shard, cap)
+        Launch(_SPLIT_TOKENS, kernel.options).accept()
+        return [kernel.recipe.codes(shard, scale), scale]
 
     rows = compat.select_dimensions(x.sharding, x.ndim, [*range(x.ndim - 1), None])
     return (
@@ -120,7 +143,7 @@ def _batch(axis: Any, xs: Arrays, dims: Dims, *, recipe: Recipe, options: Option
         scale_dim = 0 if recipe.scaling == "per_token" else None
         return bind(batching.bdim_at_front(xs[0], dims[0], axis.size), xs[1]), [0, scale_dim]
     # Each example has a scalar of its own, which the kernels can't take in one launch.
-    if options.implementation != "native":
+    if not options.requirements.must_be_native:
         return primitives.vmap(axis, recipe.quantize, xs, dims), [0, 0]
     stacked = [batching.bdim_at_front(x, d, axis.size) for x, d in zip(xs, dims, strict=True)]
     return lax.map(lambda operands: bind(*operands), stacked), [0, 0]
@@ -130,5 +153,6 @@ quantize_p = primitives.define_fused(
     "quantize_fp8",
     typed_as=lambda x, parameter, *, recipe, **_: recipe.quantize(x, parameter),
     batch=_batch,
+    plan=_plan,
     lower=_lower,
 )

@@ -1,8 +1,8 @@
 """The derivative of FP8 quantization: that of `x / scale`, with a constant scale.
 
-JAX gives the tangent of an FP8 array the same FP8 type, in which most gradients underflow. So
-`dequantized` goes round it when it gets the very `q` that `quantized` returned: the derivative is
-the same, without the rounding. A gradient that does have to pass through FP8 warns.
+JAX gives the tangent of an FP8 array the same FP8 type, in which most gradients underflow.
+`dequantized` avoids that tangent if it is given the object that `quantized` returned. Its
+derivative is then the same, without the rounding. A gradient that must pass through FP8 warns.
 """
 
 import warnings
@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
+
+from jaxreduce._src import compat
 
 _sources: dict[int, tuple[jax.Array, jax.Array]] = {}  # by the id of a live tracer: x and scale
 
@@ -83,6 +85,7 @@ def _warn(cotangent: Any, _: Any) -> list[Any]:
 _warn_p = Primitive("jaxreduce_fp8_tangent")
 _warn_p.def_impl(lambda x: xla.apply_primitive(_warn_p, x))
 _warn_p.def_abstract_eval(lambda x: x)
-ad.deflinear2(_warn_p, _warn)
-batching.defvectorized(_warn_p)
+with compat.deferring_errors():
+    ad.deflinear2(_warn_p, _warn)
+    batching.defvectorized(_warn_p)
 mlir.register_lowering(_warn_p, lambda _, x: [x])

@@ -1,31 +1,37 @@
 """The primitive behind `psum_rms_norm`. It returns the total, then the norm or its q and scale."""
 
+import dataclasses
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
 
 from jaxreduce._src.core import packing, primitives
+from jaxreduce._src.core.constants import MAX_NORM_ROW_BYTES, VECTOR_BYTES
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import custom_calls, selection
-from jaxreduce._src.numerics import rounding
-from jaxreduce._src.numerics.codecs import block_int
+from jaxreduce._src.lowering import custom_calls, planning
+from jaxreduce._src.lowering.plans import Plan
+from jaxreduce._src.lowering.selection import Fallback, Selection
+from jaxreduce._src.numerics import codecs, rounding
 from jaxreduce._src.numerics.fp8 import Recipe
-from jaxreduce._src.ops.collectives.all_reduce import reduce
-
-_MAX_ROW_BYTES = 64 << 10  # kMaxNormRowBytes in cpp/core/norm.h
+from jaxreduce._src.ops.collectives.all_reduce import dispatcher, reduce
 
 
 def sum_tokens(x: jax.Array, groups: ReplicaGroups, options: Options) -> jax.Array:
     """`psum`, in which each token starts a new block."""
-    rows = packing.pad(x, block_int.BLOCK) if options.compression else x
-    return reduce(rows, groups, options, mean=False)[..., : x.shape[-1]]
+    return reduce(_in_blocks(x, options), groups, options, mean=False)[..., : x.shape[-1]]
+
+
+def _in_blocks(x: jax.Array, options: Options) -> jax.Array:
+    return packing.pad(x, codecs.block_size(options.compression))
 
 
 def along_width(weight: jax.Array, x: jax.Array) -> jax.Array:
@@ -41,7 +47,7 @@ def _types(
     fp8: bool,
     **_: Any,
 ) -> Arrays:
-    """Those of `_in_steps`, whose tree JAX can't type if an Explicit axis shards the width."""
+    """Gives the types of `_in_steps`, which JAX cannot trace if an Explicit axis shards a row."""
     total = reduce(x, groups, Options(), mean=False) + residual
     normed = total * along_width(weight, total)
     if not fp8:
@@ -50,23 +56,22 @@ def _types(
 
 
 def _in_steps(
-    x: jax.Array,
-    residual: jax.Array,
-    weight: jax.Array,
-    *,
-    groups: ReplicaGroups,
-    options: Options,
-    eps: float,
-    fp8: bool,
+    x: jax.Array, *others: jax.Array, groups: ReplicaGroups, options: Options, **params: Any
 ) -> Arrays:
-    """With the bits of cpp/core/norm.h."""
-    total = rounding.force_rounding(sum_tokens(x, groups, options)) + rounding.force_rounding(
-        residual
-    )
+    return _epilogue(sum_tokens(x, groups, options), *others, **params)
+
+
+def _epilogue(
+    summed: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool
+) -> Arrays:
+    """In plain JAX, with the bits of cpp/core/norm.h."""
+    total = rounding.force_rounding(summed) + rounding.force_rounding(residual)
     total = rounding.force_rounding(total)
     wide = rounding.widen(total)
     squares = rounding.sum_in_tree(rounding.force_rounding(wide * wide))
-    unit = rounding.force_rounding(wide * rounding.inverse_root_of_mean(squares, x.shape[-1], eps))
+    unit = rounding.force_rounding(
+        wide * rounding.inverse_root_of_mean(squares, total.shape[-1], eps)
+    )
     normed = (unit * along_width(weight, wide)).astype(total.dtype)
     if not fp8:
         return [total, normed]
@@ -74,31 +79,87 @@ def _in_steps(
     return [total, *recipe.quantize(rounding.force_rounding(normed), jnp.float32(np.inf))]
 
 
-def choose(
+def _select(
     context: LoweringContext, x: Any, residual: Any, groups: ReplicaGroups, options: Options
-) -> selection.Selection:
-    """Whether the fused kernel runs. If not, the sum chooses for itself and XLA does the rest."""
-    selected = selection.against_operand(x, is_reduction=True) or selection.for_fusion(
-        context, groups, options
-    )
-    if isinstance(selected, selection.Fallback):
+) -> Selection:
+    """Whether the fused kernel runs."""
+    selected = planning.check_operand(x) or planning.for_fused_kernel(context, groups, options)
+    if isinstance(selected, Fallback):
         return selected
     if x.size == 0:
-        return selection.Fallback("the input is empty")
+        return Fallback("the input is empty")
     if x.dtype != residual.dtype:
-        return selection.Fallback(f"x is {x.dtype}, and the residual is {residual.dtype}")
-    if x.shape[-1] * x.dtype.itemsize > _MAX_ROW_BYTES:
-        return selection.Fallback(f"a token is larger than {_MAX_ROW_BYTES >> 10} KiB")
-    return selected
+        return Fallback(f"x is {x.dtype}, and the residual is {residual.dtype}")
+    if x.shape[-1] * x.dtype.itemsize > MAX_NORM_ROW_BYTES:
+        return Fallback(f"a token is larger than {MAX_NORM_ROW_BYTES >> 10} KiB")
+    return dataclasses.replace(selected, algorithm=options.algorithm)
+
+
+def _plan(
+    context: LoweringContext,
+    xs: Sequence[Any],
+    *,
+    groups: ReplicaGroups,
+    options: Options,
+    **_: Any,
+) -> Plan:
+    x, residual, _weight = xs
+    selected = _select(context, x, residual, groups, options)
+    call: dict[str, Any] = {"operands": len(xs), "groups": groups, "options": options}
+    if isinstance(selected, Fallback):
+        padded = _padded(x, codecs.block_size(options.compression))
+        return dispatcher.plan_unfused(selected.reason, context, padded, **call)
+    if not options.compression:
+        size = packing.nbytes([_padded(x, VECTOR_BYTES // x.dtype.itemsize)])
+        rows = x.size // x.shape[-1]
+        call["algorithm"] = planning.all_reduce_algorithm(context, selected, size, rows)
+    return dispatcher.plan_fused(selected, x, **call)
+
+
+def _padded(x: Any, multiple: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*x.shape[:-1], x.shape[-1] + -x.shape[-1] % multiple), x.dtype)
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext, *xs: jax.Array, groups: ReplicaGroups, **params: Any
+    context: LoweringContext,
+    plan: Plan,
+    xs: Arrays,
+    *,
+    groups: ReplicaGroups,
+    options: Options,
+    eps: float,
+    fp8: bool,
 ) -> Arrays:
-    selected = choose(LoweringContext.of(ctx), xs[0], xs[1], groups, params["options"])
-    if isinstance(selected, selection.Native):
-        return custom_calls.all_reduce_norm(*xs, selected=selected, **params)
-    return _in_steps(*xs, groups=groups, **params)
+    x, residual, weight = xs
+    width = x.shape[-1]
+    if not (selected := plan.fused_kernel):
+        rows = [_in_blocks(x, options)]
+        (summed,) = dispatcher.lower(
+            context, plan, rows, groups=groups, options=options, mean=False
+        )
+        return _epilogue(summed[..., :width], residual, weight, eps=eps, fp8=fp8)
+
+    multiple = math.lcm(codecs.block_size(options.compression), VECTOR_BYTES // x.dtype.itemsize)
+    rows = [packing.pad(y.reshape(-1, width), multiple) for y in (x, residual)]
+    weight = packing.pad(weight if weight.dtype == x.dtype else weight.astype("float32"), multiple)
+    results = [
+        rows[0],
+        jax.ShapeDtypeStruct(rows[0].shape, jnp.float8_e4m3fn if fp8 else x.dtype),
+        jax.ShapeDtypeStruct((*x.shape[:-1], 1), np.float32),
+    ]
+    call = custom_calls.describe(
+        "all_reduce_norm",
+        selected,
+        [*rows, weight],
+        results,
+        context.origin,
+        width=np.int32(width),
+        eps=np.float64(eps),
+        **custom_calls.reduction_attributes(selected, options.compression),
+    )
+    *padded, scale = call.emit(*rows, weight)
+    total, normed = (y[:, :width].reshape(x.shape) for y in padded)
+    return [total, normed, scale] if fp8 else [total, normed]
 
 
 def _batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Dims]:
@@ -111,4 +172,6 @@ def _batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Di
     return norm_p.bind(x, residual, xs[2], **params), [0] * count
 
 
-norm_p = primitives.define_fused("psum_rms_norm", typed_as=_types, batch=_batch, lower=_lower)
+norm_p = primitives.define_fused(
+    "psum_rms_norm", typed_as=_types, batch=_batch, plan=_plan, lower=_lower
+)

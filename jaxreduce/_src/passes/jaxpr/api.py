@@ -47,17 +47,17 @@ def swap_psum(
     algorithm: Algorithm | None = None,
     implementation: Implementation | None = None,
 ) -> Any:
-    """Returns `fn` with our `psum`, `psum_scatter` and `all_gather` in the place of lax's.
+    """Returns `fn` with the `psum`, `psum_scatter` and `all_gather` of `lax` replaced.
 
     That includes the sums that `grad` inserts. Independent small calls share a launch. Calls that
-    are ours already keep their options, so swaps nest. Sums of integers and collectives along an
-    axis of `vmap` stay as they are.
+    already use jaxreduce keep their options, so swaps can be nested. Sums of integers and
+    collectives along an axis of `vmap` are not replaced.
 
     Args:
       fn: a function that calls `shard_map`, or runs inside one. As under `jit`, it is traced once
         for each signature; its arguments that aren't arrays are static. A jitted function keeps
         its `jit` options. Without `fn`, this returns a decorator.
-      axes: a mesh axis, or a tuple of them, to limit the swap to. None is all.
+      axes: a mesh axis, or a tuple of them, to limit the swap to. None means all axes.
       compression: as for `psum`, but arrays of fewer than 32 values, such as a loss, are exempt.
 
     The other arguments are those of `psum`.

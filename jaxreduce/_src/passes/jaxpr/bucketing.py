@@ -6,16 +6,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 from jaxreduce._src import compat
-from jaxreduce._src.core import packing
-from jaxreduce._src.ops.collectives import all_reduce, gather_scatter
-
-# Merged marks have one sum for their gradient.
-_MERGEABLE = (
-    all_reduce.psum_p,
-    all_reduce.pvary_p,
-    gather_scatter.scatter_p,
-    gather_scatter.gather_p,
-)
+from jaxreduce._src.core import packing, primitives
 
 
 def bucket(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
@@ -30,7 +21,7 @@ def bucket(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 
 def _kind(eqn: JaxprEqn) -> Hashable | None:
     """Calls of one kind can be merged."""
-    if eqn.primitive not in _MERGEABLE:
+    if eqn.primitive not in primitives.SEPARABLE:  # that includes `pvary`, for its gradient's sum
         return None
     if not all(_is_small(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
         return None

@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxreduce._src.core.options import NATIVE_DTYPES, Options
-from jaxreduce._src.numerics.codecs import block_int
+from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes.jaxpr import lax_collectives
 from jaxreduce._src.passes.jaxpr.lax_collectives import is_inexact
 
@@ -31,7 +31,7 @@ class SwapConfig:
         if eqn.primitive.name in MARKS:
             wanted = has_gradient(eqn.invars[0])
         else:
-            known = eqn.primitive.name in lax_collectives.OPERATIONS
+            known = eqn.primitive.name in lax_collectives.SPECS
             wanted = known and lax_collectives.why_left(eqn) is None
         return self.among(lax_collectives.mesh_axes(eqn)) if wanted else ()
 
@@ -39,8 +39,9 @@ class SwapConfig:
         """For a call whose operand or result, whichever is smaller, has the type `chunk`."""
         if not self.options.compression:
             return self.options
-        # Losses, norms and counts: they fill no block, and their errors wouldn't average out.
-        tiny = isinstance(chunk.size, int) and chunk.size < block_int.BLOCK
+        # Losses, norms and counts do not fill a block, and their errors would not average out.
+        block = codecs.block_size(self.options.compression)
+        tiny = isinstance(chunk.size, int) and chunk.size < block
         if not tiny and chunk.dtype in NATIVE_DTYPES:
             return self.options
         if not tiny and is_inexact(chunk):

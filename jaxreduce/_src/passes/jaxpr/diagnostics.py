@@ -1,4 +1,4 @@
-"""Tells a caller whose swap would be in vain."""
+"""Warns if `swap_psum` has nothing to replace, or cannot reach some collectives."""
 
 import dataclasses
 import warnings
@@ -56,10 +56,10 @@ def _inspect(jaxpr: Any, config: SwapConfig) -> _Findings:
         if config.axes_of(eqn) or no_vma.replicated_operands(eqn, config):
             findings.swaps = True
         elif eqn.primitive.name == "custom_vjp_call" and config.differentiated:
-            findings.swaps = True  # for all we know: its rule is traced only later
-        elif operation := lax_collectives.OPERATIONS.get(eqn.primitive.name):
+            findings.swaps = True  # it may: its rule is traced only later
+        elif spec := lax_collectives.SPECS.get(eqn.primitive.name):
             reason = lax_collectives.why_left(eqn) or f"it isn't along axes={config.axes}"
-            findings.reasons.add(f"One {operation} stays, because {reason}.")
+            findings.reasons.add(f"One {spec.function} stays, because {reason}.")
         for inner in jaxprs.within(tuple(eqn.params.values())):
             found = _inspect(inner, config)
             findings.axes |= found.axes

@@ -47,7 +47,7 @@ def in_place_of(eqn: JaxprEqn, function: Callable[..., Any], *static: Hashable) 
     # An equation doesn't record check_vma, but that matters only if its types name an axis.
     checked = any(_names_an_axis(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
     trace = jax.make_jaxpr(function, static_argnums=range(len(static)), axis_env=bound)
-    with eqn.ctx.manager, compat.checking_vma(checked):
+    with compat.context_of(eqn), compat.checking_vma(checked):
         jaxpr = trace(*static, *(atom.aval for atom in eqn.invars))
     eqns = splice(jaxpr, eqn.invars, eqn.outvars)
     return [new.replace(source_info=eqn.source_info) for new in eqns]

@@ -7,34 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-# From the name of a lax primitive to that of the operation.
-OPERATIONS = {
-    "psum": "psum",
-    "psum_invariant": "psum",
-    "unreduced_psum": "psum",
-    "psum_start": "psum",
-    "psum_invariant_start": "psum",
-    "unreduced_psum_start": "psum",
-    "reduce_scatter": "psum_scatter",
-    "unreduced_reduce_scatter": "psum_scatter",
-    "reduce_scatter_start": "psum_scatter",
-    "unreduced_reduce_scatter_start": "psum_scatter",
-    "all_gather": "all_gather",
-    "all_gather_invariant": "all_gather",
-    "all_gather_reduced": "all_gather",
-    "all_gather_start": "all_gather",
-    "all_gather_reduced_start": "all_gather",
-}
+from jaxreduce._src import compat
+from jaxreduce._src.core.collectives import COLLECTIVES
+
+# By the name of a lax primitive.
+SPECS = {name: spec for spec in COLLECTIVES for name in spec.lax_primitives}
 
 
 def why_left(eqn: JaxprEqn) -> str | None:
-    """Why `swap_psum` leaves this equation of one of the `OPERATIONS` alone. None if it doesn't."""
+    """Why `swap_psum` leaves a collective in `SPECS` unchanged. None if it replaces it."""
     operand: Any = eqn.invars[0].aval
     if not mesh_axes(eqn):
         return "it runs along an axis of vmap, not of a mesh"
     if eqn.primitive.name.endswith("_start"):
         return "it is asynchronous"
-    if OPERATIONS[eqn.primitive.name] != "all_gather" and not is_inexact(operand):
+    if SPECS[eqn.primitive.name].is_reduction and not is_inexact(operand):
         return f"a sum of {operand.dtype} is exact already, and the kernels add only floats"
     return None
 
@@ -51,7 +38,7 @@ def mesh_axes(eqn: JaxprEqn) -> tuple[Hashable, ...]:
 
 
 def mesh_of(eqn: JaxprEqn) -> jax.sharding.AbstractMesh:
-    with eqn.ctx.manager:
+    with compat.context_of(eqn):
         return jax.sharding.get_abstract_mesh()
 
 

@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxreduce._src import compat
+from jaxreduce._src.core.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, CollectiveSpec
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.ops.collectives import all_reduce, gather_scatter
@@ -68,12 +69,13 @@ def replace(eqn: JaxprEqn, chosen: Axes, config: SwapConfig) -> list[JaxprEqn]:
             f"jaxreduce.swap_psum can't swap only {chosen} of a {name} over {axes}, because its "
             "axis_index_groups span them all. Choose all of those axes, or none."
         )
-    chunk = (eqn.outvars if "scatter" in name else eqn.invars)[0].aval
+    spec = lax_collectives.SPECS.get(name)  # None for a mark
+    chunk = (eqn.outvars if spec and spec.operand_has_ranks else eqn.invars)[0].aval
     options = config.options_for(chunk)
     if chosen == axes and name in ("psum", "psum_invariant", "pvary"):
         return [_rename(eqn, axes, options)]
     call = _Call(eqn.primitive, tuple(eqn.params.items()), axes, chosen, options)
-    return jaxprs.in_place_of(eqn, _RULES[lax_collectives.OPERATIONS.get(name, "mark")], call)
+    return jaxprs.in_place_of(eqn, _RULES[spec] if spec else _mark, call)
 
 
 def _rename(eqn: JaxprEqn, axes: Axes, options: Options) -> JaxprEqn:
@@ -137,9 +139,8 @@ def _all_gather(call: _Call, x: jax.Array) -> jax.Array:
     return x
 
 
-_RULES: dict[str, Callable[[_Call, jax.Array], jax.Array]] = {
-    "psum": _psum,
-    "mark": _mark,
-    "psum_scatter": _psum_scatter,
-    "all_gather": _all_gather,
+_RULES: dict[CollectiveSpec, Callable[[_Call, jax.Array], jax.Array]] = {
+    ALL_REDUCE: _psum,
+    REDUCE_SCATTER: _psum_scatter,
+    ALL_GATHER: _all_gather,
 }

@@ -19,16 +19,6 @@ from jaxreduce._src.passes.jaxpr import (
 )
 from jaxreduce._src.passes.jaxpr.config import SwapConfig
 
-# Derivative rules are traced only when they are needed. These parameters then return the jaxpr.
-_THUNKS = {
-    ("custom_jvp_call", "jvp_jaxpr_fun"),
-    ("custom_vjp_call", "fwd_jaxpr_thunk"),
-    ("remat_opt", "fun_jaxpr_thunk"),
-    ("linear_call", "transpose_thunk"),
-}
-# And these are called on arrays.
-_FUNCTIONS = {("custom_vjp_call", "bwd"), ("custom_lin", "bwd")}
-
 # `jnp.where`, `jnp.take` and their like are jitted, and hold the sum for a parameter's gradient.
 # Inlined, that sum can join a bucket. A long function is better lowered once for all its callers.
 _INLINED_EQUATIONS = 32
@@ -53,6 +43,7 @@ def _rewrite_equation(eqn: JaxprEqn, config: SwapConfig) -> list[JaxprEqn]:
     name = eqn.primitive.name
     if name == "pallas_call":  # its kernel isn't lowered by XLA
         return [eqn]
+    compat.check_rule_parameters(eqn)
     params = {key: _rewrite_param(name, key, value, config) for key, value in eqn.params.items()}
     if any(params[key] is not value for key, value in eqn.params.items()):
         # Our `pvary` depends on its axes, as far out as the `shard_map` that binds them.
@@ -66,11 +57,11 @@ def _rewrite_equation(eqn: JaxprEqn, config: SwapConfig) -> list[JaxprEqn]:
 
 
 def _rewrite_param(primitive: str, key: str, value: Any, config: SwapConfig) -> Any:
-    if (primitive, key) in _THUNKS:
-        # A merged call would tie primals to tangents, which `remat` must be able to part.
+    if key == compat.RULE_THUNKS.get(primitive):
+        # A merged call would tie primals to tangents, which `remat` must be able to separate.
         config = dataclasses.replace(config, bucketed=False) if "jvp" in key else config
         return _wrap(value, lambda thunk: lambda *args: _rewrite_within(thunk(*args), config))
-    if (primitive, key) in _FUNCTIONS:
+    if key == compat.RULE_FUNCTIONS.get(primitive):
         return _wrap(value, lambda rule: staging.edited(rule, lambda j: rewrite(j, config)))
     return _rewrite_within(value, config)
 

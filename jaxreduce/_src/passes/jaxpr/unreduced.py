@@ -38,5 +38,4 @@ _cast_p: Any = primitives.define(
         *cts, groups=groups, reduced=not reduced
     ),
     batch=lambda axis, xs, dims, **params: (_cast_p.bind(*xs, **params), dims),
-    lower=lambda ctx, xs, **_: xs,
 )

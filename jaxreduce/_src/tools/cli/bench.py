@@ -12,8 +12,9 @@ from tqdm import tqdm
 import jaxreduce as jr
 from jaxreduce._src.runtime import tuning
 from jaxreduce._src.tools import tables
-from jaxreduce._src.tools.cli import cases, plot, runner
+from jaxreduce._src.tools.cli import cases, plot
 from jaxreduce._src.tools.cli.cases import Case
+from jaxreduce._src.tools.cli.runner import Runner, xla_collectives_run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +39,9 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("--save and --plot name the same file")
     earlier = _earlier_entries(args.save) if args.save else []
     grid = list(_grid(args))
-    if args.save and not any(case.name in tuning.OPERATIONS.values() for case, _, _ in grid):
+    if args.save and not any(case.name in tuning.OPERATIONS for case, _, _ in grid):
         raise ValueError(
-            f"--save needs a run of one of {[*tuning.OPERATIONS.values()]}, on two or more devices"
+            f"--save needs a run of one of {tuning.OPERATIONS}, on two or more devices"
         )
     results: list[Result] = []
     try:
@@ -80,35 +81,35 @@ def _grid(args: argparse.Namespace) -> Iterator[tuple[Case, int, int]]:
 
 
 def _measure(case: Case, ranks: int, size: int, quick: bool) -> Iterator[Result]:
-    trial = runner.Runner(case, ranks, size)
-    ours = {label: trial.ours(variant) for label, variant in case.variants.items()}
+    runner = Runner(case, ranks, size)
+    ours = {label: runner.ours(variant) for label, variant in case.variants.items()}
     for label, (function, _) in ours.items():
-        trial.check(function, case.variants[label].tolerance)
+        runner.check(function, case.variants[label].tolerance)
     functions = [function for function, _ in ours.values()]
-    if compares := runner.xla_collectives_run() or not case.collective:
-        trial.check(case.theirs)
+    if compares := xla_collectives_run() or not case.collective:
+        runner.check(case.theirs)
         functions.append(case.theirs)
     # Enough calls that the start of a program hardly counts. Every process makes as many.
     most, budget = (100, 256 << 20) if jax.default_backend() == "gpu" else (16, 4 << 20)
     calls = min(max(budget // size, 1), most)
-    times = trial.microseconds(functions, calls, repeats=3 if quick else 9)
+    times = runner.microseconds(functions, calls, repeats=3 if quick else 9)
     theirs = times.pop() if compares else None
 
     def bandwidth(microseconds: float | None) -> float | None:
-        moved = case.bus_bytes and case.bus_bytes(trial.size, ranks)
+        moved = case.bus_bytes and case.bus_bytes(runner.size, ranks)
         return moved / microseconds / 1e3 if moved and microseconds else None
 
-    processes = len({device.process_index for device in trial.mesh.devices[0]})
+    processes = len({device.process_index for device in runner.mesh.devices[0]})
     for (label, (_, row)), time in zip(ours.items(), times, strict=True):
         yield Result(
-            *(case.name, label, ranks, processes, trial.size, row.implementation),
+            *(case.name, label, ranks, processes, runner.size, row.implementation),
             *(time, bandwidth(time), theirs, bandwidth(theirs), theirs and theirs / time),
         )
 
 
 def _conditions() -> str:
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    sharing = "" if runner.xla_collectives_run() else " that share a GPU, so without NCCL"
+    sharing = "" if xla_collectives_run() else " that share a GPU, so without NCCL"
     return f"jaxreduce {jr.__version__}, jax {jax.__version__}; {cases.DTYPE} on {devices}{sharing}"
 
 
@@ -136,7 +137,7 @@ def _earlier_entries(path: Path) -> Sequence[tuning.Entry]:
 def _entries(results: Sequence[Result]) -> Iterator[tuning.Entry]:
     times: dict[tuple[str, int, int, int], dict[str, float]] = {}
     for r in results:
-        if r.operation in tuning.OPERATIONS.values():
+        if r.operation in tuning.OPERATIONS:
             cell = times.setdefault((r.operation, r.ranks, r.processes, r.bytes), {})
             if (name := r.variant or "two_shot") in tuning.CANDIDATES and r.implementation != "xla":
                 cell[name] = r.microseconds

@@ -13,8 +13,16 @@ import numpy as np
 from jax import lax
 
 import jaxreduce as jr
+from jaxreduce._src.core.collectives import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    COLLECTIVES,
+    REDUCE_SCATTER,
+    CollectiveSpec,
+)
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.lowering import xla_fallback
+from jaxreduce._src.numerics.codecs import CODECS
 
 AXIS = "ranks"
 DTYPE = np.dtype(jnp.bfloat16)
@@ -41,7 +49,7 @@ class Case:
 
 
 def operands(case: Case, ranks: int, size: int) -> list[np.ndarray]:
-    """About `size` bytes a rank, and a matrix that moves each column on by one."""
+    """About `size` bytes per rank. A matmul also gets a matrix that rotates the columns by one."""
     width = 4096 if size >= 1 << 20 and jax.default_backend() == "gpu" else 256
     step = ranks if case.scatters else 1
     rows = max(size // DTYPE.itemsize // width // step, 1) * step
@@ -52,28 +60,12 @@ def operands(case: Case, ranks: int, size: int) -> list[np.ndarray]:
     return [values, np.broadcast_to(shift, (ranks, width, width))]
 
 
-def _sum(xs: np.ndarray) -> np.ndarray:
-    return xs.sum(0, np.float32, keepdims=True)
-
-
-def _scatter(xs: np.ndarray) -> np.ndarray:
-    return _sum(xs).reshape(len(xs), -1, xs.shape[-1])
-
-
-def _gather(xs: np.ndarray) -> np.ndarray:
-    return xs.reshape(1, -1, xs.shape[-1])
-
-
 def _unit(x: Any) -> Any:
     return x / ((x * x).mean(-1, keepdims=True) + 1e-6) ** 0.5
 
 
 def _per_token(x: Any) -> Any:
     return x / (abs(x).max(-1, keepdims=True) / 448)
-
-
-def _all_reduce_bytes(size: int, ranks: int) -> float:
-    return size * 2 * (ranks - 1) / ranks
 
 
 def _scatter_with_lax(x: jax.Array) -> jax.Array:
@@ -84,44 +76,38 @@ def _gather_with_lax(x: jax.Array) -> jax.Array:
     return lax.all_gather(x, AXIS, tiled=True)
 
 
+def _collective(spec: CollectiveSpec) -> Case:
+    """With a variant for each algorithm and codec, if there is a choice of algorithms."""
+    variants = {"": Variant()}
+    if len(spec.algorithms) > 1:
+        variants = {name: Variant({"algorithm": name}) for name in spec.algorithms} | {
+            name: Variant({"compression": name}, codec.tolerance) for name, codec in CODECS.items()
+        }
+    arguments = {"axis_name": AXIS, **spec.example_arguments}
+    return Case(
+        spec.function,
+        lambda x, **options: getattr(jr, spec.function)(x, **arguments, **options),
+        lambda x: getattr(lax, spec.function)(x, **arguments),
+        spec.reference,
+        variants,
+        bus_bytes=spec.bytes_sent,
+        scatters=spec.operand_has_ranks,
+    )
+
+
+PSUM = _collective(ALL_REDUCE)
+
 CASES = [
-    Case(
-        "psum",
-        lambda x, **options: jr.psum(x, AXIS, **options),
-        lambda x: lax.psum(x, AXIS),
-        _sum,
-        {
-            "one_shot": Variant({"algorithm": "one_shot"}),
-            "two_shot": Variant({"algorithm": "two_shot"}),
-            "q8": Variant({"compression": "q8"}, 0.02),
-            "q6": Variant({"compression": "q6"}, 0.07),
-            "q4": Variant({"compression": "q4"}, 0.25),
-        },
-        bus_bytes=_all_reduce_bytes,
-    ),
+    PSUM,
     Case(
         "pmean",
         lambda x, **options: jr.pmean(x, AXIS, **options),
         lambda x: lax.pmean(x, AXIS),
-        lambda xs: _sum(xs) / len(xs),
+        lambda xs: ALL_REDUCE.reference(xs) / len(xs),
         rounding=0.01,
-        bus_bytes=_all_reduce_bytes,
+        bus_bytes=ALL_REDUCE.bytes_sent,
     ),
-    Case(
-        "psum_scatter",
-        lambda x, **options: jr.psum_scatter(x, AXIS, tiled=True, **options),
-        _scatter_with_lax,
-        _scatter,
-        bus_bytes=lambda size, ranks: size * (ranks - 1) / ranks,
-        scatters=True,
-    ),
-    Case(
-        "all_gather",
-        lambda x, **options: jr.all_gather(x, AXIS, tiled=True, **options),
-        _gather_with_lax,
-        _gather,
-        bus_bytes=lambda size, ranks: size * (ranks - 1),
-    ),
+    *(_collective(spec) for spec in COLLECTIVES if spec is not ALL_REDUCE),
     Case(
         "barrier",
         lambda x, **_: jr.barrier(x, AXIS),
@@ -132,14 +118,14 @@ CASES = [
         "all_gather_matmul",
         lambda x, w, **options: jr.all_gather_matmul(x, w, AXIS, **options),
         lambda x, w: _gather_with_lax(x) @ w,
-        lambda xs: np.roll(_gather(xs), 1, -1),
+        lambda xs: np.roll(ALL_GATHER.reference(xs), 1, -1),
         multiplies=True,
     ),
     Case(
         "matmul_psum_scatter",
         lambda x, w, **options: jr.matmul_psum_scatter(x, w, AXIS, **options),
         lambda x, w: _scatter_with_lax(x @ w),
-        lambda xs: np.roll(_scatter(xs), 1, -1),
+        lambda xs: np.roll(REDUCE_SCATTER.reference(xs), 1, -1),
         multiplies=True,
         scatters=True,
     ),
@@ -155,9 +141,9 @@ CASES = [
         "psum_rms_norm",
         lambda x, **options: jr.psum_rms_norm(x, x, jnp.ones(x.shape[-1]), AXIS, **options)[0],
         lambda x: _unit((lax.psum(x, AXIS) + x).astype(np.float32)).astype(x.dtype),
-        lambda xs: _unit(_sum(xs) + xs.astype(np.float32)),
+        lambda xs: _unit(ALL_REDUCE.reference(xs) + xs.astype(np.float32)),
         rounding=0.01,
-        bus_bytes=_all_reduce_bytes,
+        bus_bytes=ALL_REDUCE.bytes_sent,
     ),
     Case(
         "quantize_fp8",

@@ -3,20 +3,20 @@
 import collections
 import functools
 import importlib.metadata
-import itertools
 import os
 import platform as host
 import shutil
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 import jaxreduce as jr
-from jaxreduce._src.lowering import selection
-from jaxreduce._src.runtime import backends, tuning
-from jaxreduce._src.tools.cli import cases, runner
+from jaxreduce._src.core.constants import MAX_RANKS
+from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.runtime import backends, discovery, tuning
+from jaxreduce._src.tools.cli import cases
 from jaxreduce._src.tools.cli.cases import Case, Variant
+from jaxreduce._src.tools.cli.runner import Runner, xla_collectives_run
 
 SIZES = (4 << 10, 1 << 20)  # one for each protocol
 
@@ -45,11 +45,11 @@ def run() -> int:
     _describe_machine(report, platform)
     report.check(f"{platform} kernels", functools.partial(_kernels, platform))
     report.check("JAXREDUCE_TUNING", _tuning)
-    if platform == "cuda" and "cuda" in backends.loaded():
-        _describe_links(report)
+    if platform in backends.loaded() and PLATFORMS[platform].has_communicators:
+        _describe_interconnects(report, platform)
     ranks = jax.device_count()
     if jax.process_count() == 1:
-        ranks = min(ranks, selection.MAX_RANKS)
+        ranks = min(ranks, MAX_RANKS)
     for case in cases.CASES:
         for label, variant in case.variants.items():
             topic = f"{case.name} {label}"
@@ -57,7 +57,7 @@ def run() -> int:
                 report.say(topic, "needs two devices", "skip")
             else:
                 report.check(topic, functools.partial(_operation, case, variant, ranks))
-    if ranks > 1 and runner.xla_collectives_run():
+    if ranks > 1 and xla_collectives_run():
         report.check("mixed with lax", functools.partial(_mixed, ranks))
     else:
         report.say("mixed with lax", "XLA's collectives need a GPU for each of two ranks", "skip")
@@ -86,7 +86,7 @@ def _describe_machine(report: _Report, platform: str) -> None:
 
 
 def _kernels(platform: str) -> str:
-    if not backends.has_kernels(platform):
+    if platform not in PLATFORMS:
         return "there are none; every call uses XLA"
     backends.load(platform).timeout()
     return "loaded"
@@ -100,36 +100,43 @@ def _tuning() -> str:
     return f"{len(found.entries)} entries"
 
 
-def _describe_links(report: _Report) -> None:
-    """A missing link is no failure: those groups use XLA."""
-    pairs: dict[str, list[Any]] = {}
-    for source, target in itertools.permutations(jax.local_devices(), 2):
+def _describe_interconnects(report: _Report, platform: str) -> None:
+    """A missing interconnect is no failure, because those groups fall back to XLA."""
+    pairs: dict[str, list[str]] = {}
+    devices = jax.local_devices()
+    topology = discovery.topology_of(devices)
+    if topology.obstacle:
+        return report.say("peer access", topology.obstacle)
+    group = tuple(device.id for device in devices)
+    for (source, target), interconnect in topology.interconnects(group).items():
         try:
-            link = backends.load("cuda").connect(source.id, target.id)
+            backends.load_gpu(platform).connect("peer", source, target)
+            outcome = str(interconnect)
         except RuntimeError as error:
-            link = str(error)
-        pairs.setdefault(link, []).append(f"{source.id}>{target.id}")
-    for link, those in pairs.items():
-        report.say("peer access", f"{link}: {'all pairs' if len(pairs) == 1 else ' '.join(those)}")
+            outcome = str(error)
+        pairs.setdefault(outcome, []).append(f"{source}>{target}")
+    for outcome, those in pairs.items():
+        which = "all pairs" if len(pairs) == 1 else " ".join(those)
+        report.say("peer access", f"{outcome}: {which}")
 
 
 def _operation(case: Case, variant: Variant, ranks: int) -> str:
     for size in SIZES:
-        trial = runner.Runner(case, ranks, size)
-        function, row = trial.ours(variant)
-        trial.check(function, variant.tolerance)
+        runner = Runner(case, ranks, size)
+        function, row = runner.ours(variant)
+        runner.check(function, variant.tolerance)
     return f"{row.implementation}: {row.reason}" if row.reason else row.implementation
 
 
 def _mixed(ranks: int) -> str:
     """Neither kind of kernel may keep the other from running."""
-    trial = runner.Runner(cases.CASES[0], ranks, SIZES[-1])
-    ours, _ = trial.ours(Variant())
+    runner = Runner(cases.PSUM, ranks, SIZES[-1])
+    ours, _ = runner.ours(Variant())
 
     def alternate(x: jax.Array) -> jax.Array:
         for _ in range(4):
-            x = ours(x) - trial.case.theirs(x) + x
+            x = ours(x) - runner.case.theirs(x) + x
         return ours(x)
 
-    trial.check(alternate)
+    runner.check(alternate)
     return "psum and lax.psum in turn"

@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--plot", type=_output, metavar="FILE", help="draw the times, as .png, .svg or .pdf")
     add("--save", type=_output, metavar="FILE", help="record the fastest, for JAXREDUCE_TUNING")
     add("--ranks", type=int, nargs="+", metavar="N", help="sizes of group; 2, 4, 8, ... and all")
-    add("--sizes", type=_size, nargs="+", metavar="SIZE", help="bytes a rank, such as 4K or 16M")
+    add("--sizes", type=_size, nargs="+", metavar="SIZE", help="bytes per rank, such as 4K or 16M")
     names = [case.name for case in cases.CASES]
     add("--operations", nargs="+", choices=names, metavar="NAME", help=", ".join(names))
     return parser

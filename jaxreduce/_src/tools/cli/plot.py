@@ -35,6 +35,6 @@ def draw(results: Sequence[Any], title: str, path: Path) -> None:
         for label, times in lines.items():
             style = "k--o" if label == "XLA" else "-o"
             axes.loglog(*zip(*sorted(times.items()), strict=True), style, label=label, markersize=3)
-        axes.set(title=name, xlabel="bytes a rank", ylabel="microseconds a call")
+        axes.set(title=name, xlabel="bytes per rank", ylabel="microseconds per call")
         axes.legend(fontsize="small")
     figure.savefig(path)

@@ -26,9 +26,11 @@ class WrongResultError(RuntimeError):
 
 def xla_collectives_run() -> bool:
     """NCCL refuses ranks that share a GPU, unless a recent one is specially set up."""
-    if not (cuda := backends.loaded().get("cuda")) or jax.default_backend() != "gpu":
+    devices = jax.local_devices()
+    if (platform := backends.platform_of(devices[0].client)) not in backends.loaded():
         return True
-    return len({cuda.gpu(d.id)[0] for d in jax.local_devices()}) == jax.local_device_count()
+    gpus = backends.local_gpus(platform, [device.id for device in devices])
+    return all(gpu.devices == 1 for gpu in gpus.values())
 
 
 class Runner:
@@ -45,14 +47,13 @@ class Runner:
         ]
 
     def ours(self, variant: Variant) -> tuple[Function, jr.Row]:
-        """With the kernels wherever they can run, and what `explain` says of that."""
-        for implementation in ("native", None):
-            function = functools.partial(
-                self.case.ours, **variant.options, implementation=implementation
-            )
-            (row,) = jr.explain(self._program(function, 1), *self._operands)
-            if row.implementation != "error":
-                break
+        """The case's function, on the native kernels if they can run, and its row in `explain`."""
+        function = functools.partial(self.case.ours, **variant.options, implementation="native")
+        try:
+            self._program(function, 1).lower(*self._operands)  # this sets up the communicators
+        except ValueError:
+            function = functools.partial(function, implementation=None)
+        (row,) = jr.explain(self._program(function, 1), *self._operands)
         return function, row
 
     def check(self, function: Function, tolerance: float = 0) -> None:
@@ -69,7 +70,7 @@ class Runner:
                 )
 
     def microseconds(self, functions: Sequence[Function], calls: int, repeats: int) -> list[float]:
-        """The median time a call of each, in a program of `calls`. The programs take turns."""
+        """Each function's median time per call, in a program of `calls`. Programs alternate."""
         programs = [self._program(function, calls) for function in functions]
         times: list[list[float]] = [[] for _ in programs]
         for _ in range(2 + repeats):  # the first runs compile, and record graphs

@@ -13,11 +13,9 @@ namespace jaxreduce::gpu {
 
 using Vector = uint4;
 
-template <class Word>
-using SystemAtomic = cuda::atomic_ref<Word, cuda::thread_scope_system>;
-
-inline SystemAtomic<uint64_t> HalfOf(const Vector* vector, int half) {
-  return SystemAtomic<uint64_t>(reinterpret_cast<uint64_t*>(const_cast<Vector*>(vector))[half]);
+inline auto HalfOf(const Vector* vector, int half) {
+  return cuda::atomic_ref<uint64_t, cuda::thread_scope_system>(
+      reinterpret_cast<uint64_t*>(const_cast<Vector*>(vector))[half]);
 }
 
 inline void StoreRelaxed(Vector* target, Vector value) {
@@ -41,10 +39,10 @@ inline uint64_t Nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-inline void SyncThreadGroup(int team) { emulator::Barrier(team, blockDim.x); }
+inline void SyncThreadGroup(int thread_group) { emulator::Barrier(thread_group, blockDim.x); }
 
-inline bool AllInThreadGroup(int team, bool ok) {
-  return emulator::Barrier(team, blockDim.x, ok) == blockDim.x;
+inline bool AllInThreadGroup(int thread_group, bool ok) {
+  return emulator::Barrier(thread_group, blockDim.x, ok) == blockDim.x;
 }
 
 inline void Jitter() { emulator::MaybeStall(); }

@@ -9,7 +9,7 @@
 #include <memory>
 #include <mutex>
 
-#include "gpu/transport/topology.h"
+#include "platform/runtime.h"
 #include_next "xla/ffi/api/ffi.h"
 
 namespace emulator {

@@ -7,7 +7,7 @@
 #include "gpu/fused/collective_matmul.h"
 #include "gpu/gemm/async_input.h"
 #include "gpu/quantize/quantize.h"
-#include "rig.cuh"
+#include "rig.h"
 #include "runner.h"
 
 namespace jaxreduce::gpu {
@@ -16,8 +16,12 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Dtype kHalf = Dtype::kBFloat16;
-constexpr Compression kCodecs[] = {Compression::kNone, Compression::kQ8, Compression::kQ6,
-                                   Compression::kQ4};
+
+std::vector<Compression> Compressions() {
+  std::vector<Compression> all(std::begin(kCodecs), std::end(kCodecs));
+  all.push_back(Compression::kNone);
+  return all;
+}
 
 // A buffer of one size for each rank. Allocating waits for the GPU, so it comes before any launch.
 class Buffers {
@@ -47,11 +51,10 @@ void OnEveryRank(Rig& rig, LaunchKernel launch) {
 }
 
 void RunCollective(Rig& rig, const Collective& c) {
-  const int64_t chunk = c.bytes() / rig.ranks();
-  const Buffers input(rig.ranks(), c.operation == Operation::kAllGather ? chunk : c.bytes());
-  const Buffers output(rig.ranks(), c.operation == Operation::kReduceScatter ? chunk : c.bytes());
+  const Buffers input(rig.ranks(), c.operand_count(rig.ranks()) * SizeOf(c.dtype));
+  const Buffers output(rig.ranks(), c.result_count(rig.ranks()) * SizeOf(c.dtype));
   OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
-    Launch(c, MakePlan(c, rig.comm()), device_comm, input.At(r), output.At(r), rig.stream(r));
+    Launch(c, MakePlan(c, rig.shape()), device_comm, input.At(r), output.At(r), rig.stream(r));
   });
 }
 
@@ -60,8 +63,9 @@ void Collectives() {
     Rig rig(ranks, kVectorBytes, {.workspace_bytes = 1 << 20});
     for (Dtype dtype : kFloatDtypes) {
       for (int64_t units : {1, 37, 9001}) {
-        for (Compression codec : kCodecs) {
-          const int64_t count = units * GeometryOf(codec, SizeOf(dtype)).unit_bytes / SizeOf(dtype);
+        for (Compression codec : Compressions()) {
+          const int unit_bytes = GeometryOf({dtype, 0, {}, codec}).unit_bytes;
+          const int64_t count = units * unit_bytes / SizeOf(dtype);
           RunCollective(rig, {dtype, count, Algorithm::kTwoShot, codec});
           RunCollective(rig, {dtype, ranks * count, {}, codec, Operation::kReduceScatter});
           if (codec != Compression::kNone) continue;
@@ -86,7 +90,7 @@ void Norms() {
               residual(ranks, c.bytes()), weight(ranks, width * (norm.float32_weight ? 4 : 2)),
               normed(ranks, fp8 ? c.count : c.bytes()), scales(ranks, 4 * rows);
           OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
-            LaunchAllReduceNorm(c, norm, rig.comm(), device_comm, input.At(r), total.At(r),
+            LaunchAllReduceNorm(c, norm, rig.shape(), device_comm, input.At(r), total.At(r),
                                 {residual.At(r), weight.At(r), normed.At(r), scales.At<float>(r)},
                                 rig.stream(r));
           });
@@ -127,6 +131,7 @@ struct Matrices {
 };
 
 void AsyncInputs() {
+  LoadKernelTable(0);
   constexpr int kChunks = 4;
   const Buffers raised(1, 4 * kChunks);
   Fill(raised.At(), 1, 4 * kChunks);
@@ -136,8 +141,8 @@ void AsyncInputs() {
     const sm90::Signals signals = DescribeSignals(raised.At<uint32_t>(), m / kChunks, 30s);
     LaunchCopyWhenRaised(signals, kChunks, matrices.a.At(), copy.At(), 2L * m * k, nullptr);
     for (bool column_major : {false, true}) {
-      if (!PrepareMatmuls(0)) break;
-      const int sms = GpuAttribute(0, cudaDevAttrMultiProcessorCount);
+      if (!IsSm90(0)) break;
+      const int sms = SmCount(0);
       LaunchGemm(PlanAsyncInputMatmul(matrices.Of(0, column_major), signals, 1, sms), nullptr);
     }
     Finish();
@@ -146,7 +151,7 @@ void AsyncInputs() {
 }
 
 void CollectiveMatmuls() {
-  if (!PrepareMatmuls(0)) return;
+  if (!IsSm90(0)) return;
   for (auto [ranks, rows, n, k] :
        {std::array{2, 128, 8, 8}, {3, 384, 520, 1000}, {8, 256, 72, 8}}) {
     Rig rig(ranks, kVectorBytes);
@@ -154,12 +159,12 @@ void CollectiveMatmuls() {
     const Buffers sent(ranks, 2L * rows * k), received(ranks, 2L * rows * n),
         counts(ranks, 4 * kMaxProgressCounts);
     OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
-      LaunchAllGatherMatmul(rig.comm(), device_comm, matrices.Of(r, false), sent.At(r),
+      LaunchAllGatherMatmul(rig.shape(), device_comm, matrices.Of(r, false), sent.At(r),
                             counts.At<uint32_t>(r), rig.stream(r));
     });
-    for (Compression codec : kCodecs) {
+    for (Compression codec : Compressions()) {
       OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
-        LaunchMatmulReduceScatter(rig.comm(), device_comm, matrices.Of(r, true), codec,
+        LaunchMatmulReduceScatter(rig.shape(), device_comm, matrices.Of(r, true), codec,
                                   received.At(r), counts.At<uint32_t>(r), rig.stream(r));
       });
     }

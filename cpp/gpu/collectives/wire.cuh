@@ -1,20 +1,19 @@
-// How values travel in the streaming two-shot kernels. A thread handles one Unit of an operand at a
-// time, and sends it as one Packet. The two codecs here have the same members.
+// The wire formats of the Simple two-shot kernels. A thread handles one Unit of an operand at a
+// time, and sends it as one Packet. Plain and Quantized have the same members.
 #pragma once
 
-#include "core/codecs/block_int.h"
 #include "gpu/collectives/params.h"
 #include "gpu/protocol/vector.cuh"
 
 namespace jaxreduce::gpu {
 
-// Values travel as they are.
+// Values are sent unchanged.
 template <class Format>
 struct Plain {
   using Unit = Vector;
   using Packet = Vector;
 
-  static constexpr Geometry kGeometry = GeometryOf(Compression::kNone, 0);
+  static constexpr Geometry kGeometry = kPlainGeometry;
   static constexpr bool kLossy = false;
   static constexpr int kUnitDepth = 8;  // how many loads a thread has registers for
   static constexpr int kPacketDepth = 8;
@@ -44,22 +43,24 @@ struct Plain {
 };
 
 // A thread quantizes a whole block in its registers, with the code that the CPU uses.
-template <class Format, int kBits>
+template <class Format, class Codec>
 struct Quantized {
-  static constexpr int kVectors = kBlockValues / kValuesPerVector<Format>;
+  static constexpr int kVectors = Codec::kValues / kValuesPerVector<Format>;
 
   struct Unit {
     Vector vectors[kVectors];
   };
-  using Packet = Block<kBits>;
+  using Packet = typename Codec::Block;
 
-  static constexpr Geometry kGeometry =
-      GeometryOf(Compression{kBits}, sizeof(typename Format::Bits));
+  static constexpr int kWords = sizeof(Packet::words) / sizeof(uint32_t);
+  static_assert(kWords % 2 == 0 && Codec::kValues % 32 == 0);
+
+  static constexpr Geometry kGeometry = GeometryOf(kTraitsOf<Codec>, sizeof(typename Format::Bits));
   static constexpr bool kLossy = true;
-  static constexpr int kUnitDepth = 8 / kVectors;
+  static constexpr int kUnitDepth = std::max(8 / kVectors, 1);
   static constexpr int kPacketDepth = 4;
 
-  // Neighbouring threads are a block apart. The L1 cache joins their loads into whole lines.
+  // Neighbouring threads are a block apart. The L1 cache coalesces their loads into whole lines.
   __device__ static Unit Load(const void* operand, int64_t i) {
     Unit unit;
     JR_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -68,9 +69,9 @@ struct Quantized {
     return unit;
   }
 
-  // Nothing joins stores, so the warp trades vectors through shared memory first.
+  // No cache coalesces the stores, so the warp exchanges vectors through shared memory first.
   __device__ static void Store(void* operand, int64_t i, int lanes, const Unit& unit) {
-    constexpr int kRun = 4;  // vectors that a thread trades at once
+    constexpr int kRun = 4;  // vectors that a thread exchanges at once
     __shared__ Vector staging[kGeometry.threads / kWarp][kWarp * kRun];
     Vector* ours = staging[(threadIdx.y * blockDim.x + threadIdx.x) / kWarp];
     auto at = [&](int k) -> Vector& { return ours[k ^ (k >> 3 & (kRun - 1))]; };  // across banks
@@ -89,7 +90,7 @@ struct Quantized {
   }
 
   __device__ static Packet Encode(const Unit& unit) {
-    float values[kBlockValues];
+    float values[Codec::kValues];
     JR_UNROLL for (int v = 0; v < kVectors; ++v) {
       Widen<Format>(unit.vectors[v], values + v * kValuesPerVector<Format>);
     }
@@ -97,53 +98,57 @@ struct Quantized {
   }
 
   __device__ static Unit Decode(const Packet& packet) {
-    float values[kBlockValues];
+    float values[Codec::kValues];
     packet.template Decode<Format>(values);
     return Narrow(values);
   }
 
-  // A slot has three planes, so that a warp's accesses are contiguous: each packet's first four
-  // words, its other words, and its scale.
+  // A slot is divided into planes, so that a warp's accesses are contiguous. There is a plane for
+  // each four words of a packet, one for a last two words, and one for the scale.
   __device__ static void Send(void* slot, uint32_t tile, uint32_t i, const Packet& packet) {
-    const uint32_t* w = packet.words;
     std::byte* bytes = static_cast<std::byte*>(slot);
-    StoreSlot(bytes, i, Vector{w[0], w[1], w[2], w[3]});
-    if constexpr (kBits == 8) StoreSlot(bytes + tile * 16, i, Vector{w[4], w[5], w[6], w[7]});
-    if constexpr (kBits == 6) StoreSlot(bytes + tile * 16, i, uint2{w[4], w[5]});
+    const uint32_t* w = packet.words;
+    JR_UNROLL for (int k = 0; k + 4 <= kWords; k += 4) {
+      StoreSlot(bytes + tile * k * 4, i, Vector{w[k], w[k + 1], w[k + 2], w[k + 3]});
+    }
+    if constexpr (kWords % 4) {
+      StoreSlot(bytes + tile * (kWords - 2) * 4, i, uint2{w[kWords - 2], w[kWords - 1]});
+    }
     StoreSlot(bytes + tile * sizeof(packet.words), i, packet.scale);
   }
 
   __device__ static Packet Receive(const void* slot, uint32_t tile, uint32_t i) {
     const std::byte* bytes = static_cast<const std::byte*>(slot);
-    const Vector a = LoadSlot(bytes, i);
-    const auto scale = LoadSlot<uint16_t>(bytes + tile * sizeof(Packet::words), i);
-    if constexpr (kBits == 8) {
-      const Vector b = LoadSlot(bytes + tile * 16, i);
-      return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, scale};
-    } else if constexpr (kBits == 6) {
-      const auto b = LoadSlot<uint2>(bytes + tile * 16, i);
-      return {{a.x, a.y, a.z, a.w, b.x, b.y}, scale};
-    } else {
-      return {{a.x, a.y, a.z, a.w}, scale};
+    Packet packet;
+    uint32_t* w = packet.words;
+    packet.scale = LoadSlot<decltype(packet.scale)>(bytes + tile * sizeof(packet.words), i);
+    JR_UNROLL for (int k = 0; k + 4 <= kWords; k += 4) {
+      const Vector four = LoadSlot(bytes + tile * k * 4, i);
+      w[k] = four.x, w[k + 1] = four.y, w[k + 2] = four.z, w[k + 3] = four.w;
     }
+    if constexpr (kWords % 4) {
+      const auto two = LoadSlot<uint2>(bytes + tile * (kWords - 2) * 4, i);
+      w[kWords - 2] = two.x, w[kWords - 1] = two.y;
+    }
+    return packet;
   }
 
-  struct Sum : BlockSum<kBits> {
+  struct Sum : Codec::Sum {
     __device__ Unit TakeUnit(const Divisor& divisor) {
-      float values[kBlockValues];
+      float values[Codec::kValues];
       this->template Take<Format>(divisor, values);
       return Narrow(values);
     }
 
     __device__ Packet TakePacket(const Divisor& divisor) {
-      float values[kBlockValues];
+      float values[Codec::kValues];
       this->template Take<Format>(divisor, values);
       return Packet::Encode(values);
     }
   };
 
  private:
-  __device__ static Unit Narrow(const float (&values)[kBlockValues]) {
+  __device__ static Unit Narrow(const float (&values)[Codec::kValues]) {
     Unit unit;
     JR_UNROLL for (int v = 0; v < kVectors; ++v) {
       unit.vectors[v] = Round<Format>(values + v * kValuesPerVector<Format>);

@@ -1,8 +1,8 @@
+#include "platform/graph_memory.h"
+
 #include <vector>
 
-#include "gpu/collectives/params.h"
 #include "platform/check.h"
-#include "platform/graph_memory.h"
 
 namespace jaxreduce::gpu {
 namespace {
@@ -11,16 +11,14 @@ namespace {
 constexpr int kGraphsPerRank = 200;
 constexpr int kKernelsPerGraph = 10;
 
-__global__ void DoNothing(KernelParams) {}
-
 }  // namespace
 
-void ReserveGraphMemory(int ranks_per_gpu) {
+void ReserveGraphMemory(int ranks_per_gpu, const std::function<void(Stream)>& enqueue) {
   auto check = [](cudaError_t status) { Check(status, "can't reserve memory for CUDA graphs"); };
-  const cudaStream_t stream = cudaStreamPerThread;
+  const Stream stream = SetupStream();
   cudaGraph_t graph;
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
-  for (int i = 0; i < kKernelsPerGraph; ++i) DoNothing<<<1, 1, 0, stream>>>({});
+  for (int i = 0; i < kKernelsPerGraph; ++i) enqueue(stream);
   check(cudaStreamEndCapture(stream, &graph));
 
   std::vector<cudaGraphExec_t> copies(ranks_per_gpu * kGraphsPerRank);

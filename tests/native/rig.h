@@ -8,7 +8,10 @@
 #include <numeric>
 #include <vector>
 
+#include "gpu/collectives/control.h"
 #include "gpu/collectives/launch.h"
+#include "pinned_host.h"
+#include "platform/check.h"
 
 namespace jaxreduce::gpu {
 
@@ -38,74 +41,26 @@ struct Data {
   }
 };
 
-__device__ inline int64_t FirstIndex() { return blockIdx.x * blockDim.x + threadIdx.x; }
-__device__ inline int64_t IndexStride() { return gridDim.x * blockDim.x; }
-
-template <class Format>
-__global__ void Generate(Data data, int rank, int64_t count, void* input) {
-  for (int64_t i = FirstIndex(); i < count; i += IndexStride()) {
-    static_cast<typename Format::Bits*>(input)[i] = Format::Round(data.At(rank, i));
-  }
-}
+// Enqueues a kernel that writes a rank's input.
+void Generate(Dtype dtype, Data data, int rank, int64_t count, void* input, Stream stream);
 
 struct Tally {
   unsigned long long wrong;  // numbers that are not the right one
   unsigned long long nans;
 };
 
-// The right values of the whole array from `first` on, before their rounding to the format.
-template <class Format, int kBits>
-__device__ void RightValues(const Collective& c, Data data, int ranks, int64_t first,
-                            float (&values)[kBlockValues]) {
-  auto input = [&](int rank, int64_t i) { return Format::Widen(Format::Round(data.At(rank, i))); };
-  if constexpr (kBits != 0) {
-    BlockSum<kBits> sum;
-    for (int rank = 0; rank < ranks; ++rank) {
-      for (int i = 0; i < kBlockValues; ++i) values[i] = input(rank, first + i);
-      sum.Add(Block<kBits>::Encode(values));
-    }
-    sum.template Take<Format>({}, values);
-    if (c.operation == Operation::kAllReduce) {
-      Block<kBits>::Encode(values).template Decode<Format>(values);
-    }
-  } else {
-    const int64_t chunk = c.count / ranks;
-    for (int i = 0; i < kBlockValues; ++i) {
-      values[i] = kEmptySum;
-      for (int rank = 0; rank < ranks; ++rank) values[i] += input(rank, first + i);
-      if (c.operation == Operation::kAllGather) {
-        values[i] = input((first + i) / chunk, (first + i) % chunk);
-      }
-      if (c.mean) values[i] /= ranks;
-    }
-  }
-}
-
-// Also overwrites the output, so that the next call can't pass on this one's result.
-template <class Format, int kBits>
-__global__ void Compare(Collective c, Data data, int rank, int ranks, void* output, Tally* tally) {
-  const bool scatters = c.operation == Operation::kReduceScatter;
-  const int64_t count = scatters ? c.count / ranks : c.count;
-  for (int64_t at = FirstIndex() * kBlockValues; at < count; at += IndexStride() * kBlockValues) {
-    float values[kBlockValues];
-    RightValues<Format, kBits>(c, data, ranks, (scatters ? rank * count : 0) + at, values);
-    for (int i = 0; i < kBlockValues && at + i < count; ++i) {
-      auto& bits = static_cast<typename Format::Bits*>(output)[at + i];
-      if (bits != Format::Round(values[i])) {
-        atomicAdd(isnan(Format::Widen(bits)) ? &tally->nans : &tally->wrong, 1);
-      }
-      bits = Format::Round(999);
-    }
-  }
-}
+// Enqueues a kernel that adds a rank's errors to `tally`. It also overwrites the output, so that
+// the next call cannot pass on this one's result.
+void Compare(const Collective& c, Data data, int rank, int ranks, void* output, Tally* tally,
+             Stream stream);
 
 class Rig {
  public:
   Rig(int ranks, int64_t max_bytes, const CommunicatorOptions& options = {})
-      : comm_(Ordinals(ranks), std::vector(ranks, Member{0, ranks}), options),
+      : comm_(Ordinals(ranks), std::vector(ranks, Member{0, {ranks, SmCount(0)}}), options),
         tally_(Allocate(sizeof(Tally), Placement::kDevice, "a tally")),
         streams_(ranks) {
-    LoadKernels(comm_);
+    PrepareGpus(comm_);
     for (cudaStream_t& stream : streams_) {
       Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "can't make a stream");
       inputs_.push_back(Allocate(max_bytes, Placement::kDevice, "an input"));
@@ -118,6 +73,7 @@ class Rig {
   }
 
   Communicator& comm() { return comm_; }
+  const CommShape& shape() const { return comm_.shape(); }
   int ranks() const { return comm_.ranks(); }
   cudaStream_t stream(int rank) const { return streams_[rank]; }
   void* input(int rank) const { return inputs_[rank].get(); }
@@ -125,9 +81,7 @@ class Rig {
 
   // These enqueue on the rank's stream.
   void Fill(int rank, const Collective& c, Data data) {
-    WithFormat(c.dtype, [&]<class Format>(Format) {
-      Generate<Format><<<16, 256, 0, stream(rank)>>>(data, rank, c.count, input(rank));
-    });
+    Generate(c.dtype, data, rank, c.count, input(rank), stream(rank));
   }
 
   void Run(int rank, const Collective& c, uint32_t tag = 1) {
@@ -135,18 +89,12 @@ class Rig {
   }
 
   void Run(int rank, const Collective& c, const void* from, void* to, uint32_t tag = 1) {
-    Launch(c, MakePlan(c, comm_), comm_.DeviceCommOf(rank, tag, timeout), from, to, stream(rank));
+    Launch(c, MakePlan(c, shape()), comm_.DeviceCommOf(rank, tag, timeout), from, to, stream(rank));
   }
 
   void Verify(int rank, const Collective& c, Data data) {
-    WithFormat(c.dtype, [&]<class Format>(Format) {
-      auto kernel = Compare<Format, 0>;
-      if (c.compression != Compression::kNone) {
-        kernel = WithCodeBits(c.compression, [](auto bits) { return Compare<Format, bits()>; });
-      }
-      kernel<<<16, 256, 0, stream(rank)>>>(c, data, rank, ranks(), output(rank),
-                                           reinterpret_cast<Tally*>(tally_.get()));
-    });
+    Compare(c, data, rank, ranks(), output(rank), reinterpret_cast<Tally*>(tally_.get()),
+            stream(rank));
   }
 
   // Waits for all ranks, and returns what Verify has found since the last time.

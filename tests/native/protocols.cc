@@ -4,7 +4,7 @@
 #include <string>
 #include <thread>
 
-#include "rig.cuh"
+#include "rig.h"
 #include "runner.h"
 
 namespace jaxreduce::gpu {
@@ -28,9 +28,7 @@ const Collective kEveryKernel[] = {
     {.dtype = Dtype::kFloat16, .count = kMaxBytes / 8, .operation = Operation::kAllGather}};
 
 // How many values a rank gets back.
-uint64_t Results(const Collective& c) {
-  return c.operation == Operation::kReduceScatter ? c.count / 4 : c.count;
-}
+uint64_t Results(const Collective& c) { return c.result_count(4); }
 
 void ExpectAllRight(Rig& rig) {
   const Tally tally = rig.TakeTally();
@@ -53,10 +51,10 @@ Collective RandomCollective(std::mt19937& random, int ranks) {
   Collective c{static_cast<Dtype>(random() % 3), 0, static_cast<Algorithm>(random() % 3)};
   if (random() % 2) c.operation = static_cast<Operation>(random() % 3);
   if (c.operation != Operation::kAllGather && random() % 3 == 0) {
-    c.compression = static_cast<Compression>(4 + 2 * (random() % 3));
+    c.compression = kCodecs[random() % std::size(kCodecs)];
   }
-  const int64_t step = GeometryOf(c.compression, SizeOf(c.dtype)).unit_bytes *
-                       (c.operation == Operation::kAllReduce ? 1 : ranks);
+  const int64_t step =
+      GeometryOf(c).unit_bytes * (c.operation == Operation::kAllReduce ? 1 : ranks);
   const int64_t most = kMaxBytes >> (random() % 16 ? 3 + random() % 14 : 0);
   c.count = (1 + random() % std::max<int64_t>(most / step, 1)) * step / SizeOf(c.dtype);
   return c;
@@ -90,7 +88,7 @@ void EpochsWrap() {
 }
 
 void HostMemory() {
-  Rig rig(3, kMaxBytes, {.placement = Placement::kPinnedHost});
+  Rig rig(3, kMaxBytes, {.transport = &kPinnedHost});
   RandomCalls(rig, kEmulated ? 60 : 200);
 }
 
@@ -157,7 +155,7 @@ void TwoCallsAtOnce() {
   CheckedCall(rig, 0, collective, 1);
   std::this_thread::sleep_for(20ms);
   // Rank 0 again, on the other stream, while its first call still waits.
-  Launch(collective, MakePlan(collective, rig.comm()), rig.comm().DeviceCommOf(0, 2, rig.timeout),
+  Launch(collective, MakePlan(collective, rig.shape()), rig.comm().DeviceCommOf(0, 2, rig.timeout),
          rig.input(1), rig.output(1), rig.stream(1));
   rig.Verify(1, collective, {2});
   Expect(rig.TakeTally().nans == 2 * Results(collective), "only NaN");

@@ -1,9 +1,9 @@
-// How much of its collective a collective matmul hides: 4 ranks on one GPU, over the slow link.
+// How much of its collective a collective matmul hides: 4 ranks on one GPU, through host memory.
 #include <cstdio>
 #include <cstring>
 
 #include "gpu/fused/collective_matmul.h"
-#include "timer.cuh"
+#include "timer.h"
 
 namespace jaxreduce::gpu {
 namespace {
@@ -13,7 +13,7 @@ constexpr int kTurns = 9;
 
 Memory Random(int64_t count, int rank, uint32_t seed) {
   Memory memory = Allocate(2 * count, Placement::kDevice, "a matrix");
-  Generate<BFloat16><<<1024, 256>>>({seed}, rank, count, memory.get());
+  Generate(Dtype::kBFloat16, {seed}, rank, count, memory.get(), nullptr);
   return memory;
 }
 
@@ -29,7 +29,7 @@ void Measure(Operation operation, int m, int k, int n) {
   const Collective collective{
       .dtype = Dtype::kBFloat16, .count = int64_t{m} * (gathers ? k : n), .operation = operation};
   const int64_t chunk = collective.count / kRanks;
-  Rig rig(kRanks, kVectorBytes, {.placement = Placement::kPinnedHost});
+  Rig rig(kRanks, kVectorBytes, {.transport = &kPinnedHost});
   std::vector<Memory> a, b, d, chunks, counts;
   for (int rank = 0; rank < kRanks; ++rank) {
     a.push_back(Random(int64_t{m} * k, rank, 1));
@@ -43,7 +43,7 @@ void Measure(Operation operation, int m, int k, int n) {
   };
   // Apart, each kernel has all of the rank's SMs.
   auto multiply = [&](int r) {
-    LaunchGemm(PlanMatmul(product(r), rig.comm().sms()), rig.stream(r));
+    LaunchGemm(PlanMatmul(product(r), rig.shape().sms), rig.stream(r));
   };
   auto move = [&](int r) {
     gathers ? rig.Run(r, collective, chunks[r].get(), a[r].get())
@@ -53,9 +53,9 @@ void Measure(Operation operation, int m, int k, int n) {
   auto overlapped = [&](int r) {
     const DeviceComm device_comm = rig.comm().DeviceCommOf(r, 1, rig.timeout);
     auto* words = reinterpret_cast<uint32_t*>(counts[r].get());
-    gathers ? LaunchAllGatherMatmul(rig.comm(), device_comm, product(r), chunks[r].get(), words,
+    gathers ? LaunchAllGatherMatmul(rig.shape(), device_comm, product(r), chunks[r].get(), words,
                                     rig.stream(r))
-            : LaunchMatmulReduceScatter(rig.comm(), device_comm, product(r), Compression::kNone,
+            : LaunchMatmulReduceScatter(rig.shape(), device_comm, product(r), Compression::kNone,
                                         chunks[r].get(), words, rig.stream(r));
   };
   auto time = [&](auto enqueue) { return Microseconds(rig, 1, enqueue, 3) / 1e3; };
@@ -97,7 +97,7 @@ int main() {
   using namespace jaxreduce;
   using namespace jaxreduce::gpu;
   ConfigureDriver();
-  if (!PrepareMatmuls(0)) throw Error("this GPU is not sm_90");
+  if (!IsSm90(0)) throw Error("this GPU is not sm_90");
   PrintConditions("milliseconds");
   std::printf(
       "                        M     K     N collective product in turn overlapped hidden\n");

@@ -1,14 +1,16 @@
-// The uncompressed kernels of two-shot and of its halves.
-#include "gpu/collectives/kernels.h"
-#include "gpu/collectives/two_shot.cuh"
+// Two-shot all-reduce and reduce-scatter on the low-latency protocol. See two_shot.cuh.
+#pragma once
+
+#include "gpu/collectives/tiles.cuh"
 #include "gpu/protocol/low_latency.cuh"
+#include "gpu/protocol/vector.cuh"
 
 namespace jaxreduce::gpu {
-namespace {
 
 template <Operation kOperation, class Format, int kRanks>
 __global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
     LowLatencyTwoShot(const __grid_constant__ KernelParams params) {
+  static_assert(kOperation == Operation::kAllReduce || kOperation == Operation::kReduceScatter);
   constexpr bool kGathers = kOperation == Operation::kAllReduce;
   LowLatencyProtocol<kRanks> protocol(params.comm);
   const auto* input = static_cast<const Vector*>(params.input);
@@ -36,30 +38,6 @@ __global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
   if (!protocol.Close()) [[unlikely]] {
     Poison(params, kGathers ? ranks : 1);
   }
-}
-
-template <Operation kOperation>
-Kernel Find(Protocol protocol, Dtype dtype, int ranks) {
-  return Specialize(dtype, ranks, [&]<class Format, class Ranks>(Format, Ranks) -> Kernel {
-    return protocol == Protocol::kLowLatency
-               ? LowLatencyTwoShot<kOperation, Format, Ranks::value>
-               : SimpleTwoShot<kOperation, Plain<Format>, Ranks::value>;
-  });
-}
-
-}  // namespace
-
-Kernel TwoShotKernel(Operation operation, Protocol protocol, Dtype dtype, int ranks) {
-  if (operation == Operation::kAllReduce)
-    return Find<Operation::kAllReduce>(protocol, dtype, ranks);
-  return Find<Operation::kReduceScatter>(protocol, dtype, ranks);
-}
-
-// It adds nothing, so one format moves the bytes of all.
-Kernel AllGatherKernel(int ranks) {
-  return Specialize(Dtype::kFloat32, ranks, []<class Ranks>(auto, Ranks) -> Kernel {
-    return SimpleTwoShot<Operation::kAllGather, Plain<Float32>, Ranks::value>;
-  });
 }
 
 }  // namespace jaxreduce::gpu

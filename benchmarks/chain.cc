@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "timer.cuh"
+#include "timer.h"
 
 int main(int argc, char** argv) {
   using namespace jaxreduce;
@@ -13,7 +13,7 @@ int main(int argc, char** argv) {
   const int ranks = std::atoi(argv[1]), calls = std::atoi(argv[2]);
   for (int i = 3; i < argc; ++i) {
     const Collective mean{
-        .dtype = Dtype::kBFloat16, .count = std::atoll(argv[i]) / 2, .mean = true};
+        .dtype = Dtype::kBFloat16, .count = std::atoll(argv[i]) / 2, .reduce_op = ReduceOp::kMean};
     Rig rig(ranks, mean.bytes());
     std::vector<Memory> spares;
     for (int rank = 0; rank < ranks; ++rank) {

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <vector>
 
-#include "rig.cuh"
+#include "rig.h"
 
 namespace jaxreduce::gpu {
 

@@ -1,7 +1,8 @@
-// The codecs, and the two halves, beside our uncompressed two-shot. The ranks share one GPU.
+// The codecs, and reduce-scatter plus all-gather, beside our uncompressed two-shot. The ranks share
+// one GPU.
 #include <cstdio>
 
-#include "timer.cuh"
+#include "timer.h"
 
 namespace jaxreduce::gpu {
 namespace {
@@ -9,12 +10,12 @@ namespace {
 constexpr int64_t kMaxBytes = 64 << 20;
 constexpr Data kData{1};
 
-void Table(const char* title, Placement placement, int calls, int replays) {
+void Table(const char* title, const Transport& transport, int calls, int replays) {
   std::printf("\n%s\n", title);
   std::printf("ranks MiB  two-shot |        Q8 speedup        Q6 speedup        Q4 speedup");
   std::printf(" | scatter+gather  ratio\n");
   for (int ranks : {2, 4, 8}) {
-    Rig rig(ranks, kMaxBytes, {.placement = placement});
+    Rig rig(ranks, kMaxBytes, {.transport = &transport});
     for (int64_t bytes : {kMaxBytes / 4, kMaxBytes}) {
       auto time = [&](Compression compression, Operation operation) {
         const Collective c{Dtype::kBFloat16, bytes / 2, Algorithm::kTwoShot, compression,
@@ -38,14 +39,14 @@ void Table(const char* title, Placement placement, int calls, int replays) {
       for (int rank = 0; rank < ranks; ++rank) {
         chunks.push_back(Allocate(bytes / ranks, Placement::kDevice, "a chunk"));
       }
-      const double halves = CheckedMicroseconds(
+      const double apart = CheckedMicroseconds(
           rig, whole, kData, calls,
           [&](int rank) {
             rig.Run(rank, scatter, rig.input(rank), chunks[rank].get());
             rig.Run(rank, gather, chunks[rank].get(), rig.output(rank));
           },
           replays);
-      std::printf(" | %14.1f %5.2fx\n", halves, halves / plain);
+      std::printf(" | %14.1f %5.2fx\n", apart, apart / plain);
     }
   }
 }
@@ -57,6 +58,6 @@ int main() {
   using namespace jaxreduce::gpu;
   ConfigureDriver();
   PrintConditions();
-  Table("Workspaces in device memory", Placement::kDevice, 20, 9);
-  Table("Slow link: workspaces in pinned host memory", Placement::kPinnedHost, 2, 3);
+  Table("Workspaces in device memory", PeerTransport(), 20, 9);
+  Table("Workspaces in pinned host memory", kPinnedHost, 2, 3);
 }

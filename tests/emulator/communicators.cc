@@ -1,9 +1,11 @@
 // The GPU's host code with a thread for each rank, as under XLA, on several emulated GPUs.
 #include <algorithm>
 
+#include "gpu/collectives/control.h"
 #include "gpu/collectives/launch.h"
 #include "gpu/comm/host_barrier.h"
 #include "gpu/comm/registry.h"
+#include "platform/check.h"
 #include "runner.h"
 
 namespace jaxreduce::gpu {
@@ -16,8 +18,8 @@ constexpr Collective kSum{Dtype::kFloat32, 1024};
 // What a prologue and a collective's handler do. Returns the sum of the ranks' `value`.
 float Sum(const Devices& devices, int rank, int64_t run, float value,
           std::chrono::nanoseconds timeout = 60s) {
-  Communicator& comm = *OpenCommunicator(devices);
-  LoadKernels(comm);
+  Communicator& comm = *OpenCommunicator({"peer", devices});
+  PrepareGpus(comm);
   Check(cudaSetDevice(comm.gpu(rank)), "can't use a GPU");
   const uint32_t site = devices.size();
   const DeviceComm device_comm = comm.DeviceCommOf(rank, site, timeout);
@@ -26,7 +28,8 @@ float Sum(const Devices& devices, int rank, int64_t run, float value,
   Expect(comm.EnterRun(rank, run) && !comm.EnterRun(rank, run), "one entry into a run");
   HostBarrier({run, site, 0}, comm, rank, {}, timeout);
   LaunchBeginRun(device_comm, run, cudaStreamPerThread);
-  Launch(kSum, MakePlan(kSum, comm), device_comm, input.data(), output.data(), cudaStreamPerThread);
+  Launch(kSum, MakePlan(kSum, comm.shape()), device_comm, input.data(), output.data(),
+         cudaStreamPerThread);
   Check(cudaStreamSynchronize(cudaStreamPerThread), "a kernel failed");
   Expect(std::ranges::count(output, output[0]) == kSum.count, "equal sums");
   return output[0];
@@ -46,7 +49,7 @@ void RowsAndColumns() {
 
 void ColocatedRanksInOtherGroups() {
   OnThreads(4, [](int device) {
-    Communicator& comm = *OpenCommunicator({device & 2, device | 1});
+    Communicator& comm = *OpenCommunicator({"peer", {device & 2, device | 1}});
     for (int step = 0; step < 200; ++step)
       HostBarrier({1, 1, step}, comm, device & 1, {device ^ 2}, 60s);
   });
@@ -58,9 +61,9 @@ void MemoryIsReturned() {
     Check(cudaMemGetInfo(&free, &total), "can't query memory");
     return free;
   };
-  Connect(0, 0);  // which keeps a page
+  PeerTransport().Connect(0, 0);  // which keeps a page
   const size_t before = free_bytes();
-  const std::vector<Member> members(2, {0, 2});
+  const std::vector<Member> members(2, {0, {2, SmCount(0)}});
   Communicator({0, 1}, members);
   Expect(free_bytes() == before, "all memory back from a group");
   const CommunicatorOptions too_large{.workspace_bytes = static_cast<int64_t>(before) + 1};
@@ -71,7 +74,7 @@ void MemoryIsReturned() {
 void PeerNeverComes() {
   const Devices devices = {2, 1, 0};
   const std::string blame = "rank 2 (device 0) did not arrive";
-  LoadKernels(*OpenCommunicator(devices));
+  PrepareGpus(*OpenCommunicator({"peer", devices}));
   OnThreads(2, [&](int rank) { ExpectError([&] { Sum(devices, rank, 1, 0, 500ms); }, blame); });
   ExpectError([&] { Sum(devices, 2, 1, 0); }, blame);
   ExpectError(ThrowIfAnyGroupFailed, "has failed");

@@ -1,13 +1,13 @@
 // One-shot all-reduce: every rank sends its whole input to every peer, and sums all of them.
-// One trip over the link, for W - 1 times the input in traffic.
-#include "gpu/collectives/kernels.h"
+// It takes one trip over the interconnect. Each of W ranks sends W - 1 times its input.
+#pragma once
+
 #include "gpu/collectives/tiles.cuh"
 #include "gpu/protocol/low_latency.cuh"
 #include "gpu/protocol/simple.cuh"
 #include "gpu/protocol/vector.cuh"
 
 namespace jaxreduce::gpu {
-namespace {
 
 template <class Format, int kRanks>
 __global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
@@ -64,15 +64,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   } else {
     Poison(params, 1);
   }
-}
-
-}  // namespace
-
-Kernel OneShotKernel(Protocol protocol, Dtype dtype, int ranks) {
-  return Specialize(dtype, ranks, [&]<class Format, class Ranks>(Format, Ranks) -> Kernel {
-    return protocol == Protocol::kLowLatency ? LowLatencyOneShot<Format, Ranks::value>
-                                             : SimpleOneShot<Format, Ranks::value>;
-  });
 }
 
 }  // namespace jaxreduce::gpu

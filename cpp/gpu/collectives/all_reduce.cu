@@ -1,0 +1,47 @@
+#include "gpu/collectives/kernels.h"
+#include "gpu/collectives/low_latency_two_shot.cuh"
+#include "gpu/collectives/one_shot.cuh"
+#include "gpu/collectives/two_shot.cuh"
+
+namespace jaxreduce::gpu {
+namespace {
+
+template <class Format, int kRanks>
+CollectiveKernel PlainAllReduce(const KernelKey& key) {
+  const bool low_latency = key.protocol == Protocol::kLowLatency;
+  switch (key.algorithm) {
+    case Algorithm::kOneShot:
+      return low_latency ? &kKernel<LowLatencyOneShot<Format, kRanks>>
+                         : &kKernel<SimpleOneShot<Format, kRanks>>;
+    case Algorithm::kTwoShot:
+      return low_latency ? &kKernel<LowLatencyTwoShot<Operation::kAllReduce, Format, kRanks>>
+                         : &kKernel<SimpleTwoShot<Operation::kAllReduce, Plain<Format>, kRanks>>;
+    case Algorithm::kAuto:
+      break;
+  }
+  ThrowUnsupported("algorithm", key.algorithm);
+}
+
+// These kernels are long, and take a few ranks at a time whatever their number. Only two ranks are
+// too few to fill a thread's loads that way, so they get a kernel of their own.
+template <class Wire>
+CollectiveKernel CompressedAllReduce(const KernelKey& key) {
+  // The low-latency protocol reserves a bit pattern, which codes cannot spare.
+  if (key.protocol != Protocol::kSimple || key.algorithm != Algorithm::kTwoShot) return nullptr;
+  return key.ranks == 2 ? &kKernel<SimpleTwoShot<Operation::kAllReduce, Wire, 2>>
+                        : &kKernel<SimpleTwoShot<Operation::kAllReduce, Wire, kMaxRanks>>;
+}
+
+}  // namespace
+
+template <>
+CollectiveKernel FindKernel<Operation::kAllReduce>(const KernelKey& key) {
+  return WithFormatAndRanks(key.dtype, key.ranks, [&]<class Format, class Ranks>(Format, Ranks) {
+    if (key.compression == Compression::kNone) return PlainAllReduce<Format, Ranks::value>(key);
+    return WithCodec(key.compression, [&]<class Codec>(Codec) {
+      return CompressedAllReduce<Quantized<Format, Codec>>(key);
+    });
+  });
+}
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,58 @@
+// The kernels that move no data.
+#include <mutex>
+#include <set>
+
+#include "gpu/collectives/control.h"
+#include "gpu/collectives/params.h"
+#include "gpu/protocol/simple.cuh"
+#include "platform/graph_memory.h"
+#include "platform/launch.h"
+
+namespace jaxreduce::gpu {
+namespace {
+
+struct BeginRunParams {
+  uint32_t* current_run;
+  uint32_t run;
+};
+
+// One empty round.
+__global__ void Barrier(const __grid_constant__ DeviceComm comm) {
+  SimpleProtocol protocol(comm, 0);
+  // There is no output to fill with NaN, and returning would look like success.
+  if (!protocol.Open() || !protocol.Exchange()) Trap();
+  protocol.Close();
+}
+
+__global__ void BeginRun(BeginRunParams params) { *params.current_run = params.run; }
+
+__global__ void DoNothing(KernelParams) {}
+
+void EnqueueNothing(Stream stream) {
+  kKernel<DoNothing>.Enqueue({}, stream, {.grid = 1, .block = 1});
+}
+
+}  // namespace
+
+void PrepareGpus(const Communicator& comm) {
+  static std::mutex mutex;
+  static std::set<int> prepared;
+  std::lock_guard lock(mutex);
+  for (int rank : comm.own_ranks()) {
+    const int gpu = comm.gpu(rank), ranks_per_gpu = DevicesOn(gpu);
+    if (prepared.contains(gpu)) continue;
+    LoadKernelTable(gpu);
+    if (ranks_per_gpu > 1) OnGpu(gpu, [&] { ReserveGraphMemory(ranks_per_gpu, EnqueueNothing); });
+    prepared.insert(gpu);
+  }
+}
+
+void LaunchBeginRun(const DeviceComm& comm, uint32_t run, Stream stream) {
+  kKernel<BeginRun>.Enqueue({comm.run, run}, stream, {.grid = 1, .block = 1});
+}
+
+void LaunchBarrier(const DeviceComm& comm, Stream stream) {
+  kKernel<Barrier>.Enqueue(comm, stream, {.grid = 1, .block = kWarp});
+}
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,17 @@
+// What comes before and between a communicator's collectives.
+#pragma once
+
+#include "gpu/comm/communicator.h"
+#include "platform/runtime.h"
+
+namespace jaxreduce::gpu {
+
+// Call this before the communicator's first launch. platform/launch.h explains why.
+void PrepareGpus(const Communicator& comm);
+
+// Later calls on this stream pair only with peers' calls of the same run.
+void LaunchBeginRun(const DeviceComm& comm, uint32_t run, Stream stream);
+
+void LaunchBarrier(const DeviceComm& comm, Stream stream);
+
+}  // namespace jaxreduce::gpu

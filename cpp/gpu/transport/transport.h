@@ -1,0 +1,56 @@
+// A transport decides where workspaces are, and lets each rank's kernels write to its peers'.
+// The kernels themselves only see addresses, so they run unchanged on any transport.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "platform/error.h"
+#include "platform/memory.h"
+
+namespace jaxreduce::gpu {
+
+// Names a workspace to the host's other processes.
+using WorkspaceHandle = std::vector<uint8_t>;
+
+// Each method throws an Error with the reason if it fails. Python then falls back to XLA.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // As lowering/selection.py and the attribute `transport` spell it.
+  virtual std::string_view name() const = 0;
+
+  // Whether a workspace is in the memory of its rank's GPU. If it is not, the rank gets a second
+  // one there for the data that it sends to itself.
+  virtual bool in_gpu_memory() const = 0;
+
+  // Lets the kernels of GPU `from` write to the workspaces of GPU `to`. Both are in this process.
+  virtual void Connect(int from, int to) const = 0;
+
+  // The rest work on the current GPU. A new workspace is zeroed.
+  virtual Memory AllocateWorkspace(int64_t bytes) const = 0;
+  virtual WorkspaceHandle Export(std::byte* workspace) const = 0;
+  virtual std::byte* Import(const WorkspaceHandle& handle) const = 0;
+  virtual void Unmap(std::byte* imported) const = 0;
+};
+
+// Workspaces in GPU memory, which peers write to over NVLink or PCIe.
+const Transport& PeerTransport();
+
+inline std::span<const Transport* const> Transports() {
+  static const Transport* const transports[] = {&PeerTransport()};
+  return transports;
+}
+
+inline const Transport& FindTransport(std::string_view name) {
+  for (const Transport* transport : Transports()) {
+    if (transport->name() == name) return *transport;
+  }
+  throw Error("a native call has the unknown transport '", name, "'");
+}
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,62 @@
+#include "platform/launch.h"
+
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "platform/check.h"
+
+namespace jaxreduce::gpu {
+namespace {
+
+// Complete once the library has been loaded.
+std::vector<const AnyKernel*>& Table() {
+  static auto* const table = new std::vector<const AnyKernel*>;
+  return *table;
+}
+
+}  // namespace
+
+AnyKernel::AnyKernel(const void* function, KernelNeeds needs) : function_(function), needs_(needs) {
+  Table().push_back(this);
+}
+
+void AnyKernel::Load(int gpu) const {
+  if (needs_.sm90 && !IsSm90(gpu)) return;
+  cudaFuncAttributes attributes;
+  Check(cudaFuncGetAttributes(&attributes, function_), "can't load a kernel");
+  if (needs_.shared_bytes == 0) return;
+  Check(cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             needs_.shared_bytes),
+        "can't give a kernel its shared memory");
+}
+
+cudaLaunchConfig_t AnyKernel::Configure(LaunchShape shape, Stream stream,
+                                        cudaLaunchAttribute (&attributes)[2]) const {
+  unsigned count = 0;
+  if (shape.in_pairs) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {2, 1, 1};
+  }
+  if (shape.beside_previous) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const auto shared_bytes = static_cast<size_t>(needs_.shared_bytes);
+  return {dim3(shape.grid), shape.block, shared_bytes, stream, attributes, count};
+}
+
+void AnyKernel::CheckLaunch(cudaError_t status) { Check(status, "can't launch a kernel"); }
+
+void LoadKernelTable(int gpu) {
+  static std::mutex mutex;
+  static std::set<int> loaded;
+  std::lock_guard lock(mutex);
+  if (loaded.contains(gpu)) return;
+  OnGpu(gpu, [&] {
+    for (const AnyKernel* kernel : Table()) kernel->Load(gpu);
+  });
+  loaded.insert(gpu);
+}
+
+}  // namespace jaxreduce::gpu

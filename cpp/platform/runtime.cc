@@ -1,0 +1,107 @@
+#include "platform/runtime.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <future>
+#include <vector>
+
+#include "platform/check.h"
+
+namespace jaxreduce::gpu {
+namespace {
+
+// XLA finds its devices through these two symbols of the driver, so we call the same two. The CUDA
+// runtime bypasses them, and would disagree with XLA where one GPU is presented as several.
+const std::vector<int>& GpusByOrdinal() {
+  static const std::vector<int> gpus = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+    if (driver == nullptr) throw Error("can't load the CUDA driver: ", dlerror());
+    int count = GpuCount();  // this also starts the driver
+    const auto get_count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
+    const auto get_gpu = reinterpret_cast<int (*)(int*, int)>(dlsym(driver, "cuDeviceGet"));
+    if (get_count(&count) != 0) throw Error("the CUDA driver can't count its devices");
+    std::vector<int> found(count);
+    for (int ordinal = 0; ordinal < count; ++ordinal) {
+      if (get_gpu(&found[ordinal], ordinal) != 0) throw Error("can't find device ", ordinal);
+    }
+    return found;
+  }();
+  return gpus;
+}
+
+int Attribute(int gpu, cudaDeviceAttr attribute) {
+  int value = 0;
+  Check(cudaDeviceGetAttribute(&value, attribute, gpu), "can't query GPU ", gpu);
+  return value;
+}
+
+}  // namespace
+
+int GpuCount() {
+  int count = 0;
+  Check(cudaGetDeviceCount(&count), "can't start CUDA");
+  return count;
+}
+
+int GpuOfOrdinal(int ordinal) {
+  const std::vector<int>& gpus = GpusByOrdinal();
+  if (ordinal < 0 || ordinal >= std::ssize(gpus)) throw Error("there is no GPU ", ordinal);
+  return gpus[ordinal];
+}
+
+int DevicesOn(int gpu) { return std::ranges::count(GpusByOrdinal(), gpu); }
+
+std::string BusOf(int gpu) {
+  char bus[32];
+  Check(cudaDeviceGetPCIBusId(bus, sizeof(bus), gpu), "can't query GPU ", gpu);
+  return bus;
+}
+
+int SmCount(int gpu) { return Attribute(gpu, cudaDevAttrMultiProcessorCount); }
+bool IsSm90(int gpu) { return Attribute(gpu, cudaDevAttrComputeCapabilityMajor) == 9; }
+
+bool CanAccessPeer(int from, int to) {
+  int possible = 0;
+  Check(cudaDeviceCanAccessPeer(&possible, from, to), "can't query peer access");
+  return possible;
+}
+
+bool HasPeerAtomics(int from, int to) {
+  int atomics = 0;
+  Check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, from, to),
+        "can't query the link between two GPUs");
+  return atomics;
+}
+
+void EnablePeerAccess(int from, int to) {
+  cudaError_t status;
+  OnGpu(from, [&] { status = cudaDeviceEnablePeerAccess(to, 0); });
+  if (status != cudaErrorPeerAccessAlreadyEnabled) {
+    Check(status, "can't enable peer access from GPU ", from, " to GPU ", to);
+  }
+}
+
+void OnGpu(int gpu, const std::function<void()>& work) {
+  auto select_and_work = [&] {
+    Check(cudaSetDevice(gpu), "can't use GPU ", gpu);
+    work();
+  };
+  std::async(std::launch::async, select_and_work).get();
+}
+
+Stream SetupStream() { return cudaStreamPerThread; }
+
+void Synchronize(Stream stream, const std::string& what_failed) {
+  Check(cudaStreamSynchronize(stream), what_failed);
+}
+
+void SynchronizeGpu() { Check(cudaDeviceSynchronize(), "can't wait for a GPU's kernels"); }
+
+bool IsCapturing(Stream stream) {
+  cudaStreamCaptureStatus capture;
+  Check(cudaStreamIsCapturing(stream, &capture), "can't query XLA's stream");
+  return capture != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace jaxreduce::gpu

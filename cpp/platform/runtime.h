@@ -1,0 +1,49 @@
+// The physical GPUs and their streams. A `gpu` is the runtime's number for a physical GPU. XLA
+// counts devices instead, and several of its devices may be one GPU.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <functional>
+#include <string>
+
+namespace jaxreduce::gpu {
+
+using Stream = cudaStream_t;
+
+// The GPUs that this process can see.
+int GpuCount();
+
+// The GPU behind the device that XLA knows by this ordinal.
+int GpuOfOrdinal(int ordinal);
+
+// How many of XLA's devices are this GPU.
+int DevicesOn(int gpu);
+
+// Its PCI address, which is the same in every process of the host.
+std::string BusOf(int gpu);
+
+int SmCount(int gpu);
+bool IsSm90(int gpu);
+
+bool CanAccessPeer(int from, int to);
+bool HasPeerAtomics(int from, int to);
+void EnablePeerAccess(int from, int to);
+
+// Runs `work` with `gpu` as the current GPU. The work gets a thread of its own, because the caller
+// may be one of XLA's threads, whose context and capture mode must not change.
+void OnGpu(int gpu, const std::function<void()>& work);
+
+// The calling thread's own stream on the current GPU, for set-up work.
+Stream SetupStream();
+
+// `what_failed` begins the error's message.
+void Synchronize(Stream stream, const std::string& what_failed);
+
+// Waits for all of the current GPU's work.
+void SynchronizeGpu();
+
+// Whether the stream's work is being recorded into a graph.
+bool IsCapturing(Stream stream);
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,138 @@
+"""Joins a program that is being lowered to the pure functions of `selection`.
+
+It finds the plain data that they need, and sets up the communicators of what they select.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxreduce._src.core.collectives import CollectiveSpec
+from jaxreduce._src.core.log import warn_once
+from jaxreduce._src.core.lowering_context import LoweringContext
+from jaxreduce._src.core.options import Options
+from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.core.replica_groups import ReplicaGroups
+from jaxreduce._src.core.topology import DeviceGroup, Topology
+from jaxreduce._src.lowering import selection
+from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+from jaxreduce._src.runtime import backends, communicators, discovery, tuning
+from jaxreduce._src.runtime.bootstrap import SetupError
+
+ONE_RANK = Fallback("a group of one rank sends nothing", is_noop=True)
+
+
+def check_operand(x: Any, *, computes: bool = True) -> Fallback | None:
+    """Why no kernel takes a value of this type, wherever the call runs."""
+    if computes and (fallback := selection.check_dtype(x.dtype)):
+        return fallback
+    if not all(isinstance(length, int) for length in x.shape):
+        return Fallback(f"the shape {x.shape} is symbolic")
+    return None
+
+
+def for_one_device(context: LoweringContext, options: Options) -> Selection:
+    """For a call that involves no other rank."""
+    if options.requirements.must_be_xla:
+        return selection.XLA_REQUESTED
+    platform, *others = context.platforms
+    if others:
+        return Fallback("the program is lowered for several platforms")
+    if platform not in PLATFORMS:
+        return Fallback(f"there are no kernels for the platform {platform}")
+    try:
+        backends.load(platform)
+    except backends.UnavailableError as error:
+        return Fallback(str(error), should_warn=True)
+    return Native(platform)
+
+
+def for_collective(
+    context: LoweringContext,
+    spec: CollectiveSpec,
+    groups: ReplicaGroups,
+    options: Options,
+    dtype: Any,
+    nbytes: int,
+) -> Selection:
+    """For one launch of a collective."""
+    tuned = _tuning_for(context) if selection.is_tunable(spec, options) else None
+
+    def select(devices: Sequence[DeviceGroup], topology: Topology) -> Selection:
+        return selection.select(spec, devices, dtype, nbytes, topology, options, tuned)
+
+    return _select_and_set_up(context, groups, options, select)
+
+
+def for_fused_kernel(
+    context: LoweringContext, groups: ReplicaGroups, options: Options
+) -> Selection:
+    """For a kernel that needs whole operands, and groups that each lie on one host."""
+    if context.automatic_axes:
+        return Fallback(f"the shard_map is not manual over the axes {context.automatic_axes}")
+
+    def select(devices: Sequence[DeviceGroup], topology: Topology) -> Selection:
+        return selection.select_groups(devices, topology, options.requirements)
+
+    return _select_and_set_up(context, groups, options, select)
+
+
+def all_reduce_algorithm(
+    context: LoweringContext, selected: Native, nbytes: int, norm_rows: int = 0
+) -> str:
+    """Asks the kernels' own planner what an uncompressed all-reduce will run."""
+    if selected.algorithm:
+        return selected.algorithm
+    if not selected.transport:
+        return "two_shot"  # in one address space, the second shot costs no round trip
+    assert isinstance(context.mesh, Mesh)
+    group = selected.groups[0]
+    topology = discovery.topology_of(list(context.mesh.devices.flat))
+    ranks_per_gpu, sms = topology.gpu_share(group)
+    return backends.load_gpu(selected.platform).default_algorithm(
+        bytes=nbytes,
+        norm_rows=norm_rows,
+        transport=selected.transport,
+        ranks=len(group),
+        ranks_per_gpu=ranks_per_gpu,
+        sms=sms,
+        one_context=topology.is_one_context(group),
+    )
+
+
+def _select_and_set_up(
+    context: LoweringContext,
+    groups: ReplicaGroups,
+    options: Options,
+    select: Callable[[Sequence[DeviceGroup], Topology], Selection],
+) -> Selection:
+    alone = for_one_device(context, options)
+    if isinstance(alone, Fallback):
+        return alone
+    if not isinstance(mesh := context.mesh, Mesh):
+        return Fallback(
+            "the mesh is abstract or the shard_map is nested, and no jax.set_mesh gives its devices"
+        )
+    if backends.platform_of(mesh.devices.flat[0].client) != alone.platform:
+        return Fallback(f"the mesh's devices are not {alone.platform} devices")
+    topology = discovery.topology_of(list(mesh.devices.flat))
+    selected = select(groups.devices(mesh), topology)
+    if isinstance(selected, Native) and selected.transport:
+        try:
+            communicators.ensure(
+                topology, selected.transport, selected.groups, dry_run=context.dry_run
+            )
+        except SetupError as error:
+            return Fallback(str(error), should_warn=True)
+    return selected
+
+
+def _tuning_for(context: LoweringContext) -> tuning.Tuning | None:
+    if not isinstance(context.mesh, Mesh) or not (found := tuning.current()):
+        return None
+    if reason := found.why_not_for(context.mesh.devices.flat[0]):
+        advice = "Run `python -m jaxreduce bench --save` on them"
+        warn_once(f"jaxreduce ignores JAXREDUCE_TUNING: {reason}. {advice}.")
+        return None
+    return found

@@ -1,0 +1,81 @@
+"""A plan says what one call will run. Lowering emits it, and `explain` prints it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jaxreduce._src.core.log import warn_once
+from jaxreduce._src.core.options import Options
+from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """Operands that travel together, and what runs for them."""
+
+    selection: Selection
+    options: Options
+    operands: Sequence[int] = (0,)  # their positions among the collective's operands
+    algorithm: str | None = None  # None where XLA decides
+    codec: str | None = None
+    bytes_sent: int | None = None  # by a rank, without padding
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether it needs a fallback that the options forbid."""
+        falls_back = isinstance(self.selection, Fallback) and not self.selection.is_noop
+        return falls_back and self.options.requirements.must_be_native
+
+    def accept(self) -> Native | None:
+        """Call this to emit the launch. None means XLA. It raises or warns about a fallback."""
+        if isinstance(self.selection, Native):
+            return self.selection
+        if self.is_refused:
+            raise ValueError(
+                "jaxreduce: implementation='native' can't be used here, because "
+                f"{self.selection.reason}. "
+                "Change that, or pass implementation=None to fall back to XLA."
+            )
+        if self.selection.should_warn:
+            warn_once(f"jaxreduce falls back to XLA: {self.selection.reason}.")
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    launches: Sequence[Launch]
+    # For a fused operation without its kernel: the reason. The launches are then those of its
+    # collective, and XLA does the arithmetic.
+    unfused: str | None = None
+    # The primitive's operands that `explain` shows for every launch. None shows each one's own.
+    shown: Sequence[int] | None = None
+
+    @property
+    def fused_kernel(self) -> Native | None:
+        """Where a fused operation's own kernel runs. None if it does not."""
+        return None if self.unfused else self.launches[0].accept()
+
+    def implementation(self, launch: Launch) -> str:
+        """The word for it in `explain`."""
+        if isinstance(launch.selection, Native):
+            return "native + xla" if self.unfused or launch.selection.hierarchy else "native"
+        return "none" if launch.selection.is_noop else "error" if launch.is_refused else "xla"
+
+    def reason(self, launch: Launch) -> str | None:
+        """Why the native kernel does not run."""
+        return launch.selection.reason if isinstance(launch.selection, Fallback) else self.unfused
+
+    def __str__(self) -> str:
+        return "; ".join(map(self._describe, self.launches)) or "nothing to send"
+
+    def _describe(self, launch: Launch) -> str:
+        native = launch.selection if isinstance(launch.selection, Native) else None
+        facts = {
+            "algorithm": launch.algorithm,
+            "codec": launch.codec,
+            "transport": native and native.transport,
+            "groups": native and native.groups,
+            "bytes_sent": launch.bytes_sent,
+            "reason": self.reason(launch),
+        }
+        given = (f"{name}={value!r}" for name, value in facts.items() if value)
+        return " ".join([self.implementation(launch), *given])

@@ -1,0 +1,50 @@
+"""Checks a matmul's operands, and says whether the sm_90 GEMM takes them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreduce._src.core.constants import CHUNK_ROW_MULTIPLE
+from jaxreduce._src.core.dot_config import DotConfig
+from jaxreduce._src.runtime import backends
+
+
+def check_operands(function: str, lhs: jax.Array, rhs: jax.Array) -> None:
+    got = f"Got {lhs.dtype}{list(lhs.shape)} and {rhs.dtype}{list(rhs.shape)}."
+    if lhs.ndim < 2 or rhs.ndim != 2 or lhs.shape[-1] != rhs.shape[0]:
+        raise ValueError(f"jaxreduce.{function} multiplies [..., m, k] by [k, n]. {got}")
+    if lhs.dtype != rhs.dtype:
+        raise TypeError(f"jaxreduce.{function} takes operands of one dtype; cast one. {got}")
+
+
+def input_layouts(dot: DotConfig) -> list[Any]:
+    """For `ffi_call`: those of the two operands, and of the prologue's result or the signals."""
+    return [None, (1, 0) if dot.column_major else None, None]
+
+
+def why_no_kernel(
+    devices: Iterable[Any], lhs: Any, rhs: Any, dot: DotConfig, chunk_rows: int | None = None
+) -> str | None:
+    """Why the overlapping kernel cannot compute this matmul. None if it can."""
+    for device in devices:
+        if getattr(device, "compute_capability", None) != "9.0":
+            return f"the kernel is for sm_90, not for {device.device_kind}"
+    if not backends.load("cuda").has_sm90_gemm:
+        return "jaxreduce was built without sm_90 among its CUDA architectures"
+    if lhs.dtype not in (jnp.bfloat16, jnp.float16) or {rhs.dtype, dot.dtype} != {lhs.dtype}:
+        return "the kernel's operands and result are all bfloat16 or all float16"
+    if isinstance(dot.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return "the precision names an algorithm"
+    if not all(
+        isinstance(d, int) and 0 < d < 2**31 for d in (math.prod(lhs.shape[:-1]), *rhs.shape)
+    ):
+        return "a dimension is symbolic, zero, or 2^31 or more"
+    if any(length % 8 for length in rhs.shape):
+        return f"k and n, {rhs.shape}, are not both multiples of 8"
+    if chunk_rows is not None and chunk_rows % CHUNK_ROW_MULTIPLE:
+        return f"a rank's {chunk_rows} rows are not a multiple of {CHUNK_ROW_MULTIPLE}"
+    return None

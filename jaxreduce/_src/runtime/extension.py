@@ -1,0 +1,76 @@
+"""The interface of the extension modules, which ffi/cpu/module.cc and ffi/gpu/module.cc define."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from jaxreduce._src.core.topology import DeviceGroup
+
+CommunicatorKey = tuple[str, DeviceGroup]  # the transport and the devices
+
+
+class Extension(Protocol):
+    """What every platform's module has."""
+
+    targets: Mapping[str, Any]  # for jax.ffi.register_ffi_target, by name
+    call_site_type: Any  # for jax.ffi.register_ffi_type
+    constants: Mapping[str, int]  # those of core/constants.py that its kernels depend on
+    codecs: Mapping[str, tuple[int, int]]  # each codec's block size and wire bytes
+    has_sm90_gemm: bool
+
+    def set_devices(self, ordinals: Mapping[int, int], processes: Mapping[int, int], /) -> None:
+        """Gives the ordinal of each local device id, and the process of every device id."""
+
+    def timeout(self) -> float:
+        """JAXREDUCE_TIMEOUT, in seconds."""
+
+    def live_call_sites(self) -> int: ...
+
+    def check(self) -> None:
+        """Raises if a group has failed."""
+
+    def forget_failures(self) -> None:
+        """Lets the failed groups that hold no memory be used again."""
+
+
+class GpuExtension(Extension, Protocol):
+    """What the module of a platform with communicators has besides."""
+
+    transports: list[str]
+
+    def describe_gpu(self, device: int, /) -> tuple[str, int, int, dict[str, str]]:
+        """The fields of a `topology.Gpu`. This only queries the driver."""
+
+    def default_algorithm(
+        self,
+        *,
+        bytes: int,
+        norm_rows: int,
+        transport: str,
+        ranks: int,
+        ranks_per_gpu: int,
+        sms: int,
+        one_context: bool,
+    ) -> str:
+        """What the kernels' planner picks for an uncompressed all-reduce, with or without norm."""
+
+    def connect(self, transport: str, source: int, target: int, /) -> None:
+        """Lets one local device write to another's workspaces, or raises the reason why not."""
+
+    def communicators(self) -> list[tuple[CommunicatorKey, bool, int]]:
+        """Each one's key, whether a compiled program holds it, and its workspaces' bytes."""
+
+    def add_shared_communicator(
+        self, key: CommunicatorKey, ranks_per_gpu: int, sms: int, /
+    ) -> None: ...
+
+    def export_workspace(self, key: CommunicatorKey, rank: int, /) -> list[int]: ...
+
+    def import_workspace(self, key: CommunicatorKey, rank: int, handle: list[int], /) -> None: ...
+
+    def verify_imports(self, key: CommunicatorKey, /) -> None: ...
+
+    def close_communicator(self, key: CommunicatorKey, /) -> None:
+        """Waits for its kernels, and unmaps the other processes' workspaces."""
+
+    def drop_communicator(self, key: CommunicatorKey, /) -> None:
+        """Frees it, unless a compiled program holds it."""

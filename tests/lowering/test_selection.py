@@ -1,0 +1,86 @@
+"""The selection, from plain data and without any device."""
+
+import numpy as np
+import pytest
+
+from jaxreduce._src.core.collectives import ALL_GATHER, ALL_REDUCE, COLLECTIVES
+from jaxreduce._src.core.options import Options
+from jaxreduce._src.core.topology import Device, Gpu, Topology
+from jaxreduce._src.lowering import custom_calls, selection
+from jaxreduce._src.lowering.plans import Launch
+from jaxreduce._src.lowering.selection import Fallback, Native
+from jaxreduce._src.runtime import backends
+from jaxreduce._src.runtime.tuning import Entry, Tuning
+
+FLOAT32 = np.dtype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def no_extension(monkeypatch):
+    monkeypatch.delattr(backends, "load")
+
+
+def machine(interconnect=lambda source, target: "nvlink", hosts="aaaa"):
+    def device(i):
+        gpu = Gpu(f"bus {i}", 132, 1, {f"bus {j}": interconnect(i, j) for j in range(len(hosts))})
+        return Device(process=i, host=hosts[i], gpu=gpu)
+
+    return Topology("cuda", {i: device(i) for i in range(len(hosts))})
+
+
+def select(groups, topology, spec=ALL_REDUCE, dtype=FLOAT32, tuning=None, **options):
+    return selection.select(spec, groups, dtype, 4096, topology, Options(**options), tuning)
+
+
+def tuned(*ranking):
+    return Tuning("H100", [Entry("psum", 4, 4, 4096, ranking)])
+
+
+@pytest.mark.parametrize("spec", COLLECTIVES, ids=repr)
+def test_nvlink_is_native(spec):
+    assert select([(2, 0), (1, 3)], machine(), spec) == Native("cuda", ((2, 0), (1, 3)), "peer")
+
+
+def test_only_a_reduction_limits_the_dtype():
+    assert "not int32" in select([(0, 1)], machine(), dtype=np.dtype(np.int32)).reason
+    assert isinstance(select([(0, 1)], machine(), ALL_GATHER, np.dtype(np.int32)), Native)
+
+
+def test_one_pair_without_peer_access_makes_every_rank_fall_back():
+    topology = machine(lambda *pair: "no peer access" if pair == (3, 2) else "nvlink")
+    assert isinstance(select([(0, 2), (1, 3)], topology), Native)
+    launch = Launch(select([(0, 1), (2, 3)], topology), Options())
+    with pytest.warns(RuntimeWarning, match="XLA: device 3 has no peer access to device 2"):
+        assert launch.accept() is None
+
+
+def test_more_than_two_gpus_on_pcie_default_to_xla():
+    pcie = machine(lambda *_: "pcie")
+    assert isinstance(select([(0, 1)], pcie), Native)
+    assert "only by PCIe" in select([(0, 1, 2, 3)], pcie).reason
+    assert isinstance(select([(0, 1, 2, 3)], pcie, implementation="native"), Native)
+    assert select([(0, 1, 2, 3)], pcie, tuning=tuned("one_shot", "xla")).algorithm == "one_shot"
+
+
+def test_tuning_never_takes_the_rank_order_away():
+    ranks, tuning = [(0, 1, 2, 3)], tuned("xla", "two_shot", "one_shot")
+    assert "XLA faster" in select(ranks, machine(), tuning=tuning).reason
+    assert select(ranks, machine(), tuning=tuning, deterministic=True).algorithm == "two_shot"
+    assert select(ranks, machine(), tuning=tuning, algorithm="one_shot").algorithm == "one_shot"
+
+
+def test_a_group_that_spans_hosts_is_native_within_each():
+    topology = machine(hosts="abab")
+    selected = select([(0, 1, 2, 3)], topology)
+    assert (selected.groups, selected.hierarchy.ranks) == (((0, 2), (1, 3)),) * 2
+    assert isinstance(select([(0, 1, 2, 3)], topology, deterministic=True), Fallback)
+    assert isinstance(select([(0, 1, 2)], topology), Fallback)
+
+
+def test_a_custom_call_is_described_without_tracing():
+    selected = select([(2, 0), (1, 3)], machine())
+    call = custom_calls.describe_collective(ALL_GATHER, selected, FLOAT32, 10)
+    assert call.target == "jaxreduce_all_gather"
+    assert (call.operands[0].shape, call.results[0].shape) == ((12,), (2, 12))  # whole vectors
+    assert call.attributes["devices"].tolist() == call.prologue["devices"].tolist() == [2, 0, 1, 3]
+    assert call.attributes["transport"] == "peer"

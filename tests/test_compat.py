@@ -1,0 +1,140 @@
+"""The contract with JAX's internals. When JAX changes them, this file fails first."""
+
+import inspect
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from harness import make_mesh, normal, on_ranks
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxreduce as jr
+from jaxreduce._src import compat
+from jaxreduce._src.core.collectives import COLLECTIVES
+from jaxreduce._src.passes.jaxpr import jaxprs
+
+
+def equations(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs.within(tuple(eqn.params.values())):
+            yield from equations(inner)
+
+
+def use_everything():
+    """Through the public functions where they can, and directly where they cannot."""
+    compat.raise_deferred_error()
+    clients = []
+    compat.on_every_backend(clients.append)
+    assert jax.devices()[0].client in clients
+    assert compat.distributed_store() is None
+    assert compat.under_jit(jax.jit(jnp.sin), lambda _: jnp.cos)(0.0) == 1
+
+    def loss(x):
+        total = lax.psum(x, "i") + jr.all_gather(x, "i", to="invarying").sum(0)
+        return jr.psum(jr.quantize_fp8(total)[1] * total, "i").sum()
+
+    for check_vma in (True, False):
+        step = jax.jit(on_ranks(jax.grad(jr.swap_psum(loss)), make_mesh(i=2), check_vma))
+        assert {row.source.partition(":")[0] for row in jr.explain(step, normal((2, 8)))} == {
+            "test_compat.py"
+        }
+        assert "jaxreduce_all_reduce" in step.lower(normal((2, 8))).as_text()
+    assert "jaxreduce_quantize_fp8" in jax.jit(jr.quantize_fp8).lower(normal(8)).as_text()
+
+    mesh = make_mesh(i=2, j=2)
+    assert compat.tiles(NamedSharding(mesh, P(None, "j")), 2) == [1, 2]
+    with jax.set_mesh(mesh):
+        specs = {"in_specs": P("i"), "out_specs": P(), "axis_names": {"i"}}
+        reduce = jax.jit(jax.shard_map(lambda x: jr.psum(x, "i"), **specs))
+        assert (reduce(jax.device_put(jnp.ones((2, 8)), P("i", "j"))) == 2).all()
+
+
+def test_every_function_of_compat_works():
+    at_import = {"deferring_errors", "require_devices_during_lowering", "accept_unreduced_operands"}
+    functions = dict(inspect.getmembers(compat, inspect.isfunction))
+    called = set()
+
+    def record(frame, event, _):
+        if event == "call" and frame.f_code.co_filename == compat.__file__:
+            called.add(frame.f_code.co_name)
+
+    sys.setprofile(record)
+    try:
+        use_everything()
+    finally:
+        sys.setprofile(None)
+    ours = {name for name, f in functions.items() if f.__module__ == compat.__name__}
+    assert {name for name in ours - called if name[0] != "_"} == at_import
+
+
+def test_the_derivative_rules_are_where_the_swap_looks():
+    @jax.custom_vjp
+    def reverse(x):
+        return x * 2
+
+    reverse.defvjp(lambda x: (x * 2, None), lambda _, ct: (ct,))
+    rematerialized = jax.custom_vjp(lambda x: x * 2)
+    rematerialized.defvjp(lambda x: (x * 2, x), lambda _, ct: (ct,), optimize_remat=True)
+
+    def function(x):
+        linear = jax.custom_derivatives.linear_call(lambda _, y: y, lambda _, y: y, (), x)
+        tangent = jax.jvp(reverse, (x,), (x,))[1]
+        return jax.nn.relu(x), reverse(x), linear, tangent, jax.vjp(rematerialized, x)[0]
+
+    found = {eqn.primitive.name: eqn for eqn in equations(jax.make_jaxpr(function)(1.0))}
+    for table in (compat.RULE_THUNKS, compat.RULE_FUNCTIONS):
+        for primitive, parameter in table.items():
+            assert parameter in found[primitive].params
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("spec", COLLECTIVES, ids=repr)
+def test_laxs_primitives_have_the_names_that_the_swap_looks_for(spec, check_vma):
+    def call(x):
+        return getattr(lax, spec.function)(x, axis_name="i", **spec.example_arguments)
+
+    jaxpr = jax.make_jaxpr(on_ranks(call, make_mesh(i=2), check_vma))(normal((2, 4, 4)))
+    assert {eqn.primitive.name for eqn in equations(jaxpr)} & set(spec.lax_primitives)
+
+
+def test_a_renamed_rule_parameter_is_an_error(monkeypatch):
+    monkeypatch.setitem(compat.RULE_THUNKS, "custom_jvp_call", "another_name")
+    step = on_ranks(jr.swap_psum(lambda x: lax.psum(jax.nn.relu(x), "i")), make_mesh(i=2))
+    with pytest.raises(RuntimeError, match=f"jax {jax.__version__}.*another_name"):
+        jax.make_jaxpr(step)(normal((2, 4)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "name", "outcome"),
+    [
+        ("xla_bridge", "_init_backend", "sum 2.0 native True"),
+        ("dispatch", "prim_requires_devices_during_lowering", f"with jax {jax.__version__}"),
+    ],
+)
+def test_a_rename_in_jax_does_not_break_the_import(module, name, outcome):
+    make_mesh(i=2)
+    code = f"""if True:
+        import jax
+        from jax._src import {module} as module
+
+        jax.config.update("jax_num_cpu_devices", 2)
+        kept = vars(module).pop("{name}")
+        import jaxreduce as jr
+        setattr(module, "{name}", kept)  # JAX itself needs it
+
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
+        specs = dict(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
+        reduce, x = jax.jit(jax.shard_map(lambda x: jr.psum(x, "i"), **specs)), jax.numpy.ones(2)
+        try:
+            print("sum", reduce(x)[0], "native", "jaxreduce_" in reduce.lower(x).as_text())
+        except RuntimeError as error:
+            print(error)
+    """
+    result = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
+    assert outcome in result.stdout, result.stderr
