@@ -7,41 +7,59 @@ PYTEST_FLAGS ?= -m "not large"
 BIN := $(VENV)/bin
 # JAX's CUDA plugin, in the version that the driver supports, if there is a GPU.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
-PLUGIN := $(if $(CUDA),"jax[cuda$(CUDA)]")
+EXTRAS := test$(CUDA:%=,cuda%)
 GPUS := $(shell nvidia-smi -L 2>/dev/null | wc -l)
 # One GPU is shown to JAX as eight devices, if there will be CUDA kernels to run on them.
 ON_DEVICES := $(and $(filter 1,$(GPUS)),$(shell command -v nvcc),tests/split_gpu/run.sh 8)
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake cpp ffi -type f)
 NATIVE_SOURCES = $(shell find cpp ffi tests benchmarks -regex '.*\.\(h\|c\|cc\|cu\|cuh\)')
-INSTALL = $(BIN)/pip install --quiet -Cbuild-dir=$(VENV)/build $(PIP_FLAGS) "$(JAX)" $(PLUGIN)
-WITH_GPU_PROGRAMS := -Ccmake.define.JAXREDUCE_CUDA=ON -Ccmake.define.JAXREDUCE_NATIVE_TESTS=ON
 PEERS := $(abspath $(VENV))/peers
 
-.PHONY: demo test test-gpu test-emulator stress dist bench bench-gpu gpu-programs lint format clean
+# Python compiles the few modules that the tests import, which is faster than compiling all of them.
+PIP := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+PRINT_BUILD_REQUIREMENTS := import tomllib; \
+  print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+# Without isolation the headers keep their paths, so a rebuild compiles only what has changed.
+WITH_HEADERS := PYTHONPATH=$(abspath $(VENV))/headers PATH="$(abspath $(BIN)):$$PATH"
+INSTALL = $(WITH_HEADERS) $(PIP) --no-deps --no-build-isolation \
+  -Cbuild-dir=$(VENV)/build $(PIP_FLAGS) --editable .
+WITH_GPU_PROGRAMS := -Ccmake.define.JAXREDUCE_CUDA=ON -Ccmake.define.JAXREDUCE_NATIVE_TESTS=ON
+# Some tests spend their time waiting for a timeout, so there is one more worker than cores.
+PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest -n $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8))) --dist worksteal
+
+.PHONY: demo quick test test-gpu test-emulator stress dist bench bench-gpu gpu-programs lint format \
+  dependencies clean
 
 demo: $(VENV)/installed
 	$(ON_DEVICES) $(BIN)/python examples/train.py --compare
 
-test: $(VENV)/installed
-	JAX_PLATFORMS=cpu $(BIN)/pytest $(PYTEST_FLAGS)
+# It has an environment of its own, which needs no CUDA build.
+quick:
+	$(MAKE) lint test VENV=$(VENV)-quick EXTRAS=test PIP_FLAGS=-Ccmake.define.JAXREDUCE_CUDA=OFF \
+	  PYTEST_FLAGS='-m "not (large or slow or xla_collectives)"'
 
-test-gpu: $(VENV)/gpu-programs
+test: $(VENV)/installed
+	$(PYTEST) $(PYTEST_FLAGS)
+
+test-gpu: $(VENV)/gpu-tests
 	$(ON_DEVICES) $(BIN)/pytest --gpu
 
 # The CUDA code on the CPU, and the host code under sanitizers.
-test-emulator: $(VENV)/builders
-	$(MAKE) -C tests/emulator PYTHON=$(abspath $(BIN))/python BUILD=$(abspath $(VENV))/emulator
+test-emulator: $(VENV)/installed
+	$(MAKE) -C tests/emulator PYTHON=$(abspath $(BIN))/python BUILD=$(abspath $(VENV))/emulator \
+	  HEADERS=$(abspath $(VENV))/headers $(EMULATOR_TARGETS)
 
 stress: $(VENV)/installed
-	PYTHONPATH=tests $(ON_DEVICES) $(BIN)/python tests/support/stress.py $(STRESS_FLAGS)
+	PYTHONPATH=tests:tests/support $(ON_DEVICES) $(BIN)/python tests/support/stress.py $(STRESS_FLAGS)
 
-dist: $(VENV)/builders
+dist: $(VENV)/dependencies
 	$(BIN)/python -m build
 
 bench: $(VENV)/installed
 	for name in cpu fp8 swap_psum; do JAX_PLATFORMS=cpu $(BIN)/python benchmarks/$$name.py || exit; done
 
-bench-gpu: $(VENV)/gpu-benchmarks
+bench-gpu: $(VENV)/gpu-programs
 	$(VENV)/build/benchmarks/all_reduce
 	$(VENV)/build/benchmarks/compression
 	$(VENV)/build/benchmarks/overlap
@@ -54,46 +72,48 @@ bench-gpu: $(VENV)/gpu-benchmarks
 	@echo "With PyTorch on the GPU installed, also run: $(BIN)/python benchmarks/matmul.py"
 
 # Compiles all the CUDA code, which needs no GPU.
-gpu-programs: $(VENV)/gpu-benchmarks
+gpu-programs: $(VENV)/gpu-programs
 
-lint: $(VENV)/linters
+lint: $(VENV)/dependencies
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
-format: $(VENV)/linters
+format: $(VENV)/dependencies
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+	PYTHONPATH=. $(BIN)/python docs/reference/make_api.py
+
+dependencies: $(VENV)/dependencies
 
 clean:
 	rm -rf .venv .venv-* build dist
 
-$(BIN)/python:
+# NCCL 2.30 is the first that runs on a split GPU.
+$(VENV)/dependencies: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --upgrade pip
+	$(PIP) --upgrade pip
+	$(PIP) --group build --group lint
+	printf '%s\n' '$(JAX)' $(CUDA:%='nvidia-nccl-cu%>=2.30') > $(VENV)/constraints
+	$(PIP) --no-build-isolation --only-deps --constraint $(VENV)/constraints ".[$(EXTRAS)]"
+	$(BIN)/python -c '$(PRINT_BUILD_REQUIREMENTS)' > $(VENV)/build-requirements
+	$(PIP) --no-deps --upgrade --target $(VENV)/headers --requirement $(VENV)/build-requirements
+	touch $@
 
-$(VENV)/installed: $(SOURCES) | $(BIN)/python
+$(VENV)/installed: $(SOURCES) $(VENV)/dependencies
 	@echo "Building jaxreduce. With nvcc, this takes a few minutes."
-	$(INSTALL) --editable ".[test]"
+	$(INSTALL)
 	touch $@
 
-$(VENV)/linters: $(VENV)/installed
-	$(BIN)/pip install --quiet --group lint
-	touch $@
+$(VENV)/gpu-tests: $(SOURCES) $(wildcard tests/native/*.c* tests/native/*.h) $(VENV)/dependencies
+	$(INSTALL) $(WITH_GPU_PROGRAMS)
+	touch $@ $(VENV)/installed
 
-$(VENV)/builders: $(VENV)/installed
-	$(BIN)/pip install --quiet --group build
-	touch $@
-
-$(VENV)/gpu-programs: $(VENV)/installed $(wildcard tests/native/*)
-	$(INSTALL) $(WITH_GPU_PROGRAMS) --editable .
-	touch $@
-
-$(VENV)/gpu-benchmarks: $(VENV)/installed $(wildcard tests/native/* benchmarks/*.cu*) $(PEERS)
-	$(INSTALL) $(WITH_GPU_PROGRAMS) -Ccmake.define.JAXREDUCE_PEERS=$(PEERS) --editable .
-	touch $@
+$(VENV)/gpu-programs: $(SOURCES) $(wildcard tests/native/*.c* tests/native/*.h benchmarks/*.c* benchmarks/*.h) $(PEERS)
+	$(INSTALL) $(WITH_GPU_PROGRAMS) -Ccmake.define.JAXREDUCE_PEERS=$(PEERS)
+	touch $@ $(VENV)/gpu-tests $(VENV)/installed
 
 # Only the headers of vLLM's and TensorRT-LLM's kernels are used.
-$(PEERS): | $(BIN)/python
-	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ flashinfer-python==0.7.8
+$(PEERS): | $(VENV)/dependencies
+	$(PIP) --no-deps --target $@ flashinfer-python==0.7.8

@@ -55,7 +55,7 @@ class Vllm {
   void Run(int rank, int64_t bytes, int stages) {
     constexpr int kThreads = 512;
     const int vectors = bytes / kVectorBytes;
-    const int blocks = std::min<int>(rig_.group().layout().blocks, CeilDiv(vectors, kThreads));
+    const int blocks = std::min<int>(rig_.shape().layout.blocks, CeilDiv(vectors, kThreads));
     const auto kernel = stages == 1 ? vllm::cross_device_reduce_1stage<__nv_bfloat16, kRanks>
                                     : vllm::cross_device_reduce_2stage<__nv_bfloat16, kRanks>;
     kernel<<<blocks, kThreads, 0, rig_.stream(rank)>>>(

@@ -36,7 +36,11 @@ def main() -> None:
     rows = [row for row in rows if (row["Workspaces"], row["Size"]) == ("Host memory", "64 MiB")]
     for codec in ("Q4", "Q6", "Q8"):
         draw(right, rows, codec, codec, by="Ranks")
-    right.set(title="64 MiB through host memory (benchmark mode)", xlabel="ranks", ylabel="speedup over uncompressed")
+    right.set(
+        title="64 MiB through host memory (benchmark mode)",
+        xlabel="ranks",
+        ylabel="speedup over uncompressed",
+    )
     for axes in (left, right):
         axes.axhline(1, color="gray", linewidth=0.8)
         axes.legend()

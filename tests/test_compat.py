@@ -17,6 +17,8 @@ from jaxreduce._src import compat
 from jaxreduce._src.core.collectives import COLLECTIVES
 from jaxreduce._src.passes.jaxpr import jaxprs
 
+pytestmark = pytest.mark.jax_version
+
 
 def equations(jaxpr):
     for eqn in jaxpr.eqns:

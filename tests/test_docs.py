@@ -1,29 +1,53 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs and does what its page says, and its links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 from harness import make_mesh, run_python
 
+import jaxreduce as jr
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+INSPECTING = ROOT / "docs/guides/inspecting.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*/*.md"))]
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def test_the_readme_takes_a_gradient_step():
-    printed = run_python(f"exec({code_of(PAGES[0])!r}, {{}})").stdout
-    weights = [float(number) for number in re.findall(r"[\d.]+", printed)]
-    assert weights == pytest.approx([0.02] * 32, abs=1e-3)
-
-
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.name)
-def test_the_code_runs(page):
+def output_of(page, folder, more=""):
     make_mesh(i=4)
-    run_python(f"exec({code_of(page)!r}, {{'__name__': 'page'}})")
+    script = folder / "step.py"
+    script.write_text("\n".join([*blocks(page, "python"), more]))
+    return run_python(f"import runpy; runpy.run_path({str(script)!r})").stdout
+
+
+@pytest.mark.slow
+def test_the_readme_takes_a_gradient_step_with_a_native_sum(tmp_path):
+    check = "from harness import *; compile_checked(step, weights, batch)"
+    _, row, *printed = output_of(README, tmp_path, check).splitlines()
+    assert re.search(r"psum +float32\[32\] +data \(\d+\) +native", row)
+    weights = [float(number) for number in re.findall(r"[\d.]+", " ".join(printed))]
+    assert weights == pytest.approx([0.02] * 32)
+
+
+@pytest.mark.slow
+def test_explain_prints_what_the_manual_shows(tmp_path):
+    assert output_of(INSPECTING, tmp_path) == blocks(INSPECTING, "text")[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page not in (README, INSPECTING)],
+    ids=lambda page: page.name,
+)
+def test_the_code_runs_and_its_assertions_hold(page, tmp_path):
+    output_of(page, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -34,3 +58,24 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    for path in re.findall(r"`((?:cpp|ffi|tests|benchmarks|examples)/[\w/.]+)`", page.read_text()):
+        assert (ROOT / path).exists()
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"\((docs/.*?\.md)\)", README.read_text())) == {
+        page.relative_to(ROOT).as_posix() for page in PAGES[1:]
+    }
+
+
+def test_the_readmes_figures_are_those_of_the_benchmarks():
+    figures = set(re.findall(r"\d\.\d+x", README.read_text()))
+    measured = (ROOT / "docs/reference/benchmarks.md").read_text()
+    assert figures and figures <= set(re.findall(r"\d\.\d+x", measured))
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    generator = runpy.run_path(str(ROOT / "docs/reference/make_api.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "run `make format`"
+    listed = " ".join(generator["SECTIONS"].values()).split()
+    assert sorted([*listed, "__version__"]) == sorted(jr.__all__)

@@ -145,7 +145,7 @@ def check_rule_parameters(eqn: Any) -> None:
 @_private
 def program_name(ctx: Any) -> str:
     """The name of the jitted function that a lowering rule is called for."""
-    return str(ctx.module_context.module.operation.attributes["sym_name"])
+    return ctx.module_context.module.operation.attributes["sym_name"].value
 
 
 @_private

@@ -16,6 +16,8 @@ sys.path.insert(0, str(EXAMPLES))
 import gpt2  # noqa: E402
 from gpt2_model import Model, Shape, random_weights  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 # No number of ranks divides this vocabulary.
 SMALL = Shape(layers=2, width=96, heads=12, context=24, vocabulary=131)
 WEIGHTS = random_weights(SMALL)

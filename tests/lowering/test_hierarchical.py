@@ -7,7 +7,10 @@ from harness import ON_GPU, needs_cuda, needs_xla_collectives
 from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 
+pytestmark = pytest.mark.slow
 
+
+@pytest.mark.jax_version
 def test_two_processes_keep_the_bits_of_one():
     code = """
         mesh = make_mesh(i=jax.device_count())

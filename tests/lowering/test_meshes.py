@@ -25,6 +25,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
+pytestmark = pytest.mark.jax_version
+
 
 @every_implementation
 def test_second_axis_of_two(options):

@@ -23,6 +23,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
+pytestmark = pytest.mark.jax_version
+
 
 @pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], autouse=True)
 def mesh(request):

@@ -29,7 +29,7 @@ from jax.sharding import PartitionSpec as P
 import jaxreduce as jr
 from jaxreduce._src.passes.jaxpr.lax_collectives import SPECS, why_left
 
-pytestmark = pytest.mark.filterwarnings("error:jaxreduce")
+pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.jax_version]
 swap = functools.partial(jr.swap_psum, **NATIVE)
 either_check = pytest.mark.parametrize("check_vma", [True, False])
 

@@ -3,6 +3,8 @@
 import pytest
 from harness import ON_GPU, finish, make_mesh, needs_gpu, run_python, start_python
 
+pytestmark = pytest.mark.slow
+
 # Each takes a matrix of ones to a matrix of ones, on two ranks. On a GPU they use every kernel that
 # waits for a peer, but the barrier.
 OPERATIONS = """

@@ -3,7 +3,7 @@
 import pytest
 from harness import ON_CUDA, ON_GPU, make_mesh, needs_cuda, run_python
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.slow]
 PROGRAM = """
         mesh, xs = Mesh(make_mesh(i=4).devices[[2, 0, 3, 1]], ("i",)), normal((4, 3, 256))
 
@@ -36,6 +36,7 @@ def test_a_second_process_hits_the_compilation_cache(tmp_path):
     assert "cache_misses" not in events
 
 
+@pytest.mark.jax_version
 def test_a_program_that_was_never_lowered_here(tmp_path):
     make_mesh(i=4)
     code = f"""{PROGRAM}

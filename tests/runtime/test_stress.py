@@ -4,7 +4,7 @@ import pytest
 import stress
 from harness import make_mesh
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("seed", range(6))

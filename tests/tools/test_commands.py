@@ -15,6 +15,8 @@ from jaxreduce._src.runtime import tuning
 from jaxreduce._src.tools.cli import cases
 from jaxreduce._src.tools.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["bench", "--quick", "--ranks", "2", "--sizes", "4K"]
 
 

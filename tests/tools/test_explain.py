@@ -22,7 +22,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.jax_version]
 
 
 def explain(function, *stacked):

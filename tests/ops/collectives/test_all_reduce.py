@@ -52,7 +52,9 @@ def column(values, dtype):
 @pytest.mark.parametrize("ranks", range(2, 9))
 def test_sum_is_in_rank_order(ranks, options):
     counts = [1, 7, 1031, 40_001, 600_008]
-    check_every_way([normal((ranks, n), dtype) for n in counts for dtype in DTYPES], options)
+    inputs = [normal((ranks, n), dtype) for n in counts for dtype in DTYPES]
+    # The fallback has no code for particular groups, so the sizes of group share its cases.
+    check_every_way(inputs if options == NATIVE else inputs[ranks % 4 :: 4], options)
 
 
 @every_implementation
@@ -72,6 +74,7 @@ def test_every_bit_pattern_is_data(ranks):
 
 
 @every_implementation
+@pytest.mark.jax_version
 def test_sums_that_depend_on_order_and_width(options):
     cancelling = column([1e8, 1, -1e8, 1], np.float32)
     narrow = column([256, 1, 1, 2], jnp.bfloat16)

@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import make_mesh, needs_gpu, normal, on_ranks
+from harness import make_mesh, needs_cuda, normal, on_ranks
 
 import jaxreduce as jr
 from jaxreduce._src.runtime import backends
+
+pytestmark = pytest.mark.jax_version
 
 WITH_OPTIONS = [jr.psum, jr.pmean, jr.pvary, jr.psum_scatter, jr.all_gather]
 
@@ -125,11 +127,11 @@ def test_a_bad_timeout(value, monkeypatch):
         lower(lambda x: jr.psum(x + len(value), "i")).compile()
 
 
-@needs_gpu
+@needs_cuda
 @pytest.mark.parametrize("value", ["64MiB", "1024", "1e8"])
 def test_a_bad_workspace_size(value, monkeypatch):
     monkeypatch.setenv("JAXREDUCE_WORKSPACE_BYTES", value)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="whole number of bytes"):
+    with pytest.raises(RuntimeError, match="whole number of bytes"):
         lower(lambda x: jr.psum(x + len(value), "i")).compile()
 
 

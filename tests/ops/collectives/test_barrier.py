@@ -11,6 +11,8 @@ from jax.experimental import io_callback
 import jaxreduce as jr
 from jaxreduce._src.lowering import selection
 
+pytestmark = pytest.mark.jax_version
+
 
 @pytest.fixture(params=[True, pytest.param(False, marks=needs_xla_collectives)])
 def native(request, monkeypatch):

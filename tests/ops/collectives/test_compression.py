@@ -11,6 +11,7 @@ import pytest
 from harness import (
     DTYPES,
     NATIVE,
+    XLA,
     any_bits,
     assert_same_bits,
     compile_checked,
@@ -27,6 +28,7 @@ import jaxreduce as jr
 from jaxreduce._src.numerics.codecs import CODECS
 
 pytestmark = pytest.mark.kernels
+SIZES = 1, 1100, 300_001
 every_codec = pytest.mark.parametrize("bits", [8, 6, 4])
 
 
@@ -52,18 +54,28 @@ def relative_error(result, xs):
     return np.linalg.norm(result.astype(np.float64) - exact) / np.linalg.norm(exact)
 
 
-@every_implementation
 @every_codec
 @pytest.mark.parametrize("ranks", [2, 3, 8])
-def test_bits_are_the_oracles(ranks, bits, options):
-    inputs = [normal((ranks, n), dtype) for n in (1, 1100, 300_001) for dtype in DTYPES]
-    checked_sums(inputs, bits, options)
+def test_bits_are_the_oracles(ranks, bits):
+    checked_sums([normal((ranks, n), dtype) for n in SIZES for dtype in DTYPES], bits)
+
+
+# The fallback has no code for particular sizes or groups, and each of its calls is slow to compile.
+@needs_xla_collectives
+@pytest.mark.parametrize(("ranks", "bits"), [(2, 8), (3, 6), (8, 4)])
+@pytest.mark.jax_version
+def test_the_fallbacks_bits_are_the_oracles(ranks, bits):
+    inputs = [
+        normal((ranks, n), dtype) for n, dtype in zip(np.roll(SIZES, bits), DTYPES, strict=True)
+    ]
+    checked_sums(inputs, bits, XLA)
 
 
 @every_implementation
 @every_codec
 def test_mean_and_scatter(bits, options):
     inputs = [normal((5, 5, n), dtype) for n in (7, 50_001) for dtype in DTYPES]
+    inputs = inputs if options == NATIVE else inputs[bits // 2 - 2 :: 3]  # one dtype for each codec
     means = reduce_each(inputs, bits, options, jr.pmean)
     chunks = reduce_each(inputs, bits, options, jr.psum_scatter)
     for xs, mean, chunk in zip(inputs, means, chunks, strict=True):
@@ -83,6 +95,7 @@ def test_every_bit_pattern_at_every_magnitude(bits):
 
 
 @every_codec
+@pytest.mark.jax_version
 def test_the_fallback_packs_the_oracles_bytes(bits):
     """On the default device, so this checks the fallback's codec on a shared GPU too."""
     blocks = normal((3, 300, 32), jnp.bfloat16).astype(np.float32)
@@ -182,6 +195,7 @@ def test_rows_do_not_depend_on_their_batch():
 
 
 @pytest.mark.parametrize("collective", [jr.psum, jr.psum_scatter])
+@pytest.mark.jax_version
 def test_vmap_gives_what_a_loop_does(collective):
     reduce = functools.partial(collective, axis_name="i", compression="q4")
 

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pytest
 from harness import (
     assert_same_bits,
     compile_checked,
@@ -15,6 +16,8 @@ from harness import (
 
 import jaxreduce as jr
 from jaxreduce._src.core import packing
+
+pytestmark = pytest.mark.jax_version
 
 
 def reduce_tree(tree, native=True):

@@ -24,6 +24,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
+pytestmark = pytest.mark.jax_version
+
 LAX = types.SimpleNamespace(
     psum=lax.psum,
     pmean=lax.pmean,

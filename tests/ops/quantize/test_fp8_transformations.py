@@ -22,6 +22,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
+pytestmark = pytest.mark.jax_version
+
 MODES = {"static": {"scale": 0.0137}, "per_tensor": {}, "per_token": {"axis": -1}}
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 quantize = functools.partial(jr.quantize_fp8, implementation="native")

@@ -92,7 +92,12 @@ def _measure(case: Case, ranks: int, size: int, quick: bool) -> Iterator[Result]
     # Enough calls that the start of a program hardly counts. Every process makes as many.
     most, budget = (100, 256 << 20) if jax.default_backend() == "gpu" else (16, 4 << 20)
     calls = min(max(budget // size, 1), most)
-    times = runner.microseconds(functions, calls, repeats=3 if quick else 9)
+    # The fallback's codec is slow to compile, and each call of it takes many kernels.
+    counts = [
+        max(calls // 8, 1) if row.codec and row.implementation != "native" else calls
+        for _, row in ours.values()
+    ]
+    times = runner.microseconds(functions, counts + [calls] * compares, repeats=3 if quick else 9)
     theirs = times.pop() if compares else None
 
     def bandwidth(microseconds: float | None) -> float | None:

@@ -69,9 +69,11 @@ class Runner:
                     f"the relative error is {error / np.linalg.norm(expected):.3g}"
                 )
 
-    def microseconds(self, functions: Sequence[Function], calls: int, repeats: int) -> list[float]:
-        """Each function's median time per call, in a program of `calls`. Programs alternate."""
-        programs = [self._program(function, calls) for function in functions]
+    def microseconds(
+        self, functions: Sequence[Function], calls: Sequence[int], repeats: int
+    ) -> list[float]:
+        """Each function's median time per call, in a program of its `calls`. They alternate."""
+        programs = list(map(self._program, functions, calls))
         times: list[list[float]] = [[] for _ in programs]
         for _ in range(2 + repeats):  # the first runs compile, and record graphs
             for program, samples in zip(programs, times, strict=True):
@@ -79,7 +81,10 @@ class Runner:
                 jax.block_until_ready(program(*self._operands))
                 samples.append(time.perf_counter() - start)
         jr.check()
-        return [statistics.median(samples[2:]) / calls * 1e6 for samples in times]
+        return [
+            statistics.median(samples[2:]) / n * 1e6
+            for samples, n in zip(times, calls, strict=True)
+        ]
 
     def _program(self, function: Function, calls: int) -> Any:
         def chain(*stacked: jax.Array) -> list[jax.Array]:
