@@ -1,7 +1,7 @@
 """Gives a program's native calls the one order that a GPU's stream would.
 
-On CPUs, XLA runs independent calls at once, and in another order on each device. A prologue takes any
-operands, so each one is made to depend on the results of the call before it.
+On CPUs, XLA runs independent calls at once, and in another order on each device. A prologue takes
+any operands, so each one is made to depend on the results of the call before it.
 """
 
 from jax.extend.mlir import ir
