@@ -33,7 +33,7 @@ def signature(function: Any) -> str:
     parameters = [p.replace(annotation=p.empty) for p in typed.parameters.values()]
     arguments = str(inspect.Signature(parameters))[1:-1]
     for dtype in (jnp.float32, jnp.float8_e4m3fn):
-        arguments = arguments.replace(repr(dtype), f"jnp.{dtype.__name__}")
+        arguments = arguments.replace(repr(dtype), f"jnp.{jnp.dtype(dtype).name}")
     if len(arguments) > 70:
         arguments = "\n    " + arguments.replace(", *, ", ", *,\n    ") + "\n"
     return f"jr.{function.__name__}({arguments})"
