@@ -1,5 +1,5 @@
-// chain RANKS CALLS BYTES...: microseconds a call for a chain of bare means, a line for each size.
-// As in through_jax.py, which compares with this, each call reads what the last one wrote.
+// chain RANKS CALLS BYTES...: microseconds per call for a chain of bare means, a line for each
+// size. As in through_jax.py, which compares with this, each call reads what the last one wrote.
 #include <cstdio>
 #include <cstdlib>
 

@@ -46,7 +46,7 @@ def microseconds(ranks: int, size: int) -> list[float]:
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
-    print(f"jax {jax.__version__}; float32; microseconds a call")
+    print(f"jax {jax.__version__}; float32; microseconds per call")
     print("ranks      KiB jaxreduce  lax.psum speedup")
     speedups = []
     for ranks in (2, 8):

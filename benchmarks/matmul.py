@@ -11,7 +11,7 @@ from triton.testing import do_bench
 
 SHAPES = [(8192, 8192, 3584), (4096, 4096, 4096), (8192, 8192, 1280), (2048, 8192, 7168)]
 CHUNKS = 8
-ROUNDS = 5  # the sides take turns, because the card slows down as it warms up
+ROUNDS = 5  # the sides take turns, because the GPU slows down as it warms up
 
 
 def ours(a: torch.Tensor, b: torch.Tensor, signals: torch.Tensor) -> torch.Tensor:

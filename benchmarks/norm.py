@@ -74,7 +74,7 @@ def microseconds(ranks: int, tokens: int, width: int) -> list[float]:
 
 
 def main() -> None:
-    print(f"{jax.devices()[0].device_kind}; bfloat16; microseconds a call")
+    print(f"{jax.devices()[0].device_kind}; bfloat16; microseconds per call")
     print("ranks tokens  width    fused in steps  speedup")
     for ranks, width, tokens in itertools.product((2, 4, 8), (4096, 8192), (1, 8, 32)):
         if ranks <= jax.device_count():

@@ -45,7 +45,7 @@ def jax_microseconds(mesh: Mesh, size: int) -> float:
 def main() -> None:
     mesh = Mesh(np.array(jax.devices("gpu")), ("i",))
     print(
-        f"{mesh.size} x {mesh.devices[0].device_kind}; {CALLS} chained calls; microseconds a call"
+        f"{mesh.size} x {mesh.devices[0].device_kind}; {CALLS} chained calls; microseconds per call"
     )
     print("     KiB    bare through JAX   added")
     for size, bare in zip(SIZES, bare_microseconds(mesh.size), strict=True):

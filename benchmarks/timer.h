@@ -13,7 +13,7 @@ namespace jaxreduce::gpu {
 inline void PrintConditions(const char* unit = "microseconds") {
   cudaDeviceProp gpu;
   Check(cudaGetDeviceProperties(&gpu, 0), "can't find a GPU");
-  std::printf("%s, shared by all ranks; bfloat16; %s a call\n", gpu.name, unit);
+  std::printf("%s, shared by all ranks; bfloat16; %s per call\n", gpu.name, unit);
 }
 
 inline double Median(std::vector<double> values) {
@@ -22,7 +22,7 @@ inline double Median(std::vector<double> values) {
 }
 
 // Each rank replays a graph of `calls` times enqueue(rank). Returns the median of the replays, in
-// microseconds a call, on the host's clock from the first launch until every rank is done.
+// microseconds per call, on the host's clock from the first launch until every rank is done.
 template <class Enqueue>
 double Microseconds(Rig& rig, int calls, Enqueue enqueue, int replays = 9) {
   std::vector<cudaGraphExec_t> graphs(rig.ranks());

@@ -60,15 +60,17 @@ def _target(op):
     return op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
 
 
-def _add_operands(gate, values):
+def _add_operands(prologue, values):
     names = ["api_version", "backend_config", "call_target_name", "mhlo.backend_config"]
     replacement = ir.Operation.create(
-        gate.name,
-        results=[gate.result.type],
-        operands=[*gate.operands, *values],
-        attributes={name: gate.attributes[name] for name in names if name in gate.attributes},
-        loc=gate.location,
-        ip=ir.InsertionPoint(gate),
+        prologue.name,
+        results=[prologue.result.type],
+        operands=[*prologue.operands, *values],
+        attributes={
+            name: prologue.attributes[name] for name in names if name in prologue.attributes
+        },
+        loc=prologue.location,
+        ip=ir.InsertionPoint(prologue),
     )
-    gate.result.replace_all_uses_with(replacement.result)
-    gate.erase()
+    prologue.result.replace_all_uses_with(replacement.result)
+    prologue.erase()

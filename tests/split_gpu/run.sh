@@ -1,7 +1,7 @@
 #!/bin/bash
 # Usage: run.sh N COMMAND...
 # Runs COMMAND with the first GPU shown to JAX as N devices, whose kernels run at the same time.
-# It changes nothing on the card: shim.c is loaded by this one process.
+# It changes nothing on the GPU: shim.c is loaded by this one process.
 set -eu
 devices=$1
 shift
@@ -22,6 +22,6 @@ cc -shared -fPIC "$(dirname "$0")/shim.c" -o "$folder/libcuda.so.1" -Wl,-soname,
 export SPLIT_GPU_COUNT=$devices LD_LIBRARY_PATH=$folder${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 export JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
 export CUDA_DEVICE_MAX_CONNECTIONS=32
-# From 2.30, NCCL can take ranks that share a card. Their blocks must all fit on it together.
+# From 2.30, NCCL can take ranks that share a GPU. Their blocks must all fit on it together.
 export NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_NVLS_ENABLE=0 NCCL_MAX_CTAS=2
 "$@"
