@@ -11,20 +11,13 @@ from harness import make_mesh, normal, on_ranks
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from swapping import equations
 
 import jaxreduce as jr
 from jaxreduce._src import compat
 from jaxreduce._src.core.collectives import COLLECTIVES
-from jaxreduce._src.passes.jaxpr import jaxprs
 
 pytestmark = pytest.mark.jax_version
-
-
-def equations(jaxpr):
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs.within(tuple(eqn.params.values())):
-            yield from equations(inner)
 
 
 def use_everything():
@@ -88,7 +81,7 @@ def test_the_derivative_rules_are_where_the_swap_looks():
         tangent = jax.jvp(reverse, (x,), (x,))[1]
         return jax.nn.relu(x), reverse(x), linear, tangent, jax.vjp(rematerialized, x)[0]
 
-    found = {eqn.primitive.name: eqn for eqn in equations(jax.make_jaxpr(function)(1.0))}
+    found = {eqn.primitive.name: eqn for eqn in equations(jax.make_jaxpr(function)(1.0).jaxpr)}
     for table in (compat.RULE_THUNKS, compat.RULE_FUNCTIONS):
         for primitive, parameter in table.items():
             assert parameter in found[primitive].params
@@ -101,7 +94,7 @@ def test_laxs_primitives_have_the_names_that_the_swap_looks_for(spec, check_vma)
         return getattr(lax, spec.function)(x, axis_name="i", **spec.example_arguments)
 
     jaxpr = jax.make_jaxpr(on_ranks(call, make_mesh(i=2), check_vma))(normal((2, 4, 4)))
-    assert {eqn.primitive.name for eqn in equations(jaxpr)} & set(spec.lax_primitives)
+    assert {eqn.primitive.name for eqn in equations(jaxpr.jaxpr)} & set(spec.lax_primitives)
 
 
 def test_a_renamed_rule_parameter_is_an_error(monkeypatch):

@@ -22,33 +22,15 @@ from harness import (
     xla_collectives,
 )
 from jax import lax
-from jax.extend.core import check_jaxpr, jaxprs_in_params
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from swapping import assert_like_lax, calls, equations, on_cpus, swap
 
 import jaxreduce as jr
 from jaxreduce._src.passes.jaxpr.lax_collectives import SPECS, why_left
 
 pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.jax_version]
-swap = functools.partial(jr.swap_psum, **NATIVE)
 either_check = pytest.mark.parametrize("check_vma", [True, False])
-
-
-def on_cpus(mesh):
-    """For the reference, because NCCL refuses ranks that share a GPU."""
-    devices = np.array(jax.devices("cpu")[: mesh.size]).reshape(mesh.devices.shape)
-    return Mesh(devices, mesh.axis_names, axis_types=mesh.axis_types)
-
-
-def assert_like_lax(program, mesh, *args, swapped=None):
-    """`program` and `swapped` make a function from a mesh."""
-    function = swapped(mesh) if swapped else swap(program(mesh))
-    check_jaxpr(jax.make_jaxpr(function)(*args).jaxpr)
-    compiled = compile_checked(function, *args)
-    expected = jax.jit(program(on_cpus(mesh)))(*args)
-    close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5, strict=True)
-    jax.tree.map(close, *jax.device_get((compiled(*args), expected)))
-    return compiled
 
 
 def with_gradient(function):
@@ -57,22 +39,6 @@ def with_gradient(function):
         return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(y)), y
 
     return jax.grad(loss, has_aux=True)
-
-
-def equations(jaxpr):
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
-
-
-def calls(function, *args):
-    """The axes and compression of each of our sums."""
-    return [
-        (eqn.params["groups"].axes, eqn.params["options"].compression)
-        for eqn in equations(jax.make_jaxpr(function)(*args).jaxpr)
-        if eqn.primitive.name in ("jaxreduce_psum", "jaxreduce_psum_scatter")
-    ]
 
 
 def plain_collectives(x, axes):
@@ -385,41 +351,3 @@ def test_equations_keep_their_source():
     function = on_ranks(body, make_mesh(i=2))
     assert len(sources(function)) == 2
     assert sources(swap(function)) == sources(function)
-
-
-def test_buckets_respect_dependencies():
-    def body(x):
-        first = [lax.psum(x * k, "i") for k in range(3)]
-        second = [lax.psum(x * y, "i") for y in first]
-        return second, lax.psum(x + 1, "i")
-
-    program = functools.partial(on_ranks, body)
-    assert len(native_calls(assert_like_lax(program, make_mesh(i=2), normal((2, 5))))) == 2
-
-
-def test_buckets_span_calls_along_other_axes_and_short_jits():
-    def body(x):
-        results = []
-        for _ in range(4):
-            x = lax.psum(jnp.sin(x), "model")
-            results.append(jax.jit(lambda y: lax.psum(y, "data"))(x))
-        return results
-
-    program, mesh = functools.partial(on_ranks, body), make_mesh(data=2, model=2)
-    assert len(native_calls(assert_like_lax(program, mesh, normal((4, 5))))) == 4 + 1
-
-
-def test_buckets_keep_the_order_of_effects():
-    def body(x):
-        ref = jax.new_ref(x)
-        ref[...] = lax.psum(x, "i") * x
-        first = lax.psum(ref[...], "i")
-        ref[...] = x + 1
-        return first, lax.psum(ref[...], "i")
-
-    assert_like_lax(functools.partial(on_ranks, body), make_mesh(i=2), normal((2, 5)))
-
-
-def test_large_sums_stay_apart():
-    function = on_ranks(lambda x: lax.psum((x, x + 1, x[:9], x[:7]), "i"), make_mesh(i=2))
-    assert len(calls(swap(function), jax.ShapeDtypeStruct((2, 1 << 19), jnp.float32))) == 3
