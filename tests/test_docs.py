@@ -23,7 +23,8 @@ def output_of(page, folder, more=""):
     make_mesh(i=4)
     script = folder / "step.py"
     script.write_text("\n".join([*blocks(page, "python"), more]))
-    return run_python(f"import runpy; runpy.run_path({str(script)!r})").stdout
+    four_cpus = "jax.config.update('jax_num_cpu_devices', 4)"
+    return run_python(f"import runpy; runpy.run_path({str(script)!r})", first=four_cpus).stdout
 
 
 @pytest.mark.slow
