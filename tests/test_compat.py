@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 from harness import make_mesh, normal, on_ranks
 from jax import lax
+from jax._src.sharding_impls import GSPMDSharding
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from swapping import equations
@@ -42,7 +43,9 @@ def use_everything():
     assert "jaxreduce_quantize_fp8" in jax.jit(jr.quantize_fp8).lower(normal(8)).as_text()
 
     mesh = make_mesh(i=2, j=2)
-    assert compat.tiles(NamedSharding(mesh, P(None, "j")), 2) == [1, 2]
+    sharding = NamedSharding(mesh, P("i", "j"))._to_xla_hlo_sharding(2)
+    chosen = GSPMDSharding(tuple(mesh.devices.flat), sharding)  # what XLA's partitioner passes
+    assert compat.tiles(compat.select_dimensions(chosen, 2, [None, None, 1]), 3) == [1, 1, 2]
     with jax.set_mesh(mesh):
         specs = {"in_specs": P("i"), "out_specs": P(), "axis_names": {"i"}}
         reduce = jax.jit(jax.shard_map(lambda x: jr.psum(x, "i"), **specs))
