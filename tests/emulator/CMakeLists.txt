@@ -12,7 +12,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-O1 -g1 -Wall -Werror=switch -Wno-unknown-pragmas -ffp-contract=off -fno-trapping-math
   -fno-strict-aliasing -fno-sanitize-recover=all -fno-semantic-interposition)
 if(SANITIZE)
-  add_compile_options(-fsanitize=${SANITIZE})
+  add_compile_options(-fsanitize=${SANITIZE} -O0)  # optimizing takes longer than the tests run
   add_link_options(-fsanitize=${SANITIZE})
 endif()
 # The sanitizers keep a second stack for each thread, which fibers would scramble.

@@ -57,7 +57,7 @@ def run_checked(function, expected_calls, *stacked):
 SHAPES = [(2, 128, 8, 8, jnp.float16), (3, 384, 1000, 520, jnp.bfloat16)]
 SHAPES += [
     pytest.param(4, 1024, 2048, 1024, jnp.bfloat16, marks=needs_hopper),
-    (8, 256, 72, 4104, jnp.float16),
+    pytest.param(8, 256, 72, 4104, jnp.float16, marks=needs_hopper),
 ]
 
 
