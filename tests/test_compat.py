@@ -49,7 +49,8 @@ def use_everything():
     with jax.set_mesh(mesh):
         specs = {"in_specs": P("i"), "out_specs": P(), "axis_names": {"i"}}
         reduce = jax.jit(jax.shard_map(lambda x: jr.psum(x, "i"), **specs))
-        assert (reduce(jax.device_put(jnp.ones((2, 8)), P("i", "j"))) == 2).all()
+        # Comparing on the devices would take one of XLA's collectives.
+        assert (jax.device_get(reduce(jax.device_put(jnp.ones((2, 8)), P("i", "j")))) == 2).all()
 
 
 def test_every_function_of_compat_works():
