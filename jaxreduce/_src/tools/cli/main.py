@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.pop("JAXREDUCE_TUNING", None)  # it measures every choice itself
     given = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     distributed = args.distributed or args.coordinator
-    if not (given or distributed) and jax.config.jax_num_cpu_devices < 0:
+    if not (given or distributed) and jax.config.values["jax_num_cpu_devices"] < 0:
         jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
     try:
         if distributed:
