@@ -54,7 +54,8 @@ def use_everything():
 
 
 def test_every_function_of_compat_works():
-    at_import = {"deferring_errors", "require_devices_during_lowering", "accept_unreduced_operands"}
+    at_import = {"deferring_errors", "accept_unreduced_operands"}
+    at_import |= {"lower_for_each_device_list", "around_lowering"}
     functions = dict(inspect.getmembers(compat, inspect.isfunction))
     called = set()
 
@@ -110,17 +111,17 @@ def test_a_renamed_rule_parameter_is_an_error(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("module", "name", "outcome"),
+    ("package", "module", "name", "outcome"),
     [
-        ("xla_bridge", "_init_backend", "sum 2.0 native True"),
-        ("dispatch", "prim_requires_devices_during_lowering", f"with jax {jax.__version__}"),
+        ("", "xla_bridge", "_init_backend", "sum 2.0 native True"),
+        (".interpreters", "pxla", "_cached_lowering_to_hlo", f"with jax {jax.__version__}"),
     ],
 )
-def test_a_rename_in_jax_does_not_break_the_import(module, name, outcome):
+def test_a_rename_in_jax_does_not_break_the_import(package, module, name, outcome):
     make_mesh(i=2)
     code = f"""if True:
         import jax
-        from jax._src import {module} as module
+        from jax._src{package} import {module} as module
 
         jax.config.update("jax_num_cpu_devices", 2)
         kept = vars(module).pop("{name}")

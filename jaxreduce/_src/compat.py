@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
@@ -68,12 +69,44 @@ def raise_deferred_error() -> None:
         raise IncompatibleJaxError(_import_errors[0]) from _import_errors[0]
 
 
-def require_devices_during_lowering(primitive: Any) -> None:
-    """Without this, a permuted mesh under `jax.set_mesh` reuses the previous mesh's lowering."""
-    with deferring_errors():
-        from jax._src import dispatch
+def lower_for_each_device_list(applies: Callable[[Any], bool]) -> None:
+    """If a program's jaxpr `applies`, a permuted mesh no longer reuses another mesh's lowering.
 
-        dispatch.prim_requires_devices_during_lowering.add(primitive)
+    JAX has a list of primitives for this, but refuses a program with one of them and two meshes.
+    """
+    with deferring_errors():
+        from jax._src.interpreters import pxla
+
+        list_devices, lower = pxla._create_device_list, pxla._cached_lowering_to_hlo
+        latest = threading.local()
+
+        def remember(assignment: Any) -> Any:  # JAX calls this just before it lowers
+            latest.devices = list_devices(assignment)
+            return latest.devices
+
+        def lower_with_devices(jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
+            if latest.devices is None or not applies(jaxpr):
+                return lower(jaxpr, *args, **kwargs)
+            devices, before, known, after = tuple(latest.devices), args[:-6], args[-6], args[-5:]
+            if before[-1] != len(devices) or known not in (None, devices):
+                raise IncompatibleJaxError("_cached_lowering_to_hlo has other parameters")
+            return lower(jaxpr, *before, devices, *after, **kwargs)
+
+        vars(pxla).update(_create_device_list=remember, _cached_lowering_to_hlo=lower_with_devices)
+
+
+def around_lowering(hook: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """`hook` gets a program's jaxpr and a function that lowers it, and returns the result."""
+    with deferring_errors():
+        from jax._src.interpreters import mlir
+
+        lower = mlir.lower_jaxpr_to_module
+
+        @functools.wraps(lower)
+        def hooked(module_name: str, jaxpr: Any, **kwargs: Any) -> Any:
+            return hook(jaxpr, lambda: lower(module_name, jaxpr, **kwargs))
+
+        mlir.lower_jaxpr_to_module = hooked
 
 
 def accept_unreduced_operands(primitive: Any) -> None:

@@ -1,5 +1,7 @@
 """Which ranks are summed, and in what order."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,6 +88,39 @@ def test_a_permuted_ambient_mesh_gets_its_own_lowering():
         mesh = Mesh(make_mesh(i=4).devices[order], ("i",))
         with jax.set_mesh(mesh):
             assert_same_bits(np.asarray(reduce(shard_rows(xs, mesh))), oracle.psum(xs))
+
+
+def test_two_meshes_in_one_program():
+    flat, square, xs = make_mesh(i=4), make_mesh(a=2, b=2), normal((4, 100))
+
+    def both(x):
+        pairs = on_ranks(lambda x: jr.psum(x, "a"), square)(x)
+        return on_ranks(lambda x: jr.psum(x, "i"), flat)(pairs)
+
+    compiled = compile_checked(both, xs)
+    assert native_calls(compiled) == ["all_reduce"] * 2
+    pairs = oracle.in_groups(oracle.psum, xs, [[0, 2], [1, 3]])
+    assert_same_bits(np.asarray(compiled(xs)), oracle.psum(pairs))
+
+
+@pytest.mark.parametrize("ambient", [False, True])
+def test_an_argument_that_is_sharded_on_another_mesh(ambient):
+    flat, xs = make_mesh(i=4), normal((4, 100))
+    x = shard_rows(xs, make_mesh(a=2, b=2))
+    reduce = on_ranks(lambda x: jr.psum(x, "i"), flat.abstract_mesh if ambient else flat)
+    with jax.set_mesh(flat) if ambient else contextlib.nullcontext():
+        compiled = compile_checked(lambda x: (reduce(x), jr.quantize_fp8(x, scale=1.0)[0]), x)
+        total, codes = jax.device_get(compiled(x))
+    assert sorted(native_calls(compiled)) == ["all_reduce", "quantize_fp8"]
+    assert_same_bits(total, oracle.psum(xs))
+    assert_same_bits(codes, xs.astype(codes.dtype))
+
+
+def test_an_export_for_an_abstract_mesh_falls_back():
+    mesh = make_mesh(i=4).abstract_mesh
+    x = jax.ShapeDtypeStruct((4, 8), np.float32, sharding=jax.NamedSharding(mesh, P("i")))
+    reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i"), mesh))
+    assert "all_reduce" in reduce.trace(x).lower(lowering_platforms=("cpu",)).as_text()
 
 
 @every_implementation

@@ -136,6 +136,28 @@ def test_a_process_in_a_different_call_is_named(name, call):
     run_processes(code, [1, 1], XLA_FLAGS="--xla_gpu_shard_autotuning=false")
 
 
+def test_two_calls_of_one_shape_that_change_places_are_an_error():
+    code = """
+        reduce = jax.jit(lambda x: jr.psum(x, "i", **NATIVE))
+
+        def in_order(x, y):
+            first, y = jax.lax.optimization_barrier((reduce(x), y))
+            return first, reduce(y)
+
+        def step(x, y):
+            swapped = lambda x, y: in_order(y, x)[::-1]
+            return jax.lax.cond(jax.lax.axis_index("i") == 0, in_order, swapped, x, y)
+
+        mesh = make_mesh(i=2)
+        xs = shard_rows((normal((2, 8)), normal((2, 8), seed=1)), mesh)
+        with pytest.raises(RuntimeError, match=f"rank {1 - jax.process_index()} .* different"):
+            results = jax.jit(on_ranks(step, mesh))(*xs)
+            assert all(np.isnan(y.addressable_data(0)).all() for y in results)
+            jr.check()
+    """
+    run_processes(code, [1, 1])
+
+
 def test_a_killed_process_is_named():
     code = """
         import signal

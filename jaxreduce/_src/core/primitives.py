@@ -18,6 +18,7 @@ from jax.interpreters import partial_eval as pe
 from jaxreduce._src import compat
 from jaxreduce._src.core.log import logger
 from jaxreduce._src.core.lowering_context import LoweringContext
+from jaxreduce._src.core.programs import PREFIX
 
 Arrays = Sequence[jax.Array]
 Dims = Sequence[int | None]  # which dimension of each array a vmap maps over
@@ -49,7 +50,7 @@ def define(
       lower: plain JAX, from the context, the plan and the operands. Varying axes are not checked.
       separable: whether an operand may be dropped when its result is unused.
     """
-    primitive = Primitive(f"jaxreduce_{name}")
+    primitive = Primitive(PREFIX + name)
     primitive.multiple_results = True
 
     @primitive.def_effectful_abstract_eval
@@ -115,7 +116,7 @@ def define_fused(
 
     `typed_as` is plain JAX with the same results' types. The rest is as in `define`.
     """
-    primitive = Primitive(f"jaxreduce_{name}")
+    primitive = Primitive(PREFIX + name)
     primitive.multiple_results = True
 
     @primitive.def_effectful_abstract_eval
@@ -136,7 +137,6 @@ def _register(
 ) -> None:
     with compat.deferring_errors():
         batching.fancy_primitive_batchers[primitive] = batch
-    compat.require_devices_during_lowering(primitive)
     register_lowering(primitive, plan, lower)
 
 
@@ -151,7 +151,7 @@ def register_lowering(
         context = LoweringContext.of(ctx)
         planned = plan and plan(context, ctx.avals_in, **params)
         if planned:
-            name = primitive.name.removeprefix("jaxreduce_")
+            name = primitive.name.removeprefix(PREFIX)
             logger.debug("%s in %s: %s", name, context.program, planned)
         return _lower_untyped(ctx, lambda *xs: lower(context, planned, xs, **params), operands)
 

@@ -11,9 +11,8 @@ import numpy as np
 from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.primitives import Arrays
+from jaxreduce._src.core.programs import PREFIX, PROLOGUE
 from jaxreduce._src.lowering.selection import Native
-
-PROLOGUE = "jaxreduce_gate"  # see Prologue in ffi/gpu/module.cc
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +55,8 @@ def describe(
     """The call of the target `jaxreduce_<name>` on arrays of these types.
 
     Processes match their calls by a fingerprint of all this. `origin` adds whatever else tells the
-    call from similar ones. Its `repr` must be the same in every process.
+    call from similar ones. Its `repr` must be the same in every process. core/programs.py then
+    adds the call's number in its program.
     """
     operands, results = (
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs] for xs in (operands, results)
@@ -70,7 +70,7 @@ def describe(
     types = [(x.shape, x.dtype.name) for x in operands]
     identity = repr((origin, name, types, [*map(str, attributes.values())]))
     return CustomCall(
-        f"jaxreduce_{name}",
+        PREFIX + name,
         operands,
         results,
         groups | attributes | {"fingerprint": np.uint32(zlib.crc32(identity.encode()))},

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxreduce._src.core import packing, primitives
+from jaxreduce._src.core import packing, primitives, programs
 from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
@@ -106,8 +106,10 @@ class Dispatcher:
         if not (is_native or reshapes or call.is_spelled_out):
             return self._emit(call, plan.launches, xs, keywords)  # XLA partitions its own call
 
+        numbers = programs.call_numbers()
+
         def on_shards(shards: Arrays) -> Arrays:  # their sizes are known only now
-            return self._emit(call, list(call.launches(shards)), shards, keywords)
+            return self._emit(call, list(call.launches(shards)), shards, keywords, numbers)
 
         assert isinstance(mesh, Mesh)
         with partitioning.described_as(spec, call.groups, keywords, plan, tuning.checksum()):
@@ -121,13 +123,19 @@ class Dispatcher:
             )
 
     def _emit(
-        self, call: "_Call", launches: Sequence[Launch], xs: Arrays, keywords: dict[str, Any]
+        self,
+        call: "_Call",
+        launches: Sequence[Launch],
+        xs: Arrays,
+        keywords: dict[str, Any],
+        numbers: Iterator[int] | None = None,
     ) -> Arrays:
+        """`numbers` are for calls that XLA asks for after the program's others were numbered."""
         results: list[Any] = [None if x.size else call.blank_result(x) for x in xs]
         for launch in launches:
             indices = [i for i in launch.operands if results[i] is None]
             operands = [xs[i] for i in indices]
-            origin = call.context.origin, [x.shape for x in operands]
+            origin = call.context.origin, [x.shape for x in operands], numbers and next(numbers)
             if not (selected := launch.accept()):
                 ys = self.fallback(operands, call.groups, launch.options, **keywords)
             elif selected.hierarchy and self.between_hosts:

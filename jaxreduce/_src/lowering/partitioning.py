@@ -62,8 +62,6 @@ def map_shards(
     lead_in, lead_out = rank_dimensions
     manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
 
-    on_shards = on_one_device(lambda *shards: list(collective(shards)), manual)
-
     def partition(_: Any, operands: Any, __: Any) -> Any:
         inputs, outputs = [], []
         for x in operands:
@@ -74,6 +72,8 @@ def map_shards(
             outputs.append(
                 compat.select_dimensions(x.sharding, x.ndim, [None] * lead_out + kept[lead_in:])
             )
+        # A new function for each of XLA's instructions, or JAX would reuse the first one's trace.
+        on_shards = on_one_device(lambda *shards: list(collective(shards)), manual)
         return mesh, on_shards, outputs, tuple(inputs)
 
     def factors(lead: int, kind: str) -> str:
