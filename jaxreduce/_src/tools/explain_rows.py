@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jaxreduce._src import compat
-from jaxreduce._src.core import packing, primitives
+from jaxreduce._src.core import jaxprs, packing, primitives
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.passes.jaxpr import lax_collectives
 
@@ -71,7 +71,7 @@ def _lax(eqn: JaxprEqn) -> Row:
     row = Row(compat.source_line(eqn), spec.function, _shapes(xs), None, "lax", reason=reason)
     if not axes or not isinstance(packing.nbytes(xs), int):
         return row
-    size = math.prod(lax_collectives.mesh_of(eqn).shape[axis] for axis in axes)
+    size = math.prod(jaxprs.mesh_of(eqn).shape[axis] for axis in axes)
     sizes = {len(group) for group in eqn.params.get("axis_index_groups") or [range(size)]}
     sent = spec.bytes_sent(packing.nbytes(xs), max(sizes))
     return dataclasses.replace(row, group=_group(axes, sizes), bytes_sent=round(sent))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreduce._src import compat
-from jaxreduce._src.core import primitives
+from jaxreduce._src.core import checkpointing, primitives
 from jaxreduce._src.core.collectives import ALL_REDUCE
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where, with_varying
@@ -229,6 +229,9 @@ psum_p: Any = primitives.define(
     batch=_batch_psum,
     plan=dispatcher.plan,
     lower=dispatcher.lower,
+)
+checkpointing.follow_policies(
+    psum_p, in_lax=lambda *xs, groups, **_: lax.psum(list(xs), groups.axes)
 )
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreduce._src import compat
-from jaxreduce._src.core import primitives
+from jaxreduce._src.core import checkpointing, primitives
 from jaxreduce._src.core.collectives import ALL_GATHER, REDUCE_SCATTER
 from jaxreduce._src.core.options import Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where
@@ -129,8 +129,7 @@ def all_gather(
         return x
 
     def from_rows(rows: jax.Array) -> jax.Array:
-        d = canonical("axis", axis, rows.ndim - tiled)
-        return join(rows, d) if tiled else jnp.moveaxis(rows, 0, d)
+        return arrange(rows, groups, to, canonical("axis", axis, rows.ndim - tiled), tiled)
 
     leaves = vary([jnp.asarray(leaf) for leaf in leaves], groups, options)
     if not groups.typed_axes() and not (
@@ -164,6 +163,21 @@ def join(chunks: jax.Array, d: int) -> jax.Array:
     shape, spec = list(chunks.shape[1:]), jax.typeof(chunks).sharding.spec.partitions[1:]
     shape[d] *= len(chunks)
     return _reshape(jnp.moveaxis(chunks, 0, d), tuple(shape), spec)
+
+
+def arrange(rows: jax.Array, groups: ReplicaGroups, to: To, d: int, tiled: bool) -> jax.Array:
+    """Moves the first dimension of a gather's result to dimension `d`.
+
+    It is a primitive so that a checkpoint policy takes it for part of the gather. A policy that
+    saves everything but gathers would save the result of a plain reshape.
+    """
+    if d == 0 and not tiled:
+        return rows
+    return arrange_p.bind(rows, groups=groups, to=to, d=d, tiled=tiled)[0]
+
+
+def _arranged(rows: jax.Array, *, d: int, tiled: bool, **_: Any) -> jax.Array:
+    return join(rows, d) if tiled else jnp.moveaxis(rows, 0, d)
 
 
 def _reshape(x: jax.Array, shape: tuple[int, ...], spec: tuple[Any, ...]) -> jax.Array:
@@ -239,6 +253,27 @@ def _batch_gather(
     return [y[0] for y in ys], [None] * len(xs)
 
 
+def _transpose_arrange(
+    cts: Arrays, *, groups: ReplicaGroups, d: int, tiled: bool, to: To
+) -> Arrays:
+    return [split(ct, d, *groups.sizes) if tiled else jnp.moveaxis(ct, d, 0) for ct in cts]
+
+
+def _batch_arrange(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Dims]:
+    if axis.name in params["groups"].axes:
+        return [primitives.vmap(axis, functools.partial(_arranged, **params), xs, dims)], [0]
+    if dims[0] is None:
+        return arrange_p.bind(*xs, **params), dims
+    params["d"] += 1
+    return arrange_p.bind(jnp.moveaxis(xs[0], dims[0], 1), **params), [0]
+
+
+def lax_gather(
+    x: jax.Array, *, groups: ReplicaGroups, to: To, d: int = 0, tiled: bool = False, **_: Any
+) -> jax.Array:
+    return lax.all_gather(x, axis=d, tiled=tiled, to=to, **groups.lax_arguments)
+
+
 scatter_dispatcher = Dispatcher(
     REDUCE_SCATTER, xla_fallback.reduce_scatter, hierarchical.reduce_scatter
 )
@@ -259,4 +294,25 @@ gather_p: Any = primitives.define(
     batch=_batch_gather,
     plan=gather_dispatcher.plan,
     lower=gather_dispatcher.lower,
+)
+arrange_p: Any = primitives.define(
+    "arrange",
+    result_type=lambda x, **params: jax.make_jaxpr(functools.partial(_arranged, **params))(
+        x
+    ).out_avals[0],
+    transpose=_transpose_arrange,
+    batch=_batch_arrange,
+    lower=lambda context, plan, xs, **params: [_arranged(*xs, **params)],
+    separable=False,
+)
+
+checkpointing.follow_policies(
+    scatter_p,
+    in_lax=lambda *xs, groups, **_: [lax.psum_scatter(x, **groups.lax_arguments) for x in xs],
+)
+checkpointing.follow_policies(
+    gather_p, in_lax=lambda *xs, **params: [lax_gather(x, **params) for x in xs]
+)
+checkpointing.follow_policies(
+    arrange_p, in_lax=lambda rows, **params: [lax_gather(rows[0], **params)]
 )

@@ -14,10 +14,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
+from jax.interpreters import partial_eval as pe
 
 from jaxreduce._src import compat
-from jaxreduce._src.core import primitives
+from jaxreduce._src.core import checkpointing, primitives
 from jaxreduce._src.core.dot_config import DotConfig
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
@@ -142,6 +144,38 @@ def _scatter_batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Ar
     return primitives.vmap(axis, partial(multiply_then_scatter, **params), xs, dims), [0]
 
 
+def _gather_if_product_is_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    eqn: JaxprEqn = rest[-1]  # jax 0.12 passes another argument before it
+    if used[0] or not used[1]:
+        return [used[0]] * 2, eqn if used[0] else None
+    params = {"groups": eqn.params["groups"], "options": eqn.params["options"], "to": "varying"}
+    return [True, False], eqn.replace(
+        primitive=gather_scatter.gather_p,
+        params=params,
+        invars=eqn.invars[:1],
+        outvars=eqn.outvars[1:],
+    )
+
+
+def _gather_in_lax(
+    lhs: jax.Array, rhs: jax.Array, *, groups: ReplicaGroups, dot: DotConfig, **_: Any
+) -> Arrays:
+    gathered = lax.all_gather(lhs, groups.axes)
+    return [dot(gathered, rhs), gathered]
+
+
+def _scatter_in_lax(*pairs: jax.Array, groups: ReplicaGroups, dot: DotConfig, **_: Any) -> Any:
+    """Where a policy saves the whole product, the rank's part of the sum takes less memory."""
+    product = dot(*lowering.as_one_pair(pairs))
+    return [(product, lax.psum_scatter(product, groups.axes))]
+
+
+def _recompute_gather(xs: Arrays, kept: Sequence[Any], **params: Any) -> Arrays:
+    if (gathered := kept[1]) is None:
+        return gather_matmul_p.bind(*xs, **params)
+    return [params["dot"](gathered, xs[1]), gathered]
+
+
 gather_matmul_p = primitives.define_fused(
     "all_gather_matmul",
     typed_as=gather_then_multiply,
@@ -161,3 +195,6 @@ with compat.deferring_errors():
     ad.primitive_jvps[matmul_scatter_p] = _scatter_jvp
     ad.primitive_transposes[gather_matmul_p] = _gather_transpose
     ad.primitive_transposes[matmul_scatter_p] = _scatter_transpose
+    pe.dce_rules[gather_matmul_p] = _gather_if_product_is_unused
+checkpointing.follow_policies(gather_matmul_p, in_lax=_gather_in_lax, recompute=_recompute_gather)
+checkpointing.follow_policies(matmul_scatter_p, in_lax=_scatter_in_lax)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import batching
 
-from jaxreduce._src.core import packing, primitives
+from jaxreduce._src.core import checkpointing, packing, primitives
 from jaxreduce._src.core.constants import MAX_NORM_ROW_BYTES, VECTOR_BYTES
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
@@ -174,4 +174,7 @@ def _batch(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Arrays, Di
 
 norm_p = primitives.define_fused(
     "psum_rms_norm", typed_as=_types, batch=_batch, plan=_plan, lower=_lower
+)
+checkpointing.follow_policies(
+    norm_p, in_lax=lambda x, *_, groups, fp8, **__: [jax.lax.psum(x, groups.axes)] * (2 + fp8)
 )

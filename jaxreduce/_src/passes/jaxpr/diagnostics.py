@@ -8,7 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxreduce._src.passes.jaxpr import jaxprs, lax_collectives, no_vma
+from jaxreduce._src.core import jaxprs
+from jaxreduce._src.passes.jaxpr import lax_collectives, no_vma
 from jaxreduce._src.passes.jaxpr.config import SwapConfig
 
 
@@ -50,7 +51,7 @@ def check(jaxpr: Any, config: SwapConfig, name: str) -> None:
 def _inspect(jaxpr: Any, config: SwapConfig) -> _Findings:
     findings = _Findings()
     for eqn in jaxpr.eqns:
-        findings.axes.update(lax_collectives.mesh_of(eqn).axis_names)
+        findings.axes.update(jaxprs.mesh_of(eqn).axis_names)
         if eqn.primitive.name == "shard_map":
             findings.axes.update(eqn.params["mesh"].axis_names)
         if config.axes_of(eqn) or no_vma.replicated_operands(eqn, config):

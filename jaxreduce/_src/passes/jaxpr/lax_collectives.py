@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxreduce._src import compat
+from jaxreduce._src.core import jaxprs
 from jaxreduce._src.core.collectives import COLLECTIVES
 
 # By the name of a lax primitive.
@@ -33,13 +33,8 @@ def axes(eqn: JaxprEqn) -> tuple[Hashable, ...]:
 
 
 def mesh_axes(eqn: JaxprEqn) -> tuple[Hashable, ...]:
-    manual = mesh_of(eqn).manual_axes
+    manual = jaxprs.mesh_of(eqn).manual_axes
     return tuple(axis for axis in axes(eqn) if axis in manual)
-
-
-def mesh_of(eqn: JaxprEqn) -> jax.sharding.AbstractMesh:
-    with compat.context_of(eqn):
-        return jax.sharding.get_abstract_mesh()
 
 
 def is_inexact(aval: Any) -> bool:

@@ -13,9 +13,9 @@ import jax
 from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec as P
 
+from jaxreduce._src.core import jaxprs
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.ops.collectives import all_reduce
-from jaxreduce._src.passes.jaxpr import jaxprs
 from jaxreduce._src.passes.jaxpr.config import SwapConfig, has_gradient
 
 Axes = tuple[Hashable, ...]

@@ -16,11 +16,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxreduce._src import compat
+from jaxreduce._src.core import jaxprs
 from jaxreduce._src.core.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, CollectiveSpec
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.ops.collectives import all_reduce, gather_scatter
-from jaxreduce._src.passes.jaxpr import jaxprs, lax_collectives, unreduced
+from jaxreduce._src.passes.jaxpr import lax_collectives, unreduced
 from jaxreduce._src.passes.jaxpr.config import SwapConfig
 
 Axes = tuple[Hashable, ...]
@@ -80,7 +81,7 @@ def replace(eqn: JaxprEqn, chosen: Axes, config: SwapConfig) -> list[JaxprEqn]:
 
 def _rename(eqn: JaxprEqn, axes: Axes, options: Options) -> JaxprEqn:
     """The common case, which a model has once per parameter, needs no tracing."""
-    size = math.prod(lax_collectives.mesh_of(eqn).shape[axis] for axis in axes)
+    size = math.prod(jaxprs.mesh_of(eqn).shape[axis] for axis in axes)
     groups = ReplicaGroups(axes, size, eqn.params.get("axis_index_groups"))
     params: dict[str, Any] = {"groups": groups, "options": options}
     if eqn.primitive.name == "pvary":
@@ -133,7 +134,8 @@ def _all_gather(call: _Call, x: jax.Array) -> jax.Array:
     for axes in reversed(call.runs()):
         groups = call.groups(axes)
         if axes[0] in call.chosen:
-            x = gather_scatter.join(gather_scatter.gather([x], groups, call.options, to)[0], d)
+            (rows,) = gather_scatter.gather([x], groups, call.options, to)
+            x = gather_scatter.arrange(rows, groups, to, d, tiled=True)
         else:
             x = call.with_lax(x, axis_name=axes, axis_size=groups.size, tiled=True)
     return x

@@ -9,10 +9,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.sharding import Sharding
 
 from jaxreduce._src import compat
+from jaxreduce._src.core import jaxprs
 from jaxreduce._src.passes.jaxpr import (
     bucketing,
-    jaxprs,
-    lax_collectives,
     no_vma,
     replacements,
     staging,
@@ -84,7 +83,7 @@ def _wrap(rule: Any, wrapper: Callable[[Any], Any]) -> Any:
 
 
 def _is_worth_inlining(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name != "jit" or not lax_collectives.mesh_of(eqn).manual_axes:
+    if eqn.primitive.name != "jit" or not jaxprs.mesh_of(eqn).manual_axes:
         return False
     params, jaxpr = eqn.params, eqn.params["jaxpr"]
     return (

@@ -11,7 +11,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxreduce._src import compat
-from jaxreduce._src.passes.jaxpr import jaxprs, nnx_state
+from jaxreduce._src.core import jaxprs
+from jaxreduce._src.passes.jaxpr import nnx_state
 
 _differentiated_traces: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -56,14 +57,9 @@ def _jit_each_call(jaxpr: Any) -> Any:
     def jitted(eqn: JaxprEqn) -> list[JaxprEqn]:
         if eqn.primitive.name == "jit" or not any(jaxprs.within(tuple(eqn.params.values()))):
             return [eqn]
-        return jaxprs.in_place_of(eqn, jax.jit(functools.partial(_bind, eqn)))
+        return jaxprs.in_place_of(eqn, jax.jit(functools.partial(jaxprs.bind, eqn)))
 
     return jaxpr.replace(eqns=[new for eqn in jaxpr.eqns for new in jitted(eqn)])
-
-
-def _bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 @dataclasses.dataclass(frozen=True)

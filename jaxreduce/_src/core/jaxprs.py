@@ -9,7 +9,6 @@ import jax
 from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Var
 
 from jaxreduce._src import compat
-from jaxreduce._src.passes.jaxpr import lax_collectives
 
 T = TypeVar("T")
 
@@ -31,6 +30,11 @@ def once_per_jaxpr(function: Callable[..., T]) -> Callable[..., T]:
     return remembering
 
 
+def bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
 def within(value: Any) -> Iterator[Any]:
     """The jaxprs in an equation's parameter."""
     if isinstance(value, JAXPRS):
@@ -40,16 +44,25 @@ def within(value: Any) -> Iterator[Any]:
             yield from within(item)
 
 
-def in_place_of(eqn: JaxprEqn, function: Callable[..., Any], *static: Hashable) -> list[JaxprEqn]:
-    """The equations of `function(*static, *operands)`, had it been called instead of `eqn`."""
-    mesh = lax_collectives.mesh_of(eqn)
+def mesh_of(eqn: JaxprEqn) -> jax.sharding.AbstractMesh:
+    with compat.context_of(eqn):
+        return jax.sharding.get_abstract_mesh()
+
+
+def trace_at(eqn: JaxprEqn, function: Callable[..., Any], *static: Hashable) -> Any:
+    """The jaxpr of `function(*static, *operands)`, had it been called instead of `eqn`."""
+    mesh = mesh_of(eqn)
     bound = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
     # An equation doesn't record check_vma, but that matters only if its types name an axis.
     checked = any(_names_an_axis(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
     trace = jax.make_jaxpr(function, static_argnums=range(len(static)), axis_env=bound)
     with compat.context_of(eqn), compat.checking_vma(checked):
-        jaxpr = trace(*static, *(atom.aval for atom in eqn.invars))
-    eqns = splice(jaxpr, eqn.invars, eqn.outvars)
+        return trace(*static, *(atom.aval for atom in eqn.invars))
+
+
+def in_place_of(eqn: JaxprEqn, function: Callable[..., Any], *static: Hashable) -> list[JaxprEqn]:
+    """The same, as equations that can replace `eqn`."""
+    eqns = splice(trace_at(eqn, function, *static), eqn.invars, eqn.outvars)
     return [new.replace(source_info=eqn.source_info) for new in eqns]
 
 
