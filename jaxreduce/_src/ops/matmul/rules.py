@@ -33,13 +33,26 @@ def gather_then_multiply(
     lhs: jax.Array, rhs: jax.Array, *, groups: ReplicaGroups, options: Options, dot: DotConfig
 ) -> Arrays:
     (gathered,) = gather_scatter.gather([lhs], groups, options, "varying")
-    return [dot(gathered, rhs), gathered]
+    return [_multiply_gathered(gathered, rhs, groups, dot), gathered]
+
+
+def _multiply_gathered(
+    gathered: jax.Array, rhs: jax.Array, groups: ReplicaGroups, dot: DotConfig
+) -> jax.Array:
+    """Joins the ranks' rows first, so that the gradient of `rhs` has the shapes of `lax`'s.
+
+    With a further dimension to contract, XLA's CPU back end would accumulate it in bfloat16.
+    """
+    rows = gather_scatter.arrange(gathered, groups, "varying", 0, tiled=True)
+    return gather_scatter.split(dot(rows, rhs), 0, groups.size)
 
 
 def multiply_then_scatter(
     *pairs: jax.Array, groups: ReplicaGroups, options: Options, dot: DotConfig
 ) -> Arrays:
-    return gather_scatter.scatter([dot(*lowering.as_one_pair(pairs))], groups, options, "varying")
+    lhs, rhs = lowering.as_one_pair(pairs)
+    product = gather_scatter.split(dot(gather_scatter.join(lhs, 0), rhs), 0, groups.size)
+    return gather_scatter.scatter([product], groups, options, "varying")
 
 
 def _gather_jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
@@ -50,7 +63,8 @@ def _gather_jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> tupl
     else:
         d_products, d_gathered = gather_matmul_p.bind(d_lhs, rhs, **params)
     if not isinstance(d_rhs, ad.Zero):
-        d_products = ad.add_tangents(d_products, params["dot"](results[1], d_rhs))
+        from_rhs = _multiply_gathered(results[1], d_rhs, params["groups"], params["dot"])
+        d_products = ad.add_tangents(d_products, from_rhs)
     return results, [d_products, d_gathered]
 
 
@@ -115,6 +129,7 @@ def _scatter_transpose(
 
 
 def _rhs_cotangent(lhs: jax.Array, ct: jax.Array, dtype: Any, dot: DotConfig) -> jax.Array:
+    lhs, ct = (gather_scatter.join(x, 0) for x in (lhs, ct))  # as in `_multiply_gathered`
     rows = tuple(range(lhs.ndim - 1))
     dimensions = (rows, rows), ((), ())
     return lax.dot_general(lhs, ct, dimensions, dot.precision, ct.dtype).astype(dtype)
