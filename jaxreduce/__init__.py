@@ -9,6 +9,7 @@ from jaxreduce._src.ops.matmul.dot_general import all_gather_dot_general, psum_d
 from jaxreduce._src.ops.quantize.api import dequantize_fp8, quantize_fp8
 from jaxreduce._src.ops.rms_norm.api import psum_rms_norm
 from jaxreduce._src.passes.jaxpr.api import swap_psum
+from jaxreduce._src.passes.where import Transfer
 from jaxreduce._src.runtime.lifecycle import check, release
 from jaxreduce._src.tools.explain import Explanation, Row, explain
 from jaxreduce._src.version import __version__
@@ -16,6 +17,7 @@ from jaxreduce._src.version import __version__
 __all__ = [
     "Explanation",
     "Row",
+    "Transfer",
     "__version__",
     "all_gather",
     "all_gather_dot_general",

@@ -157,9 +157,35 @@ def source_line(eqn: Any) -> str:
     from jax._src import source_info_util
 
     for frame in source_info_util.user_frames(eqn.source_info.traceback):
-        if not frame.file_name.startswith(_PACKAGE):
+        if is_user_file(frame.file_name):
             return f"{os.path.basename(frame.file_name)}:{frame.start_line}"
     return "?"
+
+
+@_private
+def is_backward(eqn: Any, inherited: bool) -> bool:
+    """Whether an equation is part of a backward pass, and not a recomputation within one."""
+    from jax._src.source_info_util import Transform
+
+    for scope in reversed(eqn.source_info.name_stack.stack):
+        if scope.name == ("transpose" if isinstance(scope, Transform) else "rematted_computation"):
+            return isinstance(scope, Transform)
+    return inherited
+
+
+@_private
+def is_linear(primitive: Any) -> bool:
+    from jax._src.interpreters import ad
+
+    return primitive in ad.primitive_transposes or primitive in ad.fancy_transposes
+
+
+@_private
+def is_user_file(path: str) -> bool:
+    """False for JAX, jaxreduce, the standard library, and libraries that ask JAX to skip them."""
+    from jax._src import source_info_util
+
+    return source_info_util.is_user_filename(path) and not path.startswith(_PACKAGE)
 
 
 @_private

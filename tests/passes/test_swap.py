@@ -225,7 +225,7 @@ def test_compression_spares_scalars_and_our_own_calls():
         return lax.psum((x, x[:31], x[0]), "i"), jr.psum(x, "i", **NATIVE)
 
     x = normal((4, 64))
-    (large, short, scalar), own = run(swap(body, compression="q4"), x)
+    (large, short, scalar), own = run(swap(body, compression="q4", where="all"), x)
     assert_same_bits(large, run(lambda x: jr.psum(x, "i", compression="q4", **NATIVE), x))
     assert_same_bits(short, oracle.psum(x)[:31])
     assert_same_bits(scalar, oracle.psum(x)[0])
@@ -235,7 +235,9 @@ def test_compression_spares_scalars_and_our_own_calls():
 def test_a_dtype_that_cant_be_compressed_warns():
     function = on_ranks(lambda x: lax.psum(x, "i"), make_mesh(i=2))
     with pytest.warns(UserWarning, match="sums complex64 values without compression='q8'"):
-        found = calls(jr.swap_psum(function, compression="q8"), np.ones((2, 64), np.complex64))
+        found = calls(
+            jr.swap_psum(function, compression="q8", where="all"), np.ones((2, 64), np.complex64)
+        )
     assert found == [(("i",), None)]
 
 
@@ -254,7 +256,7 @@ def test_nested_swaps_compress_only_the_chosen_axis(collective, expected):
     body = on_ranks(
         lambda x: (collective(x), lax.all_gather(x, "model")), make_mesh(data=2, model=2)
     )
-    inner = jr.swap_psum(body, axes="data", compression="q8")
+    inner = jr.swap_psum(body, axes="data", compression="q8", where="all")
     x = normal((4, 4, 32))
     assert calls(inner, x) == [call for call in expected if call[1]]
     assert calls(jr.swap_psum(inner), x) == expected
@@ -302,7 +304,7 @@ def test_compression_reaches_unreduced_sums():
 
     x = normal((2, 64))
     expected = run(lambda x: jr.psum(x, "i", compression="q8", **NATIVE), x)
-    assert_same_bits(run(swap(body, compression="q8"), x), expected)
+    assert_same_bits(run(swap(body, compression="q8", where="all"), x), expected)
 
 
 def test_integers_and_vmap_axes_stay_and_say_why():

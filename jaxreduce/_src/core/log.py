@@ -1,17 +1,28 @@
-"""The `jaxreduce` logger, and warnings about the machine."""
+"""The `jaxreduce` logger, and warnings."""
 
 import functools
+import inspect
 import logging
 import os
+import traceback
 import warnings
 
+from jaxreduce._src import compat
+
 logger = logging.getLogger("jaxreduce")
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the user's line, however many frames of JAX and jaxreduce lie in between."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    levels = (level for level, file in enumerate(files, 1) if compat.is_user_file(file))
+    warnings.warn(message, category, stacklevel=next(levels, 1))
 
 
 @functools.cache
 def warn_once(message: str) -> None:
     """For a problem with the machine, which every call in a program would otherwise report."""
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warn(message, RuntimeWarning)
 
 
 def _configure(setting: str) -> None:

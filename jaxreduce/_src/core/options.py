@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,15 @@ class Options:
             allow_slow_link=self.implementation == "native",
         )
 
+    @property
+    def codec_reason(self) -> str | None:
+        """Why a pass did or did not compress this sum. None if the caller chose."""
+        return None
+
+    def transposed(self) -> "Options":
+        """For the sum that is this sum's gradient."""
+        return self
+
     def check_operands(self, function: str, xs: Iterable[Any]) -> None:
         for x in xs if self.compression else ():
             if (dtype := jax.typeof(x).dtype) not in NATIVE_DTYPES:
@@ -67,10 +76,36 @@ class Options:
 
     def given(self) -> str:
         """The options that differ from their defaults, as a caller would write them."""
-        return ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if value)
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        return ", ".join(f"{name}={value!r}" for name, value in values.items() if value)
 
     def __repr__(self) -> str:
         return f"Options({self.given()})"
+
+
+class Choice(NamedTuple):
+    compression: Compression | None
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class ChosenOptions(Options):
+    """The options of a sum whose compression a pass has chosen."""
+
+    own: Choice
+    of_gradient: Choice
+
+    @classmethod
+    def of(cls, options: Options, own: Choice, of_gradient: Choice) -> "ChosenOptions":
+        choices = {"compression": own.compression, "own": own, "of_gradient": of_gradient}
+        return cls(**vars(options) | choices)
+
+    @property
+    def codec_reason(self) -> str:
+        return self.own.reason
+
+    def transposed(self) -> Options:
+        return self.of(self, self.of_gradient, self.own)
 
 
 def _require(name: str, value: object, accepted: tuple[object, ...]) -> None:

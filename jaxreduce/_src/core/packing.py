@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 SMALL_BYTES = 1 << 20  # copying a larger leaf in and out costs more than a launch of its own
-BUCKET_BYTES = 32 << 20  # bounds the memory that the copies take
+BUCKET_BYTES = 8 << 20  # bounds the memory that the copies take
 
 
 def map_packed(
@@ -48,8 +48,11 @@ def nbytes(xs: Iterable[Any]) -> int:
     return sum(x.size * x.dtype.itemsize for x in xs)
 
 
-def buckets(xs: Sequence[Any]) -> list[list[int]]:
-    """Positions in `xs`: each large array alone, and the small ones of a dtype together."""
+def buckets(xs: Sequence[Any], growth: int = 1) -> list[list[int]]:
+    """Positions in `xs`: each large array alone, and the small ones of a dtype together.
+
+    A bucket's result is `growth` times as large as its operands, and has to fit too.
+    """
     buckets: list[list[int]] = []
     filling: dict[np.dtype, tuple[list[int], int]] = {}
     for i, x in enumerate(xs):
@@ -57,6 +60,7 @@ def buckets(xs: Sequence[Any]) -> list[list[int]]:
         if size > SMALL_BYTES:
             buckets.append([i])
             continue
+        size *= growth
         bucket, filled = filling.get(x.dtype, ([], BUCKET_BYTES))
         if filled + size > BUCKET_BYTES:
             bucket, filled = [], 0

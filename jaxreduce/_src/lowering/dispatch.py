@@ -186,7 +186,8 @@ class _Call:
         for fallback, operands in unsupported.items():
             yield from self._xla_launches(fallback, xs, operands)
 
-        for bucket in packing.buckets([xs[i] for i in supported]):
+        growth = max(self.groups.sizes) if self.spec.result_has_ranks else 1
+        for bucket in packing.buckets([xs[i] for i in supported], growth):
             operands = [supported[i] for i in bucket]
             types = [xs[i] for i in operands]
             size = packing.nbytes(types)
@@ -228,7 +229,8 @@ class _Call:
     ) -> Launch:
         types = [xs[i] for i in operands]
         sent = _bytes_sent(self.spec, selected, types, self.groups, algorithm, self.codec)
-        return Launch(selected, self.options, operands, algorithm, self.codec, sent)
+        reason = self.options.codec_reason if self.spec.is_reduction else None
+        return Launch(selected, self.options, operands, algorithm, self.codec, sent, reason)
 
 
 def _bytes_sent(

@@ -18,6 +18,7 @@ class Launch:
     algorithm: str | None = None  # None where XLA decides
     codec: str | None = None
     bytes_sent: int | None = None  # by a rank, without padding
+    codec_reason: str | None = None
 
     @property
     def is_refused(self) -> bool:
@@ -61,8 +62,9 @@ class Plan:
         return "none" if launch.selection.is_noop else "error" if launch.is_refused else "xla"
 
     def reason(self, launch: Launch) -> str | None:
-        """Why the native kernel does not run."""
-        return launch.selection.reason if isinstance(launch.selection, Fallback) else self.unfused
+        """Why the native kernel does not run, and why a pass did or did not compress."""
+        why = launch.selection.reason if isinstance(launch.selection, Fallback) else self.unfused
+        return "; ".join(filter(None, [why, launch.codec_reason])) or None
 
     def __str__(self) -> str:
         return "; ".join(map(self._describe, self.launches)) or "nothing to send"

@@ -26,7 +26,8 @@ class Row:
       algorithm: None where XLA decides.
       codec: the compression that is applied.
       bytes_sent: by one rank, without padding. For XLA's collectives it assumes a ring.
-      reason: why the native kernel does not run.
+      reason: why the native kernel does not run. Under a `swap_psum` with `compression`, it also
+        says why a sum is or is not compressed.
     """
 
     source: str

@@ -1,7 +1,6 @@
 """`psum`, `pmean` and `pvary`. The first and the last are each other's transpose."""
 
 import functools
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from jax import lax
 from jaxreduce._src import compat
 from jaxreduce._src.core import checkpointing, primitives
 from jaxreduce._src.core.collectives import ALL_REDUCE
+from jaxreduce._src.core.log import warn
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where, with_varying
 from jaxreduce._src.core.replica_groups import AxisName, IndexGroups, ReplicaGroups
@@ -100,10 +100,9 @@ def pvary(
     )
     groups = ReplicaGroups.over("pvary", axis_name)
     if options.given() and not compat.checks_vma():
-        warnings.warn(
+        warn(
             f"jaxreduce.pvary has no gradient sum under check_vma=False, so {options.given()} "
             "has no effect. Use check_vma=True, or call jaxreduce.psum on the gradient.",
-            stacklevel=2,
         )
     leaves, tree = jax.tree.flatten(x)
     options.check_operands("pvary", leaves)
@@ -206,6 +205,7 @@ def _transpose_psum(
     equalized: frozenset[Hashable],
 ) -> Arrays:
     if not equalized:
+        options = options.transposed()
         return psum_p.bind(*cts, groups=groups, options=options, mean=mean, equalized=equalized)
     return vary([ct / groups.size for ct in cts] if mean else cts, groups, options)
 

@@ -11,6 +11,7 @@ from jaxreduce._src.core.options import Algorithm, Compression, Implementation, 
 from jaxreduce._src.core.replica_groups import AxisName
 from jaxreduce._src.passes.jaxpr import diagnostics, rewriting, staging
 from jaxreduce._src.passes.jaxpr.config import SwapConfig
+from jaxreduce._src.passes.where import Where, validated
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,6 +21,7 @@ def swap_psum(
     fn: F,
     *,
     axes: AxisName | None = None,
+    where: Where = None,
     compression: Compression | None = None,
     deterministic: bool = False,
     algorithm: Algorithm | None = None,
@@ -31,6 +33,7 @@ def swap_psum(
 def swap_psum(
     *,
     axes: AxisName | None = None,
+    where: Where = None,
     compression: Compression | None = None,
     deterministic: bool = False,
     algorithm: Algorithm | None = None,
@@ -42,6 +45,7 @@ def swap_psum(
     fn: Callable[..., Any] | None = None,
     *,
     axes: AxisName | None = None,
+    where: Where = None,
     compression: Compression | None = None,
     deterministic: bool = False,
     algorithm: Algorithm | None = None,
@@ -58,7 +62,10 @@ def swap_psum(
         for each signature; its arguments that aren't arrays are static. A jitted function keeps
         its `jit` options. Without `fn`, this returns a decorator.
       axes: a mesh axis, or a tuple of them, to limit the swap to. None means all axes.
-      compression: as for `psum`, but arrays of fewer than 32 values, such as a loss, are exempt.
+      where: which sums `compression` applies to. None means gradients, activations, and other sums
+        of 1 MiB or more, but never a statistic such as BatchNorm's mean. "gradients" means those
+        alone, and "all" means every sum. All three leave out arrays of fewer than 32 values. A
+        function gets a `Transfer` for each sum, and returns whether to compress it.
 
     The other arguments are those of `psum`.
     """
@@ -68,7 +75,7 @@ def swap_psum(
         algorithm=algorithm,
         implementation=implementation,
     )
-    config = SwapConfig(_as_tuple(axes), options)
+    config = SwapConfig(_as_tuple(axes), options, validated(where, compression))
     return functools.partial(_swap, config=config) if fn is None else _swap(fn, config)
 
 

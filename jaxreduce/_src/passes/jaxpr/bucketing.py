@@ -8,6 +8,9 @@ from jax.extend.core import JaxprEqn, Var
 from jaxreduce._src import compat
 from jaxreduce._src.core import packing, primitives
 
+# A model gathers and scatters so that few of its arrays are whole at once. Merging undoes that.
+_SMALL_SHARDED_BYTES = 64 << 10
+
 
 def bucket(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
     """The same computation with fewer calls. It takes one pass and one sort per kind of call."""
@@ -23,13 +26,16 @@ def _kind(eqn: JaxprEqn) -> Hashable | None:
     """Calls of one kind can be merged."""
     if eqn.primitive not in primitives.SEPARABLE:  # that includes `pvary`, for its gradient's sum
         return None
-    if not all(_is_small(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+    operand: Any = eqn.invars[0].aval
+    result: Any = eqn.outvars[0].aval
+    limit = packing.SMALL_BYTES if operand.shape == result.shape else _SMALL_SHARDED_BYTES
+    if not all(_fits(atom.aval, limit) for atom in (*eqn.invars, *eqn.outvars)):
         return None
     return eqn.primitive, frozenset(eqn.params.items()), eqn.ctx
 
 
-def _is_small(aval: Any) -> bool:
-    return isinstance(aval.size, int) and aval.size * aval.dtype.itemsize <= packing.SMALL_BYTES
+def _fits(aval: Any, limit: int) -> bool:
+    return isinstance(aval.size, int) and packing.nbytes([aval]) <= limit
 
 
 def _merge_independent(eqns: list[JaxprEqn], calls: set[JaxprEqn]) -> list[JaxprEqn]:

@@ -1,16 +1,18 @@
 """Which equations a call of `swap_psum` asks for, and with which options."""
 
 import dataclasses
-import warnings
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxreduce._src.core.options import NATIVE_DTYPES, Options
-from jaxreduce._src.numerics import codecs
+from jaxreduce._src import compat
+from jaxreduce._src.core import packing
+from jaxreduce._src.core.collectives import ALL_REDUCE, REDUCE_SCATTER, CollectiveSpec
+from jaxreduce._src.core.options import ChosenOptions, Options
 from jaxreduce._src.passes.jaxpr import lax_collectives
 from jaxreduce._src.passes.jaxpr.lax_collectives import is_inexact
+from jaxreduce._src.passes.where import Role, Transfer, Where, choose
 
 # These primitives only change a value's type, but their gradient is a sum.
 MARKS = ("pvary", "preduced")
@@ -20,6 +22,7 @@ MARKS = ("pvary", "preduced")
 class SwapConfig:
     axes: tuple[Hashable, ...] | None  # None is all
     options: Options
+    where: Where = None
     differentiated: bool = False  # the result is known to run under `grad`
     bucketed: bool = True
 
@@ -35,23 +38,47 @@ class SwapConfig:
             wanted = known and lax_collectives.why_left(eqn) is None
         return self.among(lax_collectives.mesh_axes(eqn)) if wanted else ()
 
-    def options_for(self, chunk: Any) -> Options:
-        """For a call whose operand or result, whichever is smaller, has the type `chunk`."""
+    @property
+    def needs_roles(self) -> bool:
+        return bool(self.options.compression) and self.where != "all"
+
+    def options_for(self, eqn: JaxprEqn, role: Role) -> Options:
+        """For a collective or a mark. A gather's and a mark's options are those of its gradient."""
+        spec = lax_collectives.SPECS.get(eqn.primitive.name)
+        operand, result = eqn.invars[0].aval, eqn.outvars[0].aval
+        if spec is None:
+            return self.gradient_options(eqn, operand)
+        if not spec.is_reduction:
+            return self._choose(eqn, REDUCE_SCATTER, result, operand, Role.GRADIENT)
+        own = self._choose(eqn, spec, operand, result, role)
+        # Only under check_vma=False is the gradient of a sum another sum.
+        if eqn.primitive.name != "psum" or not isinstance(own, ChosenOptions):
+            return own
+        gradient = own if role is Role.GRADIENT else self.gradient_options(eqn, operand)
+        assert isinstance(gradient, ChosenOptions)
+        return dataclasses.replace(own, of_gradient=gradient.own)
+
+    def gradient_options(self, eqn: JaxprEqn, x: Any) -> Options:
+        """For the sum of the gradient of a replicated value of type `x`."""
+        return self._choose(eqn, ALL_REDUCE, x, x, Role.GRADIENT)
+
+    def _choose(
+        self, eqn: JaxprEqn, spec: CollectiveSpec, operand: Any, result: Any, role: Role
+    ) -> Options:
         if not self.options.compression:
             return self.options
-        # Losses, norms and counts do not fill a block, and their errors would not average out.
-        block = codecs.block_size(self.options.compression)
-        tiny = isinstance(chunk.size, int) and chunk.size < block
-        if not tiny and chunk.dtype in NATIVE_DTYPES:
-            return self.options
-        if not tiny and is_inexact(chunk):
-            warnings.warn(
-                f"jaxreduce.swap_psum sums {chunk.dtype} values without "
-                f"compression={self.options.compression!r}, which takes float32, float16 or "
-                "bfloat16. Cast them to have them compressed.",
-                stacklevel=1,
-            )
-        return dataclasses.replace(self.options, compression=None)
+        is_static = isinstance(operand.size, int)
+        transfer = Transfer(
+            spec.function,
+            operand.shape,
+            operand.dtype,
+            packing.nbytes([operand]) if is_static else None,
+            compat.source_line(eqn),
+            role is Role.GRADIENT,
+        )
+        values = result.size if is_static else None
+        choice = choose(self.where, self.options.compression, transfer, role, values)
+        return ChosenOptions.of(self.options, choice, choice)
 
 
 def has_gradient(atom: Any) -> bool:

@@ -1,7 +1,6 @@
 """Warns if `swap_psum` has nothing to replace, or cannot reach some collectives."""
 
 import dataclasses
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxreduce._src.core import jaxprs
+from jaxreduce._src.core.log import warn
 from jaxreduce._src.passes.jaxpr import lax_collectives, no_vma
 from jaxreduce._src.passes.jaxpr.config import SwapConfig
 
@@ -32,10 +32,9 @@ def check(jaxpr: Any, config: SwapConfig, name: str) -> None:
                 f"that {name} runs on. Use some of {sorted(known, key=str)}, or None for all."
             )
     if findings.hidden:
-        warnings.warn(
+        warn(
             f"jaxreduce.swap_psum can't rewrite a hijax primitive, so some collectives in {name} "
             "stay XLA's. Swap the function that it calls, or turn off jax_remat3 and its like.",
-            stacklevel=4,
         )
     elif not findings.swaps:
         sentences = [
@@ -44,7 +43,7 @@ def check(jaxpr: Any, config: SwapConfig, name: str) -> None:
             "It replaces lax's psum, psum_scatter and all_gather under `jax.shard_map`. The "
             "collectives that XLA inserts for automatic sharding are out of its reach.",
         ]
-        warnings.warn(" ".join(sentences), stacklevel=4)
+        warn(" ".join(sentences))
 
 
 @jaxprs.once_per_jaxpr

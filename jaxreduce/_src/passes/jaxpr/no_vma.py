@@ -45,7 +45,7 @@ def with_copies(eqn: JaxprEqn, replicated: dict[int, Axes], config: SwapConfig) 
     def mark(xs: dict[int, jax.Array]) -> dict[int, jax.Array]:
         alike = collections.defaultdict(list)
         for i, x in xs.items():
-            alike[replicated[i], config.options_for(jax.typeof(x))].append(i)
+            alike[replicated[i], config.gradient_options(eqn, jax.typeof(x))].append(i)
         for (axes, options), indices in alike.items():
             marked = all_reduce.vary(
                 [xs[i] for i in indices], ReplicaGroups.over("swap_psum", axes), options

@@ -22,7 +22,6 @@ from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.ops.collectives import all_reduce, gather_scatter
 from jaxreduce._src.passes.jaxpr import lax_collectives, unreduced
-from jaxreduce._src.passes.jaxpr.config import SwapConfig
 
 Axes = tuple[Hashable, ...]
 
@@ -63,7 +62,7 @@ class _Call:
         return self.primitive.bind(x, **dict(self.params) | changes)
 
 
-def replace(eqn: JaxprEqn, chosen: Axes, config: SwapConfig) -> list[JaxprEqn]:
+def replace(eqn: JaxprEqn, chosen: Axes, options: Options) -> list[JaxprEqn]:
     name, axes = eqn.primitive.name, lax_collectives.axes(eqn)
     if chosen != axes and eqn.params.get("axis_index_groups"):
         raise ValueError(
@@ -71,8 +70,6 @@ def replace(eqn: JaxprEqn, chosen: Axes, config: SwapConfig) -> list[JaxprEqn]:
             "axis_index_groups span them all. Choose all of those axes, or none."
         )
     spec = lax_collectives.SPECS.get(name)  # None for a mark
-    chunk = (eqn.outvars if spec and spec.operand_has_ranks else eqn.invars)[0].aval
-    options = config.options_for(chunk)
     if chosen == axes and name in ("psum", "psum_invariant", "pvary"):
         return [_rename(eqn, axes, options)]
     call = _Call(eqn.primitive, tuple(eqn.params.items()), axes, chosen, options)

@@ -1,6 +1,7 @@
 """Walks a jaxpr, and all that it calls, to replace lax's collectives."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,40 +14,48 @@ from jaxreduce._src.core import jaxprs
 from jaxreduce._src.passes.jaxpr import (
     bucketing,
     no_vma,
+    provenance,
     replacements,
     staging,
 )
 from jaxreduce._src.passes.jaxpr.config import SwapConfig
+from jaxreduce._src.passes.jaxpr.provenance import Origins, Scope
 
 # `jnp.where`, `jnp.take` and their like are jitted, and hold the sum for a parameter's gradient.
 # Inlined, that sum can join a bucket. A long function is better lowered once for all its callers.
 _INLINED_EQUATIONS = 32
 
+_OUTERMOST, _BACKWARD = Scope(), Scope(backward=True)
+
+
+def rewrite(jaxpr: Any, config: SwapConfig, scope: Scope = _OUTERMOST) -> Any:
+    """Returns `jaxpr` itself if there is nothing to do."""
+    return _rewrite(jaxpr, config, scope if config.needs_roles else _OUTERMOST)
+
 
 @jaxprs.once_per_jaxpr
-def rewrite(jaxpr: Any, config: SwapConfig) -> Any:
-    """Returns `jaxpr` itself if there is nothing to do."""
+def _rewrite(jaxpr: Any, config: SwapConfig, scope: Scope) -> Any:
     if not isinstance(jaxpr, Jaxpr):
-        inner = rewrite(jaxpr.jaxpr, config)
+        inner = _rewrite(jaxpr.jaxpr, config, scope)
         return jaxpr if inner is jaxpr.jaxpr else ClosedJaxpr(inner, jaxpr.consts)
-    eqns = [new for eqn in jaxpr.eqns for new in _rewrite_equation(eqn, config)]
+    origins = provenance.trace(jaxpr, scope) if config.needs_roles else provenance.UNTRACED
+    eqns = [new for eqn in jaxpr.eqns for new in _rewrite_equation(eqn, config, origins)]
     if eqns == jaxpr.eqns:
         return jaxpr
     effects = set(jaxpr.effects).union(*(_axis_effects(eqn) for eqn in eqns if eqn.effects))
     return jaxpr.replace(eqns=bucketing.bucket(eqns) if config.bucketed else eqns, effects=effects)
 
 
-def _rewrite_equation(eqn: JaxprEqn, config: SwapConfig) -> list[JaxprEqn]:
+def _rewrite_equation(eqn: JaxprEqn, config: SwapConfig, origins: Origins) -> list[JaxprEqn]:
     if chosen := config.axes_of(eqn):
-        return replacements.replace(eqn, chosen, config)
-    name = eqn.primitive.name
-    if name == "pallas_call":  # its kernel isn't lowered by XLA
+        return replacements.replace(eqn, chosen, config.options_for(eqn, origins.role(eqn)))
+    if eqn.primitive.name == "pallas_call":  # its kernel isn't lowered by XLA
         return [eqn]
     compat.check_rule_parameters(eqn)
-    params = {key: _rewrite_param(name, key, value, config) for key, value in eqn.params.items()}
+    params = {key: _rewrite_param(eqn, key, config, origins) for key in eqn.params}
     if any(params[key] is not value for key, value in eqn.params.items()):
         # Our `pvary` depends on its axes, as far out as the `shard_map` that binds them.
-        inner = () if name == "shard_map" else jaxprs.within(tuple(params.values()))
+        inner = () if eqn.primitive.name == "shard_map" else jaxprs.within(tuple(params.values()))
         eqn = eqn.replace(params=params, effects=set(eqn.effects).union(*map(_axis_effects, inner)))
         if _is_worth_inlining(eqn):
             return _inline(eqn)
@@ -55,22 +64,30 @@ def _rewrite_equation(eqn: JaxprEqn, config: SwapConfig) -> list[JaxprEqn]:
     return [eqn]
 
 
-def _rewrite_param(primitive: str, key: str, value: Any, config: SwapConfig) -> Any:
-    if key == compat.RULE_THUNKS.get(primitive):
+def _rewrite_param(eqn: JaxprEqn, key: str, config: SwapConfig, origins: Origins) -> Any:
+    name, value = eqn.primitive.name, eqn.params[key]
+    if key == compat.RULE_THUNKS.get(name):
         # A merged call would tie primals to tangents, which `remat` must be able to separate.
         config = dataclasses.replace(config, bucketed=False) if "jvp" in key else config
-        return _wrap(value, lambda thunk: lambda *args: _rewrite_within(thunk(*args), config))
-    if key == compat.RULE_FUNCTIONS.get(primitive):
-        return _wrap(value, lambda rule: staging.edited(rule, lambda j: rewrite(j, config)))
-    return _rewrite_within(value, config)
+        scope = _BACKWARD if "transpose" in key else origins.enter_rule(eqn)
+        edit = functools.partial(rewrite, config=config, scope=scope)
+        return _wrap(value, lambda thunk: lambda *args: _map_jaxprs(edit, thunk(*args)))
+    if key == compat.RULE_FUNCTIONS.get(name):
+        edit = functools.partial(rewrite, config=config, scope=_BACKWARD)
+        return _wrap(value, lambda rule: staging.edited(rule, edit))
+
+    def edit_body(body: Any) -> Any:
+        return rewrite(body, config, origins.enter(eqn, body) if config.needs_roles else _OUTERMOST)
+
+    return _map_jaxprs(edit_body, value)
 
 
-def _rewrite_within(value: Any, config: SwapConfig) -> Any:
+def _map_jaxprs(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, jaxprs.JAXPRS):
-        return rewrite(value, config)
+        return function(value)
     if not isinstance(value, tuple):
         return value
-    items = [_rewrite_within(item, config) for item in value]
+    items = [_map_jaxprs(function, item) for item in value]
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value
     return getattr(value, "_make", tuple)(items)  # it may be a named tuple
