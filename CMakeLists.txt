@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxreduce LANGUAGES CXX)
 
-set(JAXREDUCE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
+set(JAXREDUCE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (with a driver or nvcc)")
 option(JAXREDUCE_NATIVE_TESTS "Build the CUDA programs in tests/native" OFF)
 set(JAXREDUCE_PEERS "" CACHE PATH "An unpacked flashinfer wheel; builds the CUDA benchmarks")
 
@@ -34,12 +34,8 @@ function(add_extension name folder library)
   install(TARGETS ${name} LIBRARY DESTINATION jaxreduce/_src)
 endfunction()
 
-if(JAXREDUCE_CUDA STREQUAL "AUTO")
-  include(CheckLanguage)
-  check_language(CUDA)
-  set(JAXREDUCE_CUDA "${CMAKE_CUDA_COMPILER}")
-endif()
-if(JAXREDUCE_CUDA)
+include(cmake/nvcc.cmake)
+if(NVCC)
   include(cmake/cuda.cmake)  # first, because its GEMM takes longest to compile
 else()
   message(STATUS "jaxreduce: building without the CUDA kernels")

@@ -2,7 +2,12 @@
 
 # Later GPUs compile the PTX for sm_90 when they first load it.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90 ${EXTRA_CUDA_ARCHITECTURES})
+endif()
+# The nvcc from pip looks for its libraries in lib64, and they are in lib.
+cmake_path(GET NVCC PARENT_PATH bin)
+if(EXISTS "${bin}/../lib/libcudart_static.a" AND NOT EXISTS "${bin}/../lib64")
+  set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${bin}/../lib\"")
 endif()
 enable_language(CUDA)
 # The toolkit from pip has no libcudart.so for CMake to find. We link only the static library.
