@@ -9,27 +9,34 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 EXTRAS := test$(CUDA:%=,cuda%)
 GPUS := $(shell nvidia-smi -L 2>/dev/null | wc -l)
+KERNELS := $(lastword AUTO $(patsubst -Ccmake.define.JAXREDUCE_CUDA=%,%, \
+  $(filter -Ccmake.define.JAXREDUCE_CUDA=%,$(PIP_FLAGS))))
 # One GPU is shown to JAX as eight devices, if there will be CUDA kernels to run on them.
-ON_DEVICES := $(and $(filter 1,$(GPUS)),$(shell command -v nvcc),tests/split_gpu/run.sh 8)
-SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake cpp ffi -type f)
+ON_DEVICES := $(and $(filter 1,$(GPUS)),$(filter-out OFF,$(KERNELS)),tests/split_gpu/run.sh 8)
+SOURCES := CMakeLists.txt pyproject.toml $(wildcard build_support/*.py) \
+  $(shell find cmake cpp ffi -type f)
 NATIVE_SOURCES = $(shell find cpp ffi tests benchmarks -regex '.*\.\(h\|c\|cc\|cu\|cuh\)')
 PEERS := $(abspath $(VENV))/peers
 
 # Python compiles the few modules that the tests import, which is faster than compiling all of them.
 PIP := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
-PRINT_BUILD_REQUIREMENTS := import tomllib; \
+export PRINT_BUILD_REQUIREMENTS := import tomllib; \
   print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
 # Without isolation the headers keep their paths, so a rebuild compiles only what has changed.
-WITH_HEADERS := PYTHONPATH=$(abspath $(VENV))/headers PATH="$(abspath $(BIN)):$$PATH"
+WITH_HEADERS := PYTHONPATH=$(abspath $(VENV))/headers:$(abspath $(VENV))/nvcc \
+  PATH="$(abspath $(BIN)):$$PATH"
+# $(call fetch_nvcc,MODE) gets the compiler that pip would get for an isolated build, if any.
+fetch_nvcc = test -d $(VENV)/nvcc || $(BIN)/python build_support/nvcc.py requirements --mode $1 \
+  | xargs --no-run-if-empty $(PIP) --no-deps --target $(VENV)/nvcc
 INSTALL = $(WITH_HEADERS) $(PIP) --no-deps --no-build-isolation \
   -Cbuild-dir=$(VENV)/build $(PIP_FLAGS) --editable .
 WITH_GPU_PROGRAMS := -Ccmake.define.JAXREDUCE_CUDA=ON -Ccmake.define.JAXREDUCE_NATIVE_TESTS=ON
 # Some tests spend their time waiting for a timeout, so there is one more worker than cores.
 PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest -n $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8))) --dist worksteal
 
-.PHONY: demo quick test test-gpu test-emulator stress dist bench bench-gpu gpu-programs lint format \
-  dependencies clean
+.PHONY: demo quick test test-gpu test-emulator stress dist wheel bench bench-gpu gpu-programs lint \
+  format dependencies clean
 
 demo: $(VENV)/installed
 	$(ON_DEVICES) $(BIN)/python examples/train.py --compare
@@ -55,6 +62,9 @@ stress: $(VENV)/installed
 
 dist: $(VENV)/dependencies
 	$(BIN)/python -m build
+
+wheel:
+	$(MAKE) -f build_support/wheel.mk PYTHON=$(PYTHON) VENV=$(VENV)-wheel
 
 bench: $(VENV)/installed
 	for name in cpu fp8 swap_psum; do JAX_PLATFORMS=cpu $(BIN)/python benchmarks/$$name.py || exit; done
@@ -102,15 +112,18 @@ $(VENV)/dependencies: pyproject.toml
 	touch $@
 
 $(VENV)/installed: $(SOURCES) $(VENV)/dependencies
-	@echo "Building jaxreduce. With nvcc, this takes a few minutes."
+	@echo "Building jaxreduce. With CUDA kernels, this takes a few minutes."
+	$(call fetch_nvcc,$(KERNELS))
 	$(INSTALL)
 	touch $@
 
 $(VENV)/gpu-tests: $(SOURCES) $(wildcard tests/native/*.c* tests/native/*.h) $(VENV)/dependencies
+	$(call fetch_nvcc,ON)
 	$(INSTALL) $(WITH_GPU_PROGRAMS)
 	touch $@ $(VENV)/installed
 
 $(VENV)/gpu-programs: $(SOURCES) $(wildcard tests/native/*.c* tests/native/*.h benchmarks/*.c* benchmarks/*.h) $(PEERS)
+	$(call fetch_nvcc,ON)
 	$(INSTALL) $(WITH_GPU_PROGRAMS) -Ccmake.define.JAXREDUCE_PEERS=$(PEERS)
 	touch $@ $(VENV)/gpu-tests $(VENV)/installed
 

@@ -1,0 +1,53 @@
+# `make wheel` runs this. It builds a manylinux wheel with compilers from conda-forge.
+MICROMAMBA ?= micromamba
+JOBS ?= $(shell nproc)
+# The last one also gets PTX, which later GPUs compile when they load it.
+CUDAARCHS ?= 80-real;86-real;89-real;90-real;100-real;120
+
+GLIBC := 2.17
+# CUDA 12.8 is the first that knows sm_100 and sm_120.
+PACKAGES := cuda-version=12.8 cuda-nvcc-impl gxx_impl_linux-64=13 sysroot_linux-64=$(GLIBC)
+
+BIN := $(abspath $(VENV))/bin
+COMPILERS := $(abspath $(VENV))/compilers
+PIP := $(BIN)/pip install --quiet --no-compile
+
+ifneq ($(shell uname -sm),Linux x86_64)
+  $(error The wheel is built on Linux for x86-64. Elsewhere, use `pip wheel .`)
+endif
+ifeq ($(shell command -v $(MICROMAMBA)),)
+  $(error $(MICROMAMBA) is not on the PATH. Install it, or name it with MICROMAMBA=/path/to/it)
+endif
+
+export PATH := $(BIN):$(PATH)
+export CXX := $(COMPILERS)/bin/x86_64-conda-linux-gnu-g++
+export CUDACXX := $(COMPILERS)/bin/nvcc
+export CUDAHOSTCXX := $(CXX)
+export CUDAFLAGS := --threads=$(JOBS)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Old systems lack this compiler's libstdc++, so each module has a private copy.
+export LDFLAGS := -static-libstdc++ -Wl,--exclude-libs,ALL
+# An active conda environment sets these, for its own compilers.
+unexport CXXFLAGS CMAKE_ARGS NVCC_PREPEND_FLAGS
+
+.PHONY: wheel
+wheel: $(VENV)/tools $(COMPILERS)/installed
+	rm -rf $(VENV)/unchecked
+	$(BIN)/python -m build --wheel --no-isolation --outdir $(VENV)/unchecked \
+	  -Cbuild-dir=$(VENV)/build -Ccmake.define.JAXREDUCE_CUDA=ON \
+	  -Ccmake.define.CMAKE_CUDA_ARCHITECTURES='$(CUDAARCHS)'
+	$(BIN)/auditwheel repair --plat manylinux_$(subst .,_,$(GLIBC))_x86_64 --wheel-dir dist \
+	  $(VENV)/unchecked/*.whl
+
+$(VENV)/tools: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade pip
+	$(BIN)/python -c "$$PRINT_BUILD_REQUIREMENTS" > $(VENV)/build-requirements
+	$(PIP) --group wheel --requirement $(VENV)/build-requirements
+	touch $@
+
+$(COMPILERS)/installed: build_support/wheel.mk | $(VENV)/tools
+	rm -rf $(COMPILERS)
+	$(MICROMAMBA) create --quiet --yes --prefix $(COMPILERS) \
+	  --override-channels --channel conda-forge $(PACKAGES)
+	touch $@
