@@ -4,10 +4,11 @@
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90 ${EXTRA_CUDA_ARCHITECTURES})
 endif()
-# The nvcc from pip looks for its libraries in lib64, and they are in lib.
+# The nvcc from pip looks for its libraries in lib64, and they are in lib. CMake learns the
+# folder from nvcc here, and passes it to the linker.
 cmake_path(GET NVCC PARENT_PATH bin)
 if(EXISTS "${bin}/../lib/libcudart_static.a" AND NOT EXISTS "${bin}/../lib64")
-  set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${bin}/../lib\"")
+  set(ENV{NVCC_APPEND_FLAGS} "$ENV{NVCC_APPEND_FLAGS} -L${bin}/../lib")
 endif()
 enable_language(CUDA)
 # The toolkit from pip has no libcudart.so for CMake to find. We link only the static library.
