@@ -53,8 +53,8 @@ def import_module(platform: str) -> Extension:
     path = f"jaxreduce._src.{PLATFORMS[platform].extension}"
     if importlib.util.find_spec(path) is None:
         advice = (
-            "In jaxreduce's checkout, run `pip install --force-reinstall --no-deps "
-            "-Ccmake.define.JAXREDUCE_CUDA=ON .`, which fetches nvcc or says how to get it"
+            "On this machine, run `pip install --force-reinstall --no-deps .` in jaxreduce's "
+            "checkout, which fetches nvcc or says how to get it (docs/start/installing.md)"
             if platform == "cuda"
             else "Install jaxreduce with pip, and don't import it from an unbuilt checkout"
         )
