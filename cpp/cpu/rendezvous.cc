@@ -20,6 +20,15 @@ struct PendingCall {
   size_t FirstMissing() const { return std::ranges::find(arrivals, nullptr) - arrivals.begin(); }
 };
 
+// XLA may never have started a late rank. jaxreduce/_src/runtime/cpu_threads.py says why.
+Error DescribeOnCpu(Failure failure, const Devices& devices) {
+  if (failure.cause != Cause::kTimeout) return Describe(failure, devices);
+  return Describe(failure, devices,
+                  " If a loop ran many steps without waiting for a result, XLA ran out of threads: "
+                  "start Python with PJRT_NPROC set to twice the number of CPU devices or more, or "
+                  "call jax.block_until_ready in each step.");
+}
+
 class Rendezvous {
  public:
   // Never destroyed: the watchdog and XLA's threads may outlive static destructors.
@@ -33,13 +42,14 @@ class Rendezvous {
     std::call_once(started_, [this] { StartWatchdog([this] { FailLateCalls(); }); });
     std::lock_guard lock(mutex_);
     if (auto it = failures_.find(devices); it != failures_.end()) {
-      throw Describe(it->second, devices);
+      throw DescribeOnCpu(it->second, devices);
     }
     auto [it, first] = pending_.try_emplace(key);
     PendingCall& call = it->second;
     if (first) call = {devices, Clock::now() + timeout, Arrivals(devices.size())};
     if (call.arrivals[rank]) {
-      throw Describe(failures_[devices] = {Cause::kOverlap, static_cast<uint16_t>(rank)}, devices);
+      throw DescribeOnCpu(failures_[devices] = {Cause::kOverlap, static_cast<uint16_t>(rank)},
+                          devices);
     }
     call.arrivals[rank] = std::move(arrival);
     if (call.FirstMissing() < devices.size()) return {};
@@ -48,7 +58,8 @@ class Rendezvous {
 
   void Check() {
     std::lock_guard lock(mutex_);
-    if (!failures_.empty()) throw Describe(failures_.begin()->second, failures_.begin()->first);
+    if (!failures_.empty())
+      throw DescribeOnCpu(failures_.begin()->second, failures_.begin()->first);
   }
 
   void ForgetFailures() {
@@ -84,7 +95,7 @@ class Rendezvous {
       PendingCall& call = it->second;
       if (call.deadline <= Clock::now()) failures_.try_emplace(call.devices, Blame(call));
       if (auto failure = failures_.find(call.devices); failure != failures_.end()) {
-        failed.emplace_back(std::move(call), Describe(failure->second, failure->first));
+        failed.emplace_back(std::move(call), DescribeOnCpu(failure->second, failure->first));
         it = pending_.erase(it);
       } else {
         ++it;

@@ -31,11 +31,11 @@ Error DescribeLateChunk(int chunk) {
                "runs beside the matmul, and writes to the buffer of `signals` itself.");
 }
 
-Error Describe(Failure failure, const Devices& devices) {
+Error Describe(Failure failure, const Devices& devices, const char* advice) {
   std::string list;
   for (int device : devices) list += Concat(list.empty() ? "" : ", ", device);
   return Error("the group of devices (", list, ") has failed: rank ", failure.rank, " (",
-               NameOf(devices[failure.rank]), ") ", Explain(failure.cause),
+               NameOf(devices[failure.rank]), ") ", Explain(failure.cause), advice,
                " The group stays failed until jaxreduce.release() frees it.");
 }
 

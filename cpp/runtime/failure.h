@@ -16,7 +16,8 @@ struct alignas(4) Failure {
   uint16_t rank;  // the rank at fault
 };
 
-Error Describe(Failure failure, const Devices& devices);
+// `advice` is a back end's own sentence on the cause, with a space before it.
+Error Describe(Failure failure, const Devices& devices, const char* advice = "");
 
 // For async_input_matmul, which waits for a producer instead of a peer.
 Error DescribeLateChunk(int chunk);
