@@ -144,6 +144,21 @@ def on_every_backend(hook: Callable[[Any], None]) -> None:
 
 
 @_private
+def around_cpu_start(context: Callable[[], AbstractContextManager[None]]) -> None:
+    """If JAX has yet to start its CPU client, it will do so inside `context()`."""
+    from jax._src import xla_bridge
+
+    start = xla_bridge._init_backend
+
+    @functools.wraps(start)
+    def start_inside(platform: str) -> Any:
+        with context() if platform == "cpu" else contextlib.nullcontext():
+            return start(platform)
+
+    xla_bridge._init_backend = start_inside
+
+
+@_private
 def distributed_store() -> Any:
     """The key-value store of `jax.distributed`, or None."""
     from jax._src import distributed

@@ -10,7 +10,7 @@ import jax
 from jaxreduce._src import compat
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import Gpu
-from jaxreduce._src.runtime import peer_info
+from jaxreduce._src.runtime import cpu_threads, peer_info
 from jaxreduce._src.runtime.extension import Extension, GpuExtension
 
 _lock = threading.Lock()
@@ -102,5 +102,6 @@ def _start(client: Any) -> None:
 # A stored program is loaded without being lowered, so the handlers cannot wait for a lowering.
 try:
     compat.on_every_backend(_start)
+    compat.around_cpu_start(cpu_threads.two_for_each_device)
 except compat.IncompatibleJaxError:
     _unstarted.update(PLATFORMS)
