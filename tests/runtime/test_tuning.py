@@ -1,6 +1,7 @@
 """JAXREDUCE_TUNING."""
 
 import functools
+import os
 from pathlib import Path
 
 import jax
@@ -74,13 +75,16 @@ def test_a_deterministic_call_keeps_its_bits(tune):
     ("old", "new", "message"),
     [
         (" ]\n}", "", "not JSON"),
-        ("jaxreduce tuning", "other", 'lacks "format"'),
+        ("jaxreduce tuning", "other", "its format is 'other'"),
+        ('"format": "jaxreduce tuning",', "", 'lacks "format"'),
+        ('"version": 1,', "", "the key 'version' is missing"),
+        ('"version": 1', '"version": 1.0', "version is 1.0, not a positive integer"),
         ('"version": 1', '"version": 2', "version 2, and this release reads 1"),
         ('"bytes": 1048576', '"bytes": "1M"', "in entry 2, bytes is '1M'"),
         ('"bytes": 1048576', '"bytes": 4096', "in entry 2, it contradicts"),
-        ('"bytes": 1048576', '"size": 1048576', "in entry 2, the keys must be"),
-        ('"bytes": 1048576', '"bytes": 1, "bytes": 2', "a key is repeated"),
-        ('["xla", "two_shot"]', '["nccl"]', "in entry 3, the ranking"),
+        ('"bytes": 1048576', '"size": 1048576', "in entry 2, the key 'size' is not one of"),
+        ('"bytes": 1048576', '"bytes": 1, "bytes": 2', "the key 'bytes' is repeated"),
+        ('["xla", "two_shot"]', '["nccl"]', "in entry 3, the ranking has 'nccl'"),
         ('"all_gather"', '"gather"', "in entry 3, the operation 'gather'"),
     ],
 )
@@ -88,6 +92,40 @@ def test_a_damaged_file(tune, old, new, message):
     tune(VERSION_1.replace(old, new))
     with pytest.raises(ValueError, match=f"tuning.json: .*{message}"):
         chosen(jr.psum, 8)
+
+
+LONG_LIST = str([["x" * 99] * 99] * 99).replace("'", '"')
+MONSTERS = {
+    "nested too deeply": "[" * 200_000,
+    "too large, at 400 digits": VERSION_1.replace("1048576", "9" * 400),
+    "too large, at 5000 digits": VERSION_1.replace("1048576", "9" * 5000),
+    "in entry 1, .* where an object": VERSION_1.replace("[\n", f"[{LONG_LIST},"),
+    "in entry 3, the operation": VERSION_1.replace('"all_gather"', LONG_LIST),
+    "in entry 3, the ranking": VERSION_1.replace('["xla", "two_shot"]', LONG_LIST),
+    "its format is": VERSION_1.replace("jaxreduce tuning", "line\\n" * 999),
+    "it is empty": "",
+}
+
+
+@pytest.mark.parametrize("message", MONSTERS)
+def test_any_damage_gets_a_short_message(tune, tmp_path, message):
+    tune(MONSTERS[message])
+    with pytest.raises(ValueError, match=f"tuning.json: .*{message}") as raised:
+        chosen(jr.psum, 8)
+    (line,) = str(raised.value).replace(str(tmp_path), "").splitlines()
+    assert len(line) < 250
+
+
+def test_a_pipe_is_not_waited_for(tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "pipe")
+    monkeypatch.setenv("JAXREDUCE_TUNING", str(tmp_path / "pipe"))
+    with pytest.raises(ValueError, match="pipe: it is not a regular file"):
+        chosen(jr.psum, 8)
+
+
+def test_an_empty_array_is_summed(tune):
+    tune()
+    assert run(lambda x: jr.psum(x, "i"), np.ones((4, 0), np.float32), native=None).shape == (4, 0)
 
 
 def test_a_missing_file(monkeypatch):

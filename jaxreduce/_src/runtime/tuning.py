@@ -9,6 +9,8 @@ import hashlib
 import json
 import math
 import os
+import reprlib
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from jaxreduce._src.core.collectives import COLLECTIVES, CollectiveSpec
 FORMAT, VERSION = "jaxreduce tuning", 1
 OPERATIONS = [spec.function for spec in COLLECTIVES]
 CANDIDATES = ("one_shot", "two_shot", "xla")
+_ADVICE = "Mend it, or write another with `python -m jaxreduce bench --save`"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +37,14 @@ class Entry:
 
     def __post_init__(self) -> None:
         if self.operation not in OPERATIONS:
-            raise ValueError(f"the operation {self.operation!r} is not one of {OPERATIONS}")
+            raise ValueError(f"the operation {_brief(self.operation)} is not one of {OPERATIONS}")
         for name in ("ranks", "processes", "bytes"):
-            if type(value := getattr(self, name)) is not int or value < 1:
-                raise ValueError(f"{name} is {value!r}, not a positive whole number")
-        listed = isinstance(self.ranking, list | tuple) and self.ranking
-        if not listed or not all(name in CANDIDATES for name in self.ranking):
-            raise ValueError(f"the ranking {self.ranking!r} is not a list of some of {CANDIDATES}")
+            _require_count(name, getattr(self, name))
+        if not isinstance(self.ranking, list | tuple) or not self.ranking:
+            raise ValueError(f"the ranking {_brief(self.ranking)} is not a list of choices")
+        for name in self.ranking:
+            if name not in CANDIDATES:
+                raise ValueError(f"the ranking has {_brief(name)}, which is not in {CANDIDATES}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,34 +80,49 @@ def checksum() -> str:
     """Processes compare this to see that they have the same file."""
     path = os.environ.get("JAXREDUCE_TUNING")
     try:
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:12] if path else ""
+        return hashlib.sha256(_contents(path)).hexdigest()[:12] if path else ""
     except OSError:
         return "unreadable"
 
 
-def read(path: str | Path) -> Tuning:
+def read(path: str | Path, advice: str = _ADVICE) -> Tuning:
     try:
-        return _parse(Path(path).read_bytes())
+        return _parse(_contents(path))
     except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
         raise ValueError(
-            f"jaxreduce can't use the tuning file {path}: {error}. "
-            "Mend it, or write a new one with `python -m jaxreduce bench --save FILE`."
-        ) from error
+            f"jaxreduce can't use the tuning file {path}: {cause}. {advice}."
+        ) from None
+
+
+def _contents(path: str | Path) -> bytes:
+    if not stat.S_ISREG(os.stat(path).st_mode):  # reading a pipe or a device may never end
+        raise OSError("it is not a regular file")
+    return Path(path).read_bytes()
 
 
 @functools.lru_cache(1)
 def _parse(data: bytes) -> Tuning:
+    if not data:
+        raise ValueError("it is empty")
     try:
-        document = json.loads(data, object_pairs_hook=_without_repeats)
+        document = json.loads(data, object_pairs_hook=_without_repeats, parse_int=_integer)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"it is not JSON ({error})") from error
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
+    except RecursionError as error:
+        raise ValueError("its brackets are nested too deeply") from error
+    if not isinstance(document, dict) or "format" not in document:
         raise ValueError(f'it lacks "format": "{FORMAT}"')
-    if type(version := document.get("version")) is not int or version != VERSION:
-        raise ValueError(f"its format has version {version!r}, and this release reads {VERSION}")
+    if document["format"] != FORMAT:
+        raise ValueError(f"its format is {_brief(document['format'])}, not {FORMAT!r}")
+    _require_count("version", version := document.get("version", VERSION))
+    if version != VERSION:
+        raise ValueError(f"its format has version {version}, and this release reads {VERSION}")
     _require_keys(document, ["format", "version", "device_kind", "entries"])
-    if not isinstance(document["device_kind"], str) or not isinstance(document["entries"], list):
-        raise ValueError("device_kind must be a string, and entries a list")
+    if not isinstance(document["device_kind"], str):
+        raise ValueError(f"device_kind is {_brief(document['device_kind'])}, not a string")
+    if not isinstance(document["entries"], list):
+        raise ValueError("entries is not a list")
     entries: dict[Any, Entry] = {}
     for number, fields in enumerate(document["entries"], 1):
         try:
@@ -116,13 +135,37 @@ def _parse(data: bytes) -> Tuning:
     return Tuning(document["device_kind"], list(entries.values()))
 
 
+def _brief(value: Any) -> str:
+    """A damaged file can hold anything, of any length."""
+    short = reprlib.Repr()
+    short.maxlevel, short.maxlist, short.maxdict = 1, 1, 1
+    return short.repr(value)
+
+
+def _require_count(name: str, value: Any) -> None:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} is {_brief(value)}, not a positive integer in plain digits")
+
+
 def _require_keys(fields: Any, names: list[str]) -> None:
-    if not isinstance(fields, dict) or set(fields) != set(names):
-        found = list(fields) if isinstance(fields, dict) else fields
-        raise ValueError(f"the keys must be {names}, not {found}")
+    if not isinstance(fields, dict):
+        raise ValueError(f"{_brief(fields)} stands where an object in braces belongs")
+    if unknown := [name for name in fields if name not in names]:
+        raise ValueError(f"the key {_brief(unknown[0])} is not one of {names}")
+    if missing := [name for name in names if name not in fields]:
+        raise ValueError(f"the key {missing[0]!r} is missing")
+
+
+def _integer(digits: str) -> int:
+    if len(digits) > 20:  # more than any 64-bit number has
+        raise ValueError(f"the number {digits[:8]}... is too large, at {len(digits)} digits")
+    return int(digits)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError(f"a key is repeated among {[key for key, _ in pairs]}")
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"the key {_brief(key)} is repeated")
+        fields[key] = value
     return fields
