@@ -10,6 +10,7 @@ PACKAGES := cuda-version=12.8 cuda-nvcc-impl gxx_impl_linux-64=13 sysroot_linux-
 
 BIN := $(abspath $(VENV))/bin
 COMPILERS := $(abspath $(VENV))/compilers
+DRAFT := $(VENV)/draft
 PIP := $(BIN)/pip install --quiet --no-compile
 
 ifneq ($(shell uname -sm),Linux x86_64)
@@ -25,19 +26,24 @@ export CUDACXX := $(COMPILERS)/bin/nvcc
 export CUDAHOSTCXX := $(CXX)
 export CUDAFLAGS := --threads=$(JOBS)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
-# Old systems lack this compiler's libstdc++, so each module has a private copy.
-export LDFLAGS := -static-libstdc++ -Wl,--exclude-libs,ALL
 # An active conda environment sets these, for its own compilers.
-unexport CXXFLAGS CMAKE_ARGS NVCC_PREPEND_FLAGS
+unexport CXXFLAGS LDFLAGS CMAKE_ARGS NVCC_PREPEND_FLAGS
 
+# Old systems lack this compiler's libstdc++, so each module has a private copy.
+LINK := -static-libstdc++ -Wl,--version-script=$(abspath build_support/exports.map)
+
+# The compiler writes its own folder into the modules' rpath, so patchelf takes it out.
 .PHONY: wheel
 wheel: $(VENV)/tools $(COMPILERS)/installed
-	rm -rf $(VENV)/unchecked
-	$(BIN)/python -m build --wheel --no-isolation --outdir $(VENV)/unchecked \
-	  -Cbuild-dir=$(VENV)/build -Ccmake.define.JAXREDUCE_CUDA=ON \
-	  -Ccmake.define.CMAKE_CUDA_ARCHITECTURES='$(CUDAARCHS)'
+	rm -rf $(DRAFT)
+	$(BIN)/python -m build --wheel --no-isolation --outdir $(DRAFT) -Cbuild-dir=$(VENV)/build \
+	  -Ccmake.define.JAXREDUCE_CUDA=ON -Ccmake.define.CMAKE_CUDA_ARCHITECTURES='$(CUDAARCHS)' \
+	  -Ccmake.define.CMAKE_MODULE_LINKER_FLAGS='$(LINK)'
+	$(BIN)/wheel unpack --dest $(DRAFT)/files $(DRAFT)/*.whl
+	$(BIN)/patchelf --remove-rpath $(DRAFT)/files/*/jaxreduce/_src/*.so
+	$(BIN)/wheel pack --dest-dir $(DRAFT) $(DRAFT)/files/*
 	$(BIN)/auditwheel repair --plat manylinux_$(subst .,_,$(GLIBC))_x86_64 --wheel-dir dist \
-	  $(VENV)/unchecked/*.whl
+	  $(DRAFT)/*.whl
 
 $(VENV)/tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
