@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import json
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,9 +14,11 @@ from tqdm import tqdm
 import jaxreduce as jr
 from jaxreduce._src.runtime import tuning
 from jaxreduce._src.tools import tables
-from jaxreduce._src.tools.cli import cases, plot
+from jaxreduce._src.tools.cli import cases, output, plot
 from jaxreduce._src.tools.cli.cases import Case
 from jaxreduce._src.tools.cli.runner import Runner, xla_collectives_run
+
+_ONE_DEVICE = "A collective needs two devices, and JAX has one."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,40 +36,65 @@ class Result:
     speedup: float | None
 
 
-def run(args: argparse.Namespace) -> int:
+def check_files(args: argparse.Namespace) -> None:
+    """Needs no devices, so a process can fail before the others wait for it."""
     if args.plot:
         plot.check(args.plot)
         if args.save and args.save.resolve() == args.plot.resolve():
             raise ValueError("--save and --plot name the same file")
-    earlier = _earlier_entries(args.save) if args.save else []
+    if args.save:
+        _saved(args.save)
+
+
+def run(args: argparse.Namespace) -> int:
     grid = list(_grid(args))
-    if args.save and not any(case.name in tuning.OPERATIONS for case, _, _ in grid):
-        raise ValueError(
-            f"--save needs a run of one of {tuning.OPERATIONS}, on two or more devices"
-        )
+    _check(grid, args)
+    reports = jax.process_index() == 0
     results: list[Result] = []
     try:
-        for case, ranks, size in (bar := tqdm(grid, leave=False, disable=jax.process_index() > 0)):
-            bar.set_description(f"{case.name}, {ranks} ranks")
-            results += _measure(case, ranks, size, args.quick)
+        with tqdm(grid, leave=False, disable=not (reports and sys.stderr.isatty())) as bar:
+            for case, ranks, size in bar:
+                bar.set_description(f"{case.name}, {ranks} ranks")
+                results += _measure(case, ranks, size, args.quick)
+        if args.save and reports:
+            _save(results, args.save)
+        if args.plot and reports:
+            plot.draw(results, _conditions(), args.plot)
     finally:  # what was measured before a failure is still worth seeing
-        if results and jax.process_index() == 0:
+        if results and reports:
             print(_as_json(results) if args.json else _as_table(results))
-    if args.plot and jax.process_index() == 0:
-        plot.draw(results, _conditions(), args.plot)
-    if args.save and jax.process_index() == 0:
-        entries = {entry.key: entry for entry in [*earlier, *_entries(results)]}
-        draft = args.save.with_name(args.save.name + ".part")
-        draft.write_text(tuning.Tuning(jax.devices()[0].device_kind, [*entries.values()]).to_json())
-        draft.replace(args.save)
     return 0
+
+
+def _check(grid: Sequence[tuple[Case, int, int]], args: argparse.Namespace) -> None:
+    measured = {case.name for case, _, _ in grid}
+    if not measured:
+        raise ValueError(f"there is nothing to measure. {_ONE_DEVICE}")
+    if args.save:
+        if measured.isdisjoint(tuning.OPERATIONS):
+            names = ", ".join(tuning.OPERATIONS)
+            raise ValueError(f"--save needs a run of one of {names}, on two or more devices")
+        _earlier_entries(args.save)
+    # The host holds every rank's operand as it was drawn, as it is passed, and as it is expected.
+    _, ranks, size = max(grid, key=lambda cell: cell[1] * cell[2])
+    if 3 * ranks * size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise ValueError(
+            f"--sizes of {size:,} bytes on {ranks} rank(s) needs more than this host's "
+            f"{memory >> 30} GiB of memory"
+        )
+    if left_out := measured ^ set(args.operations or (case.name for case in cases.CASES)):
+        note = f"there is nothing to measure for {len(left_out)} operation(s). {_ONE_DEVICE}"
+        print(f"jaxreduce bench: {note}", file=sys.stderr)
 
 
 def _grid(args: argparse.Namespace) -> Iterator[tuple[Case, int, int]]:
     devices, several = jax.device_count(), jax.process_count() > 1
     possible = [n for n in range(2, devices + 1) if not (several and devices % n)]
+    if args.ranks and not possible:
+        raise ValueError(f"there is nothing to measure for --ranks. {_ONE_DEVICE}")
     if unfit := set(args.ranks or ()) - set(possible):
-        raise ValueError(f"--ranks takes {possible} on these {devices} devices, not {min(unfit)}")
+        fitting = f"a divisor of {devices}" if several else f"2 to {devices}"
+        raise ValueError(f"--ranks takes {fitting} on these {devices} devices, not {min(unfit)}")
     usual = [n for n in possible if n == devices or (n.bit_count() == 1 and not args.quick)]
     on_gpu = jax.default_backend() == "gpu"
     sizes = [4 << 10, 1 << 20] if args.quick else [4**k << 12 for k in range(8 if on_gpu else 6)]
@@ -124,19 +153,30 @@ def _as_json(results: Sequence[Result]) -> str:
 
 
 def _as_table(results: Sequence[Result]) -> str:
-    header = ["operation", "", "ranks", "processes", "bytes", "runs", "us", "bus GB/s"]
+    header = ["operation", "variant", "ranks", "processes", "bytes", "runs", "us", "bus GB/s"]
     header += ["XLA us", "XLA bus GB/s", "speedup"]
     return f"{_conditions()}\n{tables.format_table(header, map(dataclasses.astuple, results))}"
 
 
+def _saved(path: Path) -> tuning.Tuning | None:
+    if not path.exists() or path.stat().st_size == 0:
+        return None
+    return tuning.read(path, advice="--save leaves it as it is, so name another file")
+
+
 def _earlier_entries(path: Path) -> Sequence[tuning.Entry]:
     """A file keeps what this run doesn't measure again. Any other is not ours to overwrite."""
-    if not path.exists() or path.stat().st_size == 0:
+    if not (earlier := _saved(path)):
         return []
-    earlier = tuning.read(path)
     if reason := earlier.why_not_for(jax.devices()[0]):
         raise ValueError(f"--save would overwrite {path}, but {reason}")
     return earlier.entries
+
+
+def _save(results: Sequence[Result], path: Path) -> None:
+    # The file is read again, because it may have been edited during the run.
+    entries = {entry.key: entry for entry in [*_earlier_entries(path), *_entries(results)]}
+    output.replace(path, tuning.Tuning(jax.devices()[0].device_kind, [*entries.values()]).to_json())
 
 
 def _entries(results: Sequence[Result]) -> Iterator[tuning.Entry]:

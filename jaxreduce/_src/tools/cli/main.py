@@ -1,76 +1,69 @@
-"""The command line: its arguments, and the start of JAX."""
+"""The command line: the start of JAX, and one line for whatever goes wrong."""
 
 import argparse
 import os
-import re
+import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 
-from jaxreduce._src.tools.cli import bench, cases, doctor
-from jaxreduce._src.version import __version__
+from jaxreduce._src.runtime import backends, cpu_threads, tuning
+from jaxreduce._src.tools.cli import arguments, bench, doctor
 
 CPU_DEVICES = 8
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    args = parser.parse_args(argv)
-    cluster = (args.coordinator, args.processes, args.process_id)
-    if cluster.count(None) not in (0, 3):
-        parser.error("--coordinator, --processes and --process-id go together")
+    args = arguments.parse(argv)
+    try:
+        status = _run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as after `| head`. Python flushes again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        cause, status = "interrupted", 128 + signal.SIGINT
+    except (backends.UnavailableError, MemoryError, OSError, RuntimeError, ValueError) as error:
+        cause, status = " ".join(str(error).splitlines()) or type(error).__name__, 1
+    print(f"jaxreduce {args.command}: {cause}", file=sys.stderr)
+    return status
+
+
+def _run(args: argparse.Namespace) -> int:
     os.environ.setdefault("JAXREDUCE_TIMEOUT", "60")
-    if args.command == "bench":
-        os.environ.pop("JAXREDUCE_TUNING", None)  # it measures every choice itself
-    given = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    distributed = args.distributed or args.coordinator
-    if not (given or distributed) and jax.config.values["jax_num_cpu_devices"] < 0:
+    if args.command == "doctor":
+        tuning.current()  # a damaged file would fail every check in turn
+        _start_jax(args)
+        return doctor.run()
+    os.environ.pop("JAXREDUCE_TUNING", None)  # bench measures every choice itself
+    bench.check_files(args)
+    _start_jax(args)
+    return bench.run(args)
+
+
+def _start_jax(args: argparse.Namespace) -> None:
+    if args.distributed or args.coordinator:
+        _join(args)
+    elif cpu_threads.requested_devices() is None:
         jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
     try:
-        if distributed:
-            jax.distributed.initialize(*cluster)
-        return doctor.run() if args.command == "doctor" else bench.run(args)
-    except (OSError, RuntimeError, ValueError) as error:
-        print(f"jaxreduce {args.command}: {error}", file=sys.stderr)
-        return 1
+        jax.devices()
+    except AssertionError:  # JAX's answer if it has skipped every platform
+        platforms = jax.config.values["jax_platforms"]
+        raise RuntimeError(f"JAX finds no device for JAX_PLATFORMS={platforms}") from None
 
 
-def _parser() -> argparse.ArgumentParser:
-    common = argparse.ArgumentParser(add_help=False)
-    add = common.add_argument_group("several processes; run the command in each").add_argument
-    add("--distributed", action="store_true", help="find the others through Slurm or Open MPI")
-    add("--coordinator", metavar="HOST:PORT", help="or else: where process 0 listens")
-    add("--processes", type=int, metavar="N", help="how many there are")
-    add("--process-id", type=int, metavar="I", help="which one this is, from 0")
-
-    parser = argparse.ArgumentParser("python -m jaxreduce")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", parents=[common], help="check that every operation works here")
-    add = commands.add_parser("bench", parents=[common], help="time it beside XLA").add_argument
-    add("--quick", action="store_true", help="fewer sizes and repeats, on one size of group")
-    add("--json", action="store_true", help="print JSON instead of a table")
-    add("--plot", type=_output, metavar="FILE", help="draw the times, as .png, .svg or .pdf")
-    add("--save", type=_output, metavar="FILE", help="record the fastest, for JAXREDUCE_TUNING")
-    add("--ranks", type=int, nargs="+", metavar="N", help="sizes of group; 2, 4, 8, ... and all")
-    add("--sizes", type=_size, nargs="+", metavar="SIZE", help="bytes per rank, such as 4K or 16M")
-    names = [case.name for case in cases.CASES]
-    add("--operations", nargs="+", choices=names, metavar="NAME", help=", ".join(names))
-    return parser
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+)(?:([KMG])(?:iB)?)?", text, re.IGNORECASE)
-    if not match or int(match[1]) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 64K or 16M")
-    return int(match[1]) << 10 * " KMG".index((match[2] or " ").upper())
-
-
-def _output(text: str) -> Path:
-    """Checked now, so that no measurement is lost to a typing error."""
-    path = Path(text)
-    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that can be written")
-    return path
+def _join(args: argparse.Namespace) -> None:
+    if args.coordinator:  # JAX waits in silence
+        print(f"Waiting for {args.processes} process(es) at {args.coordinator}.", file=sys.stderr)
+    try:
+        jax.distributed.initialize(args.coordinator, args.processes, args.process_id)
+    except (IndexError, RuntimeError, ValueError) as error:
+        if args.coordinator:
+            raise RuntimeError(f"can't use --coordinator {args.coordinator}: {error}") from error
+        raise RuntimeError(
+            f"--distributed can't join a job of Slurm or Open MPI ({error}). "
+            "Pass --coordinator, --processes and --process-id."
+        ) from error

@@ -1,0 +1,90 @@
+"""The command line's flags. A bad one ends the program with one line, before any work."""
+
+import argparse
+import contextlib
+import functools
+import re
+import reprlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from jaxreduce._src.tools.cli import cases, output
+from jaxreduce._src.version import __version__
+
+_MOST_PROCESSES = 2**17  # and ranks
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if [args.coordinator, args.processes, args.process_id].count(None) not in (0, 3):
+        parser.error("--coordinator, --processes and --process-id go together")
+    if args.coordinator and args.process_id >= args.processes:
+        parser.error(f"--process-id is from 0 to {args.processes - 1}, not {args.process_id}")
+    return args
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = _Parser(add_help=False)
+    add = common.add_argument_group("several processes; run the command in each").add_argument
+    add("--distributed", action="store_true", help="find the others through Slurm or Open MPI")
+    add("--coordinator", type=_address, metavar="HOST:PORT", help="or where process 0 listens")
+    add("--processes", type=_count(1), metavar="N", help="how many there are")
+    add("--process-id", type=_count(0), metavar="I", help="which one this is, from 0")
+
+    parser = _Parser("python -m jaxreduce")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", metavar="{doctor,bench}", required=True)
+    commands.add_parser("doctor", parents=[common], help="check that every operation works here")
+    add = commands.add_parser("bench", parents=[common], help="time it beside XLA").add_argument
+    add("--quick", action="store_true", help="fewer sizes and repeats, on one size of group")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--plot", type=_output, metavar="FILE", help="draw the times, as .png, .svg or .pdf")
+    add("--save", type=_output, metavar="FILE", help="record the fastest, for JAXREDUCE_TUNING")
+    add = functools.partial(add, nargs="+", action="extend")
+    add("--ranks", type=_count(2), metavar="N", help="sizes of group; 2, 4, 8, ... and all")
+    add("--sizes", type=_size, metavar="SIZE", help="bytes per rank, such as 4K or 16M")
+    names = [case.name for case in cases.CASES]
+    add("--operations", choices=names, metavar="NAME", help=", ".join(names))
+    return parser
+
+
+def _is_not(text: str, expected: str) -> argparse.ArgumentTypeError:
+    return argparse.ArgumentTypeError(f"{reprlib.repr(text)} is not {expected}")
+
+
+def _count(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= int(text) <= _MOST_PROCESSES:
+                return int(text)
+        raise _is_not(text, f"a whole number from {least} to {_MOST_PROCESSES}")
+
+    return count
+
+
+def _address(text: str) -> str:
+    match = re.fullmatch(r"(?!https?://)\S+:([0-9]{1,5})", text)
+    if not match or not 0 < int(match[1]) < 2**16:
+        raise _is_not(text, "a host and a port from 1 to 65535, such as node1:1234")
+    return text
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,18})(?:([KMG])(?:iB)?)?", text, re.IGNORECASE | re.ASCII)
+    if not match or int(match[1]) == 0:
+        raise _is_not(text, "a size such as 4096, 64K or 16M")
+    return int(match[1]) << 10 * " KMG".index((match[2] or " ").upper())
+
+
+def _output(text: str) -> Path:
+    """Checked now, so that no measurement is lost to a typing error."""
+    if reason := output.why_not_writable(text):
+        raise argparse.ArgumentTypeError(f"can't write {text!r}: {reason}")
+    return Path(text)
