@@ -8,6 +8,8 @@
 #include "core/collective.h"
 #include "core/fp8.h"
 #include "core/norm.h"
+#include "core/partition.h"
+#include "core/unpacking.h"
 #include "platform/error.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -99,6 +101,26 @@ inline Collective DecodeCollective(Operation operation, int ranks,
     throw Error("a compressed native call has ", out, " values, not whole blocks");
   }
   return c;
+}
+
+// Any results after the first are the arrays that were packed, each from the start of a block.
+inline Unpacking DecodeUnpacking(const Collective& collective, const Buffer& packed,
+                                 ffi::RemainingRets arrays) {
+  const int64_t rows = packed.dimensions().size() == 2 ? packed.dimensions()[0] : 1;
+  const int64_t block = collective.compression == Compression::kNone
+                            ? 1
+                            : TraitsOf(collective.compression).values * SizeOf(collective.dtype);
+  Unpacking unpacking{static_cast<int>(rows), static_cast<int64_t>(packed.size_bytes()) / rows, {}};
+  int64_t offset = 0;
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    const Buffer array = *arrays.get<Buffer>(i).value();
+    const int64_t bytes = array.size_bytes() / rows;
+    if (offset + bytes > unpacking.stride) throw Error("a native call unpacks more than it has");
+    unpacking.pieces.push_back({static_cast<const std::byte*>(packed.untyped_data()) + offset,
+                                static_cast<std::byte*>(array.untyped_data()), bytes});
+    offset += CeilDiv(bytes, block) * block;
+  }
+  return unpacking;
 }
 
 inline void Require(const Buffer& buffer, ffi::DataType dtype, int64_t count) {

@@ -9,6 +9,7 @@
 
 #include "cpu/job.h"
 #include "cpu/rendezvous.h"
+#include "cpu/unpack.h"
 #include "ffi/common/decode.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -18,13 +19,14 @@ struct Operands {
   const void* input = nullptr;
   void* output = nullptr;
   NormBuffers norm = {};
+  Unpacking unpacking = {};  // of `output`, once the job is done
 };
 
 // One rank's wait. Its thread spins briefly, because waking a thread costs more than a small sum.
 // After that the thread returns to XLA, and the rank continues in a task of XLA's pool.
 class Handoff : public Arrival, public std::enable_shared_from_this<Handoff> {
  public:
-  explicit Handoff(const Operands& operands) : operands(operands) {}
+  explicit Handoff(Operands operands) : operands(std::move(operands)) {}
 
   ffi::Future future() const { return ffi::Future(promise_); }
 
@@ -56,6 +58,7 @@ class Handoff : public Arrival, public std::enable_shared_from_this<Handoff> {
 
   void Finish() {
     job_->Finish();
+    Unpack(operands.unpacking);
     promise_.SetAvailable();
   }
 

@@ -17,6 +17,13 @@ struct CpuCallSite : CallSite {
   static inline ffi::TypeId id = {};
 };
 
+ffi::Future Failed(ffi::Error error) {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  promise.SetError(std::move(error));
+  return future;
+}
+
 // Adds this rank to the call. The last one to arrive offers `make_job(buffers)` to all of them.
 template <class MakeJob>
 ffi::Future Join(const CpuCallSite& site, ffi::RunId run, int device, ffi::ThreadPool& pool,
@@ -47,13 +54,18 @@ ffi::Future Join(const CpuCallSite& site, ffi::RunId run, int device, ffi::Threa
 
 template <Operation kOperation>
 ffi::Future Execute(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
-                    ffi::Dictionary attributes, Buffer input, Result output) {
-  return Join(*site, run, device, pool, {input.untyped_data(), output->untyped_data()},
-              [&](Buffers buffers) {
-                const int ranks = buffers.ranks();
-                return MakeJob(DecodeCollective(kOperation, ranks, attributes, input, *output),
-                               std::move(buffers));
-              });
+                    ffi::Dictionary attributes, Buffer input, Result output,
+                    ffi::RemainingRets arrays) {
+  Operands operands{input.untyped_data(), output->untyped_data()};
+  Collective collective;
+  const ffi::Error error = Guard([&] {
+    const int ranks = site->groups[site->Find(device).group].size();
+    collective = DecodeCollective(kOperation, ranks, attributes, input, *output);
+    operands.unpacking = DecodeUnpacking(collective, *output, arrays);
+  });
+  if (error.failure()) return Failed(error);
+  return Join(*site, run, device, pool, operands,
+              [&](Buffers buffers) { return MakeJob(collective, std::move(buffers)); });
 }
 
 ffi::Future AllReduceNorm(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
@@ -121,7 +133,8 @@ NB_MODULE(_cpu, module) {
                                  {"jaxreduce_copy_when_raised", kCopyWhenRaised},
                                  {"jaxreduce_barrier", kBarrier}};
   AddCollectives(targets, []<class Known>(Known) {
-    XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>, (WithBuffers<1, 1>(Bind())));
+    XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>,
+                           (WithBuffers<1, 1>(Bind()).RemainingRets()));
     return kHandler;
   });
   Export<CpuCallSite>(module, kInstantiate, targets);

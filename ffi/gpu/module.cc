@@ -6,6 +6,7 @@
 #include "ffi/gpu/communicators.h"
 #include "ffi/gpu/matmul.h"
 #include "gpu/collectives/launch.h"
+#include "gpu/collectives/unpack.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/collective_matmul.h"
 #include "gpu/gemm/async_input.h"
@@ -34,13 +35,15 @@ ffi::Error Prologue(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dict
 
 template <Operation kOperation>
 ffi::Error Execute(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary attributes,
-                   Stream stream, Buffer input, Buffer /*prologue*/, Result output) {
+                   Stream stream, Buffer input, Buffer /*prologue*/, Result output,
+                   ffi::RemainingRets arrays) {
   const TraceRange range(TraitsOf(kOperation).target);
   auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
     const Collective collective =
         DecodeCollective(kOperation, shape.ranks, attributes, input, *output);
     Launch(collective, MakePlan(collective, shape), comm, input.untyped_data(),
            output->untyped_data(), stream);
+    LaunchUnpack(DecodeUnpacking(collective, *output, arrays), stream);
   };
   return LaunchOnRank(*site, run, device, stream, launch);
 }
@@ -94,8 +97,8 @@ NB_MODULE(_cuda, module) {
                                  {"jaxreduce_quantize_fp8", kQuantizeFp8},
                                  {"jaxreduce_barrier", kBarrier}};
   AddCollectives(targets, []<class Known>(Known) {
-    XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>, (WithBuffers<2, 1>(BindStream())),
-                           {kInGraphs});
+    XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>,
+                           (WithBuffers<2, 1>(BindStream()).RemainingRets()), {kInGraphs});
     return kHandler;
   });
   AddMatmuls(targets);

@@ -29,6 +29,12 @@ class CustomCall:
     attributes: Mapping[str, Any]
     prologue: Mapping[str, Any] | None
 
+    def unpacking(self, shapes: Sequence[tuple[int, ...]]) -> "CustomCall":
+        """For a collective on packed arrays. It then returns those too, after the packed result."""
+        (packed,) = self.results
+        pieces = [jax.ShapeDtypeStruct(shape, packed.dtype) for shape in shapes]
+        return dataclasses.replace(self, results=[packed, *pieces])
+
     def emit(self, *operands: jax.Array, **ffi_options: Any) -> Arrays:
         """Traces the call in JAX. `ffi_options` go to `jax.ffi.ffi_call`."""
 

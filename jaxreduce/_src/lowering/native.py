@@ -12,6 +12,9 @@ from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.lowering.selection import Native
 from jaxreduce._src.numerics import codecs
 
+# XLA fuses a slice into what reads it, but compiles a kernel for each. The call itself unpacks more.
+_MOST_SLICES = 16
+
 
 def emit(
     spec: CollectiveSpec,
@@ -22,18 +25,20 @@ def emit(
     compression: str | None = None,
     mean: bool = False,
 ) -> Arrays:
-    def launch(flat: jax.Array) -> jax.Array:
+    layout = spec.operand_has_ranks, codecs.block_size(compression)
+
+    def launch(bucket: list[jax.Array]) -> Arrays:
+        flat = packing.pack(bucket, *layout)
         call = custom_calls.describe_collective(
             spec, selected, flat.dtype, flat.shape[-1], origin, compression=compression, mean=mean
         )
-        return call.emit(packing.pad(flat, call.operands[0].shape[-1]))[0]
+        operand = packing.pad(flat, call.operands[0].shape[-1])
+        if len(bucket) <= _MOST_SLICES:
+            return packing.unpack(call.emit(operand)[0], bucket, *layout)
+        shapes = [spec.result_shape(x.shape, len(selected.groups[0])) for x in bucket]
+        return call.unpacking(shapes).emit(operand)[1:]
 
-    ys = packing.map_packed(
-        launch,
-        [_in_whole_bytes(x) for x in xs],
-        rank_dimensions=spec.operand_has_ranks,
-        alignment=codecs.block_size(compression),
-    )
+    ys = packing.map_buckets(launch, [_in_whole_bytes(x) for x in xs])
     return [y.astype(x.dtype) for x, y in zip(xs, ys, strict=True)]
 
 

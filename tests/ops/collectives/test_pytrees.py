@@ -36,6 +36,27 @@ def test_small_leaves_share_one_launch():
     ]
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("function", "dtype", "options"),
+    [
+        ("psum", jnp.bfloat16, {}),
+        ("psum", jnp.float32, {"compression": "q6"}),
+        ("psum_scatter", jnp.float32, {}),
+        ("all_gather", jnp.int8, {}),
+    ],
+)
+def test_the_call_unpacks_many_leaves_itself(function, dtype, options):
+    lengths = [1, 2, 3, 16, 33] * 27 + [20_001, 16_384]
+    tree = [(normal((2, 2, n), seed=i) * 9).astype(dtype) for i, n in enumerate(lengths)]
+    collective = on_ranks(lambda x: getattr(jr, function)(x, "i", **options), make_mesh(i=2))
+    compiled, alone = compile_checked(collective, tree), jax.jit(collective)
+    assert len(native_calls(compiled)) == 1
+    assert " slice(" not in compiled.as_text()
+    for result, x in zip(jax.device_get(compiled(tree)), tree, strict=True):
+        assert_same_bits(result, np.asarray(alone(x)))
+
+
 def test_each_dtype_and_each_large_leaf_has_its_own_launch():
     large = normal((2, packing.SMALL_BYTES // 4 + 1))
     tree = [normal((2, 3)), normal((2, 5), jnp.bfloat16), large, normal((2, 9))]
