@@ -6,6 +6,7 @@ Each function imports what it needs when it is called, so a rename in JAX cannot
 
 import contextlib
 import functools
+import inspect
 import itertools
 import os
 import threading
@@ -317,6 +318,20 @@ def staging_trace() -> Any | None:
 
 
 @_private
+def is_being_staged(tracer: Any) -> bool:
+    """Whether it belongs to the jaxpr that the caller's operations go into."""
+    return tracer._trace is staging_trace()
+
+
+@_private
+def nan_error() -> Any:
+    """What a primitive raises under `jax_debug_nans`. `jit` turns it into a public error."""
+    from jax._src import api_util
+
+    return api_util.InternalFloatingPointError
+
+
+@_private
 def is_differentiating() -> bool:
     """Whether the caller runs under `grad` or `jvp`, with no `jit` or loop in between."""
     from jax._src.interpreters import ad
@@ -350,3 +365,20 @@ def under_jit(function: Any, wrap: Callable[[Any], Any]) -> Any | None:
     if not isinstance(function, jitted):
         return None
     return pjit._cpp_pjit(wrap(function._fun), function._jit_info)
+
+
+@_private
+def under_pmap(function: Any, wrap: Callable[[Any], Any]) -> Any | None:
+    """The same for `jax.pmap`, which places its arguments only if nothing traces it."""
+    if getattr(getattr(function, "__code__", None), "co_qualname", "") != "pmap.<locals>.wrapped":
+        return None
+    given = inspect.getclosurevars(inspect.getclosurevars(function).nonlocals["infer_params"])[0]
+    static, donated = given["static_broadcasted_tuple"], given["donate_tuple"]
+    dynamic = [i for i in range(len(static) + max(donated, default=0) + 1) if i not in static]
+    return jax.pmap(
+        wrap(function.__wrapped__),
+        out_axes=given["out_axes_tree"].unflatten(given["out_axes_flat"]),
+        static_broadcasted_argnums=static,
+        donate_argnums=[dynamic[i] for i in donated],
+        **{key: given[key] for key in ("axis_name", "in_axes", "devices", "backend", "axis_size")},
+    )

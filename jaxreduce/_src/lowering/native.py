@@ -12,7 +12,8 @@ from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.lowering.selection import Native
 from jaxreduce._src.numerics import codecs
 
-# XLA fuses a slice into what reads it, but compiles a kernel for each. The call itself unpacks more.
+# XLA fuses a slice into what reads it, but compiles a kernel for each. Beyond this many, the call
+# itself unpacks.
 _MOST_SLICES = 16
 
 

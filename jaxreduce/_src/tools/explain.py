@@ -1,6 +1,7 @@
 """`explain`: finds a function's calls, and prints their plans as a table."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.interpreters import partial_eval as pe
 from jax.sharding import Mesh
 
 from jaxreduce._src.core.lowering_context import LoweringContext
+from jaxreduce._src.passes.jaxpr import layouts, nnx_state
 from jaxreduce._src.runtime import backends
 from jaxreduce._src.tools import explain_rows, tables
 from jaxreduce._src.tools.explain_rows import Row
@@ -32,12 +34,27 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     The list has jaxreduce's calls, including those that autodiff adds, and the remaining `lax`
     collectives. `fn` is traced but not run, so a `jax.ShapeDtypeStruct` can replace an array. If
-    `fn` has static arguments, pass it jitted.
+    `fn` has static numbers among its arguments, pass it jitted. It can also come from `pmap`,
+    `nnx.jit` or `eqx.filter_jit`, and can update NNX arguments in place.
     """
-    jitted: Any = fn if hasattr(fn, "trace") else jax.jit(fn)
-    jaxpr = jitted.trace(*args, **kwargs).jaxpr.jaxpr
+    traced = _trace(fn, args, kwargs)
+    jaxpr = traced.lojax.jaxpr.jaxpr
     used, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return Explanation(_walk(used, _context(jax.tree.leaves((args, kwargs)))))
+
+
+def _trace(fn: Any, args: Any, kwargs: Any) -> Any:
+    if hasattr(fn, "trace") and isinstance(traced := fn.trace(*args, **kwargs), jax.stages.Traced):
+        return traced
+    # A function from `nnx.jit`, `eqx.filter_jit` or `pmap` decides which numbers are static.
+    traceable = jax.ShapeDtypeStruct | (jax.Array if hasattr(fn, "lower") else numbers.Number)
+    inputs, arrays = layouts.split(nnx_state.extract(args, kwargs)[1], also=traceable)
+
+    def pure(arrays: list[Any]) -> list[Any]:
+        """What it changes in an NNX argument is a result too, so that those sums are listed."""
+        return layouts.split(nnx_state.call(fn, *inputs.restore(arrays)))[1]
+
+    return jax.jit(pure).trace(arrays)
 
 
 def _context(arguments: list[Any]) -> LoweringContext:

@@ -59,8 +59,9 @@ def swap_psum(
 
     Args:
       fn: a function that calls `shard_map`, or runs inside one. As under `jit`, it is traced once
-        for each signature; its arguments that aren't arrays are static. A jitted function keeps
-        its `jit` options. Without `fn`, this returns a decorator.
+        for each signature; its arguments that aren't arrays are static. With an argument that can
+        change, such as `self`, it is traced at each call. A function from `jit` or `pmap` keeps
+        its options. Without `fn`, this returns a decorator.
       axes: a mesh axis, or a tuple of them, to limit the swap to. None means all axes.
       where: which sums `compression` applies to. None means gradients, activations, and other sums
         of 1 MiB or more, but never a statistic such as BatchNorm's mean. "gradients" means those
@@ -94,12 +95,13 @@ def _swap(fn: Callable[..., Any], config: SwapConfig) -> Callable[..., Any]:
             f"jaxreduce.swap_psum takes a function, not {fn!r}. Pass axes and options by keyword."
         )
     swapped = _rewritten(fn, config)
-    jitted = compat.under_jit(fn, lambda inner: _rewritten(inner, config))
+    wrap = functools.partial(_rewritten, config=config)
+    jitted = compat.under_jit(fn, wrap) or compat.under_pmap(fn, wrap)
     return swapped if jitted is None else _Jitted(swapped, jitted)
 
 
 class _Jitted:
-    """The swap of a jitted function.
+    """The swap of a function from `jit` or `pmap`.
 
     It is a class because `functools.wraps` would copy a function's `lower` to `jax.grad` of it.
     """
