@@ -78,7 +78,8 @@ def lower_for_each_device_list(applies: Callable[[Any], bool]) -> None:
     with deferring_errors():
         from jax._src.interpreters import pxla
 
-        list_devices, lower = pxla._create_device_list, pxla._cached_lowering_to_hlo
+        list_devices = pxla._create_device_list
+        lower: Any = pxla._cached_lowering_to_hlo
         latest = threading.local()
 
         def remember(assignment: Any) -> Any:  # JAX calls this just before it lowers

@@ -33,7 +33,7 @@ def follow_policies(
         others. By default the primitive runs again for those.
     """
 
-    def split(policy: Any, unknown: list[bool], at_hand: list[bool], eqn: JaxprEqn) -> Any:
+    def split(policy: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: JaxprEqn) -> Any:
         everything = [True] * len(eqn.outvars)
         missing = [x for x, has in zip(eqn.invars, at_hand, strict=True) if not has]
         if any(unknown):
@@ -55,7 +55,7 @@ def follow_policies(
 
 def _ask(policy: Any, eqn: JaxprEqn, in_lax: Callable[..., Sequence[Any]]) -> list[Any]:
     """For each result: `Saveable`, `Recompute` or an `Offloadable`."""
-    counts = []
+    counts: list[int] = []
 
     def stand_ins(*xs: Any) -> Sequence[Any]:
         values = in_lax(*xs, **eqn.params)
@@ -107,7 +107,7 @@ def _keep_some(
 
 
 def _as_one_equation(
-    like: JaxprEqn, function: Callable[..., Any], operands: Sequence[Any], results: Sequence[Any]
+    like: JaxprEqn, function: Callable[..., Any], operands: list[Any], results: list[Any]
 ) -> JaxprEqn:
     (call,) = jaxprs.in_place_of(like.replace(invars=operands, outvars=results), jax.jit(function))
     return call

@@ -97,8 +97,8 @@ class ChosenOptions(Options):
 
     @classmethod
     def of(cls, options: Options, own: Choice, of_gradient: Choice) -> "ChosenOptions":
-        choices = {"compression": own.compression, "own": own, "of_gradient": of_gradient}
-        return cls(**vars(options) | choices)
+        fields: dict[str, Any] = {**vars(options), "own": own, "of_gradient": of_gradient}
+        return cls(**fields | {"compression": own.compression})
 
     @property
     def codec_reason(self) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -57,8 +57,9 @@ def validated(where: Where, compression: Compression | None) -> Where:
         )
     if where is not None and not compression:
         warn(f"jaxreduce: {where=} has no effect, because no compression was given.")
-    is_unhashable = callable(where) and not isinstance(where, Hashable)
-    return functools.partial(where) if is_unhashable else where
+    if callable(where) and type(where).__hash__ is None:
+        return functools.partial(where)
+    return where
 
 
 def choose(

@@ -169,5 +169,5 @@ def _reduces(eqn: JaxprEqn) -> bool:
 
 
 def _is_smaller(x: Any, y: Any) -> bool:
-    sizes = [getattr(atom.aval, "size", None) for atom in (x, y)]
+    sizes: list[Any] = [getattr(atom.aval, "size", None) for atom in (x, y)]
     return all(isinstance(size, int) for size in sizes) and sizes[0] < sizes[1]
