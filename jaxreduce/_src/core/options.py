@@ -98,7 +98,7 @@ class ChosenOptions(Options):
     @classmethod
     def of(cls, options: Options, own: Choice, of_gradient: Choice) -> "ChosenOptions":
         fields: dict[str, Any] = {**vars(options), "own": own, "of_gradient": of_gradient}
-        return cls(**fields | {"compression": own.compression})
+        return dataclasses.replace(cls(**fields), compression=own.compression)
 
     @property
     def codec_reason(self) -> str:
