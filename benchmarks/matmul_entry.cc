@@ -12,6 +12,7 @@ extern "C" __attribute__((visibility("default"))) void async_input_matmul(
   static const int sms = SmCount(0);
   if (!IsSm90(0)) throw Error("this GPU is not sm_90");
   LoadKernelTable(0);
+  PrepareAsyncInput(0);
   sm90::LaunchGemm(PlanAsyncInputMatmul({Dtype::kBFloat16, m, n, k, false, a, b, d},
                                         DescribeSignals(signals, m / chunks, Timeout()), 0, sms),
                    stream);

@@ -11,7 +11,6 @@ namespace jaxreduce {
 
 // kByte stands for any type that is only moved.
 enum class Dtype { kFloat32, kFloat16, kBFloat16, kByte };
-inline constexpr Dtype kFloatDtypes[] = {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16};
 
 struct Float32 {
   using Bits = uint32_t;

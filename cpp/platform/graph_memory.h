@@ -1,6 +1,6 @@
 // XLA builds the graph of a loop's body in the loop's second iteration, when kernels are already
 // waiting. If the driver's memory for graphs has to grow then, the driver waits for those kernels.
-// Meanwhile it blocks every launch on the GPU, including those that the kernels are waiting for.
+// Meanwhile it blocks the process's launches, including those that the kernels are waiting for.
 #pragma once
 
 #include <functional>

@@ -15,6 +15,22 @@ std::vector<const AnyKernel*>& Table() {
   return *table;
 }
 
+void CheckKernel(cudaError_t status, const char* what_failed) {
+  const bool no_code =
+      status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction;
+  if (!no_code && status != cudaErrorUnsupportedPtxVersion) return Check(status, what_failed);
+  cudaGetLastError();
+  const int gpu = CurrentGpu(), architecture = ArchitectureOf(gpu);
+  const std::string what = Concat("GPU ", gpu, " is sm_", architecture);
+  if (architecture < 80) throw UnsupportedGpu(what, ", and the kernels need sm_80 or later");
+  const std::string rebuild = Concat("jaxreduce with CUDAARCHS=", architecture);
+  if (no_code)
+    throw UnsupportedGpu(what, ", and this build has no kernels for it. Build ", rebuild);
+  throw UnsupportedGpu(
+      what, ", and only a driver for CUDA ", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10,
+      " or later can compile the kernels for it. Update the driver, or build ", rebuild);
+}
+
 }  // namespace
 
 AnyKernel::AnyKernel(const void* function, KernelNeeds needs) : function_(function), needs_(needs) {
@@ -24,7 +40,7 @@ AnyKernel::AnyKernel(const void* function, KernelNeeds needs) : function_(functi
 void AnyKernel::Load(int gpu) const {
   if (needs_.sm90 && !IsSm90(gpu)) return;
   cudaFuncAttributes attributes;
-  Check(cudaFuncGetAttributes(&attributes, function_), "can't load a kernel");
+  CheckKernel(cudaFuncGetAttributes(&attributes, function_), "can't load a kernel");
   if (needs_.shared_bytes == 0) return;
   Check(cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              needs_.shared_bytes),
@@ -46,7 +62,7 @@ cudaLaunchConfig_t AnyKernel::Configure(LaunchShape shape, Stream stream,
   return {dim3(shape.grid), shape.block, shared_bytes, stream, attributes, count};
 }
 
-void AnyKernel::CheckLaunch(cudaError_t status) { Check(status, "can't launch a kernel"); }
+void AnyKernel::CheckLaunch(cudaError_t status) { CheckKernel(status, "can't launch a kernel"); }
 
 void LoadKernelTable(int gpu) {
   static std::mutex mutex;

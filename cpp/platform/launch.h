@@ -14,6 +14,11 @@
 
 namespace jaxreduce::gpu {
 
+// What a load or a launch throws if this build has no code that the GPU and its driver can run.
+struct UnsupportedGpu : Error {
+  using Error::Error;
+};
+
 struct KernelNeeds {
   int shared_bytes = 0;  // of dynamic shared memory
   bool sm90 = false;     // the kernel has no code for other GPUs

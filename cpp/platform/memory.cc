@@ -5,14 +5,27 @@
 #include "platform/runtime.h"
 
 namespace jaxreduce::gpu {
+namespace {
+
+// On a thread that has not chosen a GPU, the driver would make a context on GPU 0.
+void FreeOn(int gpu, Placement placement, std::byte* memory) {
+  try {
+    OnGpu(gpu, [&] { placement == Placement::kDevice ? cudaFree(memory) : cudaFreeHost(memory); });
+  } catch (const Error&) {  // after a trap, every call to the GPU fails
+  }
+}
+
+}  // namespace
 
 Memory Allocate(int64_t bytes, Placement placement, const char* purpose) {
   const bool device = placement == Placement::kDevice;
+  const int gpu = CurrentGpu();
   void* address = nullptr;
   Check(device ? cudaMalloc(&address, bytes)
                : cudaHostAlloc(&address, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
         "can't allocate ", bytes, " bytes for ", purpose);
-  Memory memory(static_cast<std::byte*>(address), device ? cudaFree : cudaFreeHost);
+  Memory memory(static_cast<std::byte*>(address),
+                [=](std::byte* owned) { FreeOn(gpu, placement, owned); });
   Fill(address, 0, bytes);
   return memory;
 }

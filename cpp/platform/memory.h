@@ -12,7 +12,7 @@ namespace jaxreduce::gpu {
 
 enum class Placement { kDevice, kPinnedHost };
 
-// Freeing waits for the GPU's running kernels.
+// Any thread may free it. Freeing waits for running kernels.
 using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
 // Zeroed memory that kernels can address. `purpose` goes into the error's message.

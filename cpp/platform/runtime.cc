@@ -36,12 +36,33 @@ int Attribute(int gpu, cudaDeviceAttr attribute) {
   return value;
 }
 
+// A runtime works with every driver for the same major version of CUDA.
+[[noreturn]] void ThrowOldDriver() {
+  constexpr int kMajor = CUDART_VERSION / 1000;
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  const std::string needed = kMajor == 12   ? "525"
+                             : kMajor == 13 ? "580"
+                                            : Concat("for CUDA ", kMajor);
+  throw Error("the kernels were built with CUDA ", kMajor, " and need the NVIDIA driver ", needed,
+              " or later, but this driver is for CUDA ", version / 1000, ".", version % 1000 / 10,
+              ". Update the driver, or build jaxreduce with the CUDA that it supports");
+}
+
 }  // namespace
 
 int GpuCount() {
   int count = 0;
-  Check(cudaGetDeviceCount(&count), "can't start CUDA");
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) ThrowOldDriver();
+  Check(status, "can't start CUDA");
   return count;
+}
+
+int CurrentGpu() {
+  int gpu = 0;
+  Check(cudaGetDevice(&gpu), "can't find the current GPU");
+  return gpu;
 }
 
 int GpuOfOrdinal(int ordinal) {
@@ -59,6 +80,12 @@ std::string BusOf(int gpu) {
 }
 
 int SmCount(int gpu) { return Attribute(gpu, cudaDevAttrMultiProcessorCount); }
+
+int ArchitectureOf(int gpu) {
+  return 10 * Attribute(gpu, cudaDevAttrComputeCapabilityMajor) +
+         Attribute(gpu, cudaDevAttrComputeCapabilityMinor);
+}
+
 bool IsSm90(int gpu) { return Attribute(gpu, cudaDevAttrComputeCapabilityMajor) == 9; }
 
 bool CanAccessPeer(int from, int to) {

@@ -11,8 +11,11 @@ namespace jaxreduce::gpu {
 
 using Stream = cudaStream_t;
 
-// The GPUs that this process can see.
+// The GPUs that this process can see. If the driver is too old, the error says which one is needed.
 int GpuCount();
+
+// The one that the calling thread works on.
+int CurrentGpu();
 
 // The GPU behind the device that XLA knows by this ordinal.
 int GpuOfOrdinal(int ordinal);
@@ -24,6 +27,7 @@ int DevicesOn(int gpu);
 std::string BusOf(int gpu);
 
 int SmCount(int gpu);
+int ArchitectureOf(int gpu);  // 86 for sm_86
 bool IsSm90(int gpu);
 
 bool CanAccessPeer(int from, int to);

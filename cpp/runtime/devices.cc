@@ -27,6 +27,14 @@ std::optional<int> OrdinalOf(int device) {
   return it == ordinals->end() ? std::nullopt : std::optional(it->second);
 }
 
+std::vector<int> LocalOrdinals() {
+  std::lock_guard lock(devices_mutex);
+  if (!ordinals) return {};
+  std::vector<int> found;
+  for (const auto& [device, ordinal] : *ordinals) found.push_back(ordinal);
+  return found;
+}
+
 std::string NameOf(int device) {
   if (OrdinalOf(device)) return Concat("device ", device);
   std::lock_guard lock(devices_mutex);

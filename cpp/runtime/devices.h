@@ -18,6 +18,9 @@ void SetDevices(std::map<int, int> local_ordinals_by_id, std::map<int, int> proc
 // None for a device of another process.
 std::optional<int> OrdinalOf(int device);
 
+// Of the devices that SetDevices has named.
+std::vector<int> LocalOrdinals();
+
 // For messages: "device 5", or "device 5, of process 2" if that is another process.
 std::string NameOf(int device);
 

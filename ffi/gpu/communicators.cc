@@ -12,8 +12,10 @@
 #include <vector>
 
 #include "gpu/collectives/plan.h"
+#include "gpu/comm/host_barrier.h"
 #include "gpu/comm/registry.h"
 #include "gpu/transport/topology.h"
+#include "platform/launch.h"
 
 namespace jaxreduce::gpu {
 namespace {
@@ -69,10 +71,8 @@ nb::list Communicators() {
 }  // namespace
 
 void ExportCommunicators(nb::module_& module) {
-  std::vector<std::string> transports;
-  for (const Transport* transport : Transports()) transports.emplace_back(transport->name());
-  module.attr("transports") = transports;
   module.def("communicators", Communicators);
+  module.def("host_barriers", HostBarrierCount);
   module.def("default_algorithm", DefaultAlgorithm, "bytes"_a, "norm_rows"_a, "transport"_a,
              "ranks"_a, "ranks_per_gpu"_a, "sms"_a, "one_context"_a);
 
@@ -81,6 +81,10 @@ void ExportCommunicators(nb::module_& module) {
     module.def(name, function, nb::call_guard<nb::gil_scoped_release>());
   };
   def("describe_gpu", DescribeGpu);
+  def("load_kernels", [](int device) { LoadKernelTable(GpuOf(device)); });
+  def("forbid_peer_access", [](int from, int to, const std::string& reason) {
+    ForbidPeerAccess(GpuOf(from), GpuOf(to), reason);
+  });
   def("connect", [](const std::string& transport, int from, int to) {
     FindTransport(transport).Connect(GpuOf(from), GpuOf(to));
   });

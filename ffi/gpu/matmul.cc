@@ -81,7 +81,6 @@ ffi::Error AsyncInputMatmul(GpuCallSite* site, ffi::RunId, int32_t device,
   return Guard([&] {
     ThrowIfChunkWasLate();
     const int gpu = RequireSm90(device);
-    LoadKernelTable(gpu);  // a call site without groups does not know its GPU
     const GemmArgs args = DecodeGemm(attributes, a, b, *d);
     const int chunk_rows = args.m / signals.element_count();
     sm90::LaunchGemm(

@@ -22,12 +22,10 @@ ffi::Error Prologue(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dict
                     Stream stream, ffi::RemainingArgs, ffi::RemainingRets) {
   const TraceRange range("jaxreduce_gate");
   return Guard([&] {
-    const auto [index, rank] = site->Find(device);
-    Communicator& comm = *site->communicators[index];
+    const auto [group, rank] = site->Find(device);
+    const Communicator& comm = site->guard.comm(group);
     comm.ThrowIfFailed();
-    if (const auto number = comm.EnterRun(rank, run.run_id)) {
-      HostBarrier({run.run_id, site->serial, 0}, comm, rank, site->ColocatedWith(device),
-                  site->timeout);
+    if (const auto number = site->guard.EnterRun(group, rank, run.run_id)) {
       LaunchBeginRun(site->DeviceCommOf(comm, rank), *number, stream);
     }
   });

@@ -79,6 +79,7 @@ target_link_libraries(protocol_tests PRIVATE product)
 add_program(protocols $<TARGET_OBJECTS:protocol_tests>)
 add_program(host "${ROOT}tests/native/host.cc")
 add_program(communicators communicators.cc)
+add_program(launch_guard launch_guard.cc)
 
 if(SANITIZE)
   return()
@@ -100,6 +101,8 @@ endfunction()
 add_mutant(protocols_without_sync gpu/protocol/simple.cuh "/bool Exchange/,/}/s/channel_.Sync()//"
   $<TARGET_OBJECTS:protocol_tests> "${ALL_GATHER}")
 target_compile_options(protocols_without_sync PRIVATE ${like_nvcc})
+add_mutant(guard_for_a_shared_gpu_only gpu/collectives/launch_guard.h
+  "s/needed_ = gpus.size() > 1/needed_ = share_a_gpu_/" launch_guard.cc)
 add_mutant(host_without_wait cpu/job.h "s/unfinished_.wait()//" "${ROOT}tests/native/host.cc")
 
 include("${ROOT}cmake/python.cmake")

@@ -15,6 +15,7 @@ export JAXREDUCE_WORKSPACE_BYTES ?= 2097152
 RUN := timeout 300
 SANITIZED_PROTOCOLS := epochs_wrap host_memory first_call_with_a_late_rank peer_in_a_later_run \
   two_calls_at_once barrier_traps
+DEADLOCKS := library_after_a_sum graph_of_a_loops_body another_group_still_loads
 
 # $(call build,FOLDER,SANITIZERS,TARGETS)
 build = export PYTHONPATH=$(HEADERS) \
@@ -33,6 +34,7 @@ module:
 native: module
 	$(RUN) $(OUT)/plain/self_test
 	$(RUN) $(OUT)/plain/communicators
+	EMULATOR_DRIVER_LOCK=1 JAXREDUCE_TIMEOUT=30 $(RUN) $(OUT)/plain/launch_guard
 	EMULATOR_SMS=16 $(RUN) $(OUT)/plain/protocols
 
 python: module
@@ -43,6 +45,8 @@ mutants: module
 	EMULATOR_SMS=16 $(RUN) $(OUT)/plain/protocols_without_sync random_delays \
 	  | grep 'expected no wrong value'
 	$(RUN) $(OUT)/plain/host_without_wait job_waits_for_a_slow_slice | grep 'expected a finished'
+	for test in $(DEADLOCKS); do EMULATOR_DRIVER_LOCK=1 JAXREDUCE_TIMEOUT=0.5 \
+	  $(RUN) $(OUT)/plain/guard_for_a_shared_gpu_only $$test | grep 'did not arrive' || exit; done
 
 address:
 	$(call build,address,$(BOTH),host communicators protocols)

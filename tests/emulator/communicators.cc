@@ -47,11 +47,12 @@ void RowsAndColumns() {
   });
 }
 
-void ColocatedRanksInOtherGroups() {
+void BystandersInOtherGroups() {
   OnThreads(4, [](int device) {
     Communicator& comm = *OpenCommunicator({"peer", {device & 2, device | 1}});
-    for (int step = 0; step < 200; ++step)
-      HostBarrier({1, 1, step}, comm, device & 1, {device ^ 2}, 60s);
+    for (int step = 0; step < 200; ++step) {
+      Expect(HostBarrier({1, 1, step}, comm, device & 1, {device ^ 2}, 60s), "the bystander");
+    }
   });
 }
 
@@ -69,6 +70,13 @@ void MemoryIsReturned() {
   const CommunicatorOptions too_large{.workspace_bytes = static_cast<int64_t>(before) + 1};
   ExpectError([&] { Communicator({0, 1}, members, too_large); }, "out of memory");
   Expect(free_bytes() == before, "all memory back from a group that could not be made");
+}
+
+// The emulator aborts if this thread, which is on GPU 0, frees the other GPUs' memory itself.
+void AnyThreadFrees() {
+  const std::vector<Member> members = {{6, {1, SmCount(6)}}, {7, {1, SmCount(7)}}};
+  const CommunicatorOptions too_large{.workspace_bytes = int64_t{1} << 31};
+  ExpectError([&] { Communicator({6, 7}, members, too_large); }, "out of memory");
 }
 
 void PeerNeverComes() {
@@ -93,8 +101,9 @@ int main(int argc, char** argv) {
   using namespace jaxreduce::gpu;
   return jaxreduce::RunTests(argc, argv,
                              {{"rows_and_columns", RowsAndColumns},
-                              {"colocated_ranks_in_other_groups", ColocatedRanksInOtherGroups},
+                              {"bystanders_in_other_groups", BystandersInOtherGroups},
                               {"memory_is_returned", MemoryIsReturned},
+                              {"any_thread_frees", AnyThreadFrees},
                               {"peer_never_comes", PeerNeverComes},
                               {"peer_in_a_different_run", PeerInADifferentRun}});
 }

@@ -1,8 +1,11 @@
-// For the source that the emulator can't build.
+// For the source that would take the emulator too long to run.
+#include "emulator/driver.h"
 #include "platform/graph_memory.h"
 
 namespace jaxreduce::gpu {
 
-void ReserveGraphMemory(int, const std::function<void(Stream)>&) {}  // there are no graphs
+void ReserveGraphMemory(int ranks_per_gpu, const std::function<void(Stream)>&) {
+  emulator::GrowGraphMemory(200 * ranks_per_gpu);
+}
 
 }  // namespace jaxreduce::gpu

@@ -16,6 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Dtype kHalf = Dtype::kBFloat16;
+constexpr Dtype kFloatDtypes[] = {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16};
 
 std::vector<Compression> Compressions() {
   std::vector<Compression> all(std::begin(kCodecs), std::end(kCodecs));
@@ -132,6 +133,7 @@ struct Matrices {
 
 void AsyncInputs() {
   LoadKernelTable(0);
+  PrepareAsyncInput(0);
   constexpr int kChunks = 4;
   const Buffers raised(1, 4 * kChunks);
   Fill(raised.At(), 1, 4 * kChunks);

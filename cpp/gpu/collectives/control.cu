@@ -35,14 +35,17 @@ void EnqueueNothing(Stream stream) {
 }  // namespace
 
 void PrepareGpus(const Communicator& comm) {
+  for (int rank : comm.own_ranks()) LoadKernelTable(comm.gpu(rank));
+}
+
+void PrepareForGraphs(const Communicator& comm) {
   static std::mutex mutex;
   static std::set<int> prepared;
   std::lock_guard lock(mutex);
   for (int rank : comm.own_ranks()) {
-    const int gpu = comm.gpu(rank), ranks_per_gpu = DevicesOn(gpu);
+    const int gpu = comm.gpu(rank);
     if (prepared.contains(gpu)) continue;
-    LoadKernelTable(gpu);
-    if (ranks_per_gpu > 1) OnGpu(gpu, [&] { ReserveGraphMemory(ranks_per_gpu, EnqueueNothing); });
+    OnGpu(gpu, [&] { ReserveGraphMemory(DevicesOn(gpu), EnqueueNothing); });
     prepared.insert(gpu);
   }
 }

@@ -9,6 +9,9 @@ namespace jaxreduce::gpu {
 // Call this before the communicator's first launch. platform/launch.h explains why.
 void PrepareGpus(const Communicator& comm);
 
+// Call this too if the process has several ranks. platform/graph_memory.h explains why.
+void PrepareForGraphs(const Communicator& comm);
+
 // Later calls on this stream pair only with peers' calls of the same run.
 void LaunchBeginRun(const DeviceComm& comm, uint32_t run, Stream stream);
 

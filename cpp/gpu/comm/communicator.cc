@@ -123,7 +123,7 @@ void Communicator::VerifyImports() const {
 }
 
 void Communicator::Close() {
-  if (closed_.exchange(true)) return;
+  if (closed_.exchange(true) || ProbeHangs()) return;
   for (int own : own_ranks_) OnGpu(gpu(own), SynchronizeGpu);
   for (const auto& import : imports_) {
     OnGpu(import.first.first, [&] { transport().Unmap(import.second); });

@@ -1,9 +1,5 @@
-// A barrier for the host threads of GPU ranks.
-//
-// Loading a module or freeing memory waits for the GPU's running kernels, and blocks every launch
-// on that GPU meanwhile. If a running kernel waits for one of those launches, the ranks deadlock.
-// Ranks therefore launch only after their peers have finished such work. The work does not block
-// other processes, so the barrier leaves their ranks out.
+// A barrier for the host threads of a process's GPU ranks. gpu/collectives/launch_guard.h says why
+// and when they meet.
 #pragma once
 
 #include <chrono>
@@ -24,10 +20,13 @@ struct BarrierPoint {
 // Returns once every rank of `comm` in this process is at `point`. If a rank does not arrive within
 // `timeout`, or waits for this rank at another point, it fails the communicator and throws.
 //
-// `colocated` are the program's devices that share this rank's GPU. They can block its peers'
-// launches even from another group, so the barrier waits for them too. That wait is short, because
-// they may have taken a branch that does not lead here.
-void HostBarrier(BarrierPoint point, Communicator& comm, int rank, const Devices& colocated,
+// It also waits for `bystanders`, which are devices of other groups. They may have taken a branch
+// that does not lead here, so that wait ends a few seconds after the last arrival. The result is
+// then false, and none of these devices waits for bystanders in the rest of that run.
+bool HostBarrier(BarrierPoint point, Communicator& comm, int rank, const Devices& bystanders,
                  std::chrono::nanoseconds timeout);
+
+// How often a rank of this process has come to a barrier.
+int64_t HostBarrierCount();
 
 }  // namespace jaxreduce::gpu

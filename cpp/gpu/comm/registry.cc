@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "gpu/transport/probe.h"
 #include "gpu/transport/topology.h"
 #include "runtime/watchdog.h"
 
@@ -104,11 +105,10 @@ void DropCommunicator(const CommunicatorKey& key) {
   auto& [mutex, entries] = TheRegistry();
   std::unique_lock lock(mutex);
   const auto it = entries.find(key);
-  if (it == entries.end() || it->second.comm.use_count() > 1) return;
+  if (it == entries.end() || it->second.comm.use_count() > 1 || ProbeHangs()) return;
   std::shared_ptr<Communicator> comm = std::move(entries.extract(it).mapped().comm);
   lock.unlock();
   comm->Close();
-  OnGpu(comm->gpu(comm->own_ranks().front()), [&] { comm.reset(); });
 }
 
 void ThrowIfAnyGroupFailed() {

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <mutex>
 
 #include "gpu/gemm/async_input.cuh"
 #include "gpu/gemm/async_input.h"
@@ -9,7 +10,7 @@
 namespace jaxreduce::gpu {
 namespace {
 
-std::atomic<uint32_t*> late_chunk = nullptr;  // host memory, allocated on first use
+std::atomic<uint32_t*> late_chunk = nullptr;  // host memory, which is never freed
 
 struct CopyParams {
   sm90::Signals signals;
@@ -36,11 +37,19 @@ __global__ void CopyWhenRaised(const __grid_constant__ CopyParams params) {
 
 }  // namespace
 
+void PrepareAsyncInput(int gpu) {
+  static std::mutex mutex;
+  std::lock_guard lock(mutex);
+  if (late_chunk) return;
+  OnGpu(gpu, [] {
+    late_chunk = reinterpret_cast<uint32_t*>(
+        Allocate(sizeof(uint32_t), Placement::kPinnedHost, "a failure record").release());
+  });
+}
+
 sm90::Signals DescribeSignals(const uint32_t* raised, int chunk_rows,
                               std::chrono::nanoseconds timeout) {
-  static auto* const record = late_chunk = reinterpret_cast<uint32_t*>(
-      Allocate(sizeof(uint32_t), Placement::kPinnedHost, "a failure record").release());
-  return {raised, chunk_rows, static_cast<uint64_t>(timeout.count()), record};
+  return {raised, chunk_rows, static_cast<uint64_t>(timeout.count()), late_chunk};
 }
 
 void ThrowIfChunkWasLate() {

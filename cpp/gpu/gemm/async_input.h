@@ -8,6 +8,9 @@
 
 namespace jaxreduce::gpu {
 
+// Call this before the first launch. It allocates the process's record of a late chunk.
+void PrepareAsyncInput(int gpu);
+
 sm90::Signals DescribeSignals(const uint32_t* raised, int chunk_rows,
                               std::chrono::nanoseconds timeout);
 

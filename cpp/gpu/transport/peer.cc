@@ -1,11 +1,13 @@
 // The transport for GPUs with peer access. Processes share workspaces by IPC.
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <set>
 #include <utility>
 
 #include "gpu/transport/probe.h"
 #include "gpu/transport/transport.h"
+#include "platform/launch.h"
 #include "platform/runtime.h"
 
 namespace jaxreduce::gpu {
@@ -18,7 +20,11 @@ class Peer : public Transport {
 
   void Connect(int from, int to) const override {
     std::lock_guard lock(mutex_);
+    ThrowIfProbeHangs();
     if (verified_.contains({from, to})) return;
+    if (const auto it = forbidden_.find({from, to}); it != forbidden_.end())
+      throw Error(it->second);
+    LoadKernelTable(from);
     if (from != to) {
       if (!CanAccessPeer(from, to)) throw Error("GPU ", from, " has no peer access to GPU ", to);
       EnablePeerAccess(from, to);
@@ -31,6 +37,11 @@ class Peer : public Transport {
     WritePattern(from, target);
     if (!HoldsPattern(to, target)) throw Error("writes from GPU ", from, " don't reach GPU ", to);
     verified_.insert({from, to});
+  }
+
+  void Forbid(int from, int to, const std::string& reason) {
+    std::lock_guard lock(mutex_);
+    forbidden_[{from, to}] = reason;
   }
 
   Memory AllocateWorkspace(int64_t bytes) const override {
@@ -56,14 +67,21 @@ class Peer : public Transport {
  private:
   mutable std::mutex mutex_;
   mutable std::set<std::pair<int, int>> verified_;
+  std::map<std::pair<int, int>, std::string> forbidden_;
 };
+
+// Never destroyed, because communicators are closed during the exit.
+Peer& ThePeerTransport() {
+  static Peer* const transport = new Peer;
+  return *transport;
+}
 
 }  // namespace
 
-// Never destroyed, because communicators are closed during the exit.
-const Transport& PeerTransport() {
-  static const Transport* const transport = new Peer;
-  return *transport;
+const Transport& PeerTransport() { return ThePeerTransport(); }
+
+void ForbidPeerAccess(int from, int to, const std::string& reason) {
+  ThePeerTransport().Forbid(from, to, reason);
 }
 
 }  // namespace jaxreduce::gpu

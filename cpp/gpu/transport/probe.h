@@ -8,7 +8,14 @@ namespace jaxreduce::gpu {
 
 inline constexpr int kPatternBytes = 4096;
 
+// Others hang on such a write, so both of these throw after a deadline. The GPU's kernels must be
+// loaded already.
 void WritePattern(int gpu, std::byte* target);
 bool HoldsPattern(int gpu, const std::byte* memory);
+
+// Whether a probe has missed its deadline. Whatever waits for running kernels may then never
+// return, so nothing is connected, unmapped or freed any more.
+bool ProbeHangs();
+void ThrowIfProbeHangs();
 
 }  // namespace jaxreduce::gpu

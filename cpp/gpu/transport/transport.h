@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -40,6 +41,9 @@ class Transport {
 
 // Workspaces in GPU memory, which peers write to over NVLink or PCIe.
 const Transport& PeerTransport();
+
+// From now on, that transport throws `reason` instead of connecting these GPUs.
+void ForbidPeerAccess(int from, int to, const std::string& reason);
 
 inline std::span<const Transport* const> Transports() {
   static const Transport* const transports[] = {&PeerTransport()};

@@ -35,10 +35,14 @@ class Extension(Protocol):
 class GpuExtension(Extension, Protocol):
     """What the module of a platform with communicators has besides."""
 
-    transports: list[str]
-
     def describe_gpu(self, device: int, /) -> tuple[str, int, int, dict[str, str]]:
-        """The fields of a `topology.Gpu`. This only queries the driver."""
+        """The first fields of a `topology.Gpu`. This only queries the driver."""
+
+    def load_kernels(self, device: int, /) -> None:
+        """Raises the reason if this local device's GPU or its driver cannot run them."""
+
+    def host_barriers(self) -> int:
+        """How often a rank of this process has come to a barrier on the host."""
 
     def default_algorithm(
         self,
@@ -52,6 +56,9 @@ class GpuExtension(Extension, Protocol):
         one_context: bool,
     ) -> str:
         """What the kernels' planner picks for an uncompressed all-reduce, with or without norm."""
+
+    def forbid_peer_access(self, source: int, target: int, reason: str, /) -> None:
+        """Makes every later attempt to connect these local devices raise the reason."""
 
     def connect(self, transport: str, source: int, target: int, /) -> None:
         """Lets one local device write to another's workspaces, or raises the reason why not."""

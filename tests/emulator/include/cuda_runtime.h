@@ -7,6 +7,7 @@
 #include "vector_types.h"
 
 #define JAXREDUCE_EMULATED
+#define CUDART_VERSION 13000
 
 enum cudaError_t {
   cudaSuccess,
@@ -15,6 +16,10 @@ enum cudaError_t {
   cudaErrorInvalidDevice,
   cudaErrorDeviceUninitialized,
   cudaErrorPeerAccessAlreadyEnabled,
+  cudaErrorInsufficientDriver,
+  cudaErrorInvalidDeviceFunction,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorUnsupportedPtxVersion,
   cudaErrorLaunchFailure
 };
 
@@ -30,6 +35,7 @@ enum cudaDeviceAttr {
 };
 enum cudaDeviceP2PAttr { cudaDevP2PAttrNativeAtomicSupported };
 
+cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* gpu);
 cudaError_t cudaSetDevice(int gpu);
@@ -105,15 +111,17 @@ struct cudaLaunchConfig_t {
   unsigned numAttrs;
 };
 
-inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);
 inline cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 
 namespace emulator {
-cudaError_t Launch(const cudaLaunchConfig_t& config, std::function<void()> thread);
+cudaError_t Launch(const cudaLaunchConfig_t& config, const void* function,
+                   std::function<void()> thread);
 }
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
-  return emulator::Launch(*config, [=] { kernel(arguments...); });
+  return emulator::Launch(*config, reinterpret_cast<const void*>(kernel),
+                          [=] { kernel(arguments...); });
 }

@@ -25,6 +25,12 @@ const char* cudaGetErrorString(cudaError_t error) {
       return "invalid device context";
     case cudaErrorPeerAccessAlreadyEnabled:
       return "peer access is already enabled";
+    case cudaErrorInsufficientDriver:
+      return "the driver is too old";
+    case cudaErrorInvalidDeviceFunction:
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorUnsupportedPtxVersion:
+      return "the kernel has no code for this GPU";
     case cudaErrorLaunchFailure:
       return "unspecified launch failure";
   }

@@ -1,5 +1,7 @@
 #include "gpu.h"
 
+#include <unistd.h>
+
 #include <cstdio>
 #include <thread>
 
@@ -17,12 +19,20 @@ cudaError_t Validate(int gpu) {
 
 }  // namespace
 
-Gpu& Gpu::Current() {
+Gpu& Gpu::Current() { return All()[current]; }
+
+std::span<Gpu> Gpu::All() {
   static Gpu* const gpus = new Gpu[kGpus];  // never destroyed: their SMs run until the exit
-  return gpus[current];
+  return {gpus, gpus + kGpus};
+}
+
+bool Gpu::MarkLoaded(const void* kernel) {
+  std::lock_guard lock(mutex_);
+  return loaded_.insert(kernel).second;
 }
 
 void Gpu::Run(const Kernel& kernel) {
+  while (kPeerAccessHangs && (peers != 0 || has_imports)) pause();
   std::call_once(started_, [&] {
     for (int sm = 0; sm < kSms; ++sm) std::thread(&Gpu::Serve, this, sm + 1).detach();
   });
@@ -57,7 +67,7 @@ extern "C" int cuDeviceGet(int* gpu, int ordinal) {
 
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = kGpus;
-  return cudaSuccess;
+  return Report(kDriverVersion < CUDART_VERSION ? cudaErrorInsufficientDriver : cudaSuccess);
 }
 
 cudaError_t cudaGetDevice(int* gpu) {
@@ -73,13 +83,14 @@ cudaError_t cudaSetDevice(int gpu) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu) {
   if (attribute == cudaDevAttrMultiProcessorCount) *value = kSms;
-  if (attribute == cudaDevAttrComputeCapabilityMajor) *value = 8;
-  if (attribute == cudaDevAttrComputeCapabilityMinor) *value = 0;
+  if (attribute == cudaDevAttrComputeCapabilityMajor) *value = kArchitecture / 10;
+  if (attribute == cudaDevAttrComputeCapabilityMinor) *value = kArchitecture % 10;
   return Validate(gpu);
 }
 
+// The domain is one that the real host does not have in sysfs.
 cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int gpu) {
-  std::snprintf(id, length, "0000:%02X:00.0", (kFirstGpu + gpu) % kHostGpus);
+  std::snprintf(id, length, "EEEE:%02X:00.0", (kFirstGpu + gpu) % kHostGpus);
   return Validate(gpu);
 }
 

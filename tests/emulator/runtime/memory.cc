@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "core/partition.h"
+#include "driver.h"
 #include "errors.h"
 #include "gpu.h"
 #include "settings.h"
@@ -71,6 +72,7 @@ void* Map(Kind kind, const Extent& extent, int file) {
 
 void* Allocate(Kind kind, size_t bytes) {
   if (bytes == 0) return nullptr;
+  BlockDriver();
   const Extent extent = Reserve(bytes);
   return std::memset(Map(kind, extent, extent.file), kGarbage, bytes);
 }
@@ -88,6 +90,8 @@ cudaError_t Release(Kind kind, void* memory) {
   const std::optional<Mapping> mapping = Find(kind, memory);
   if (!mapping) return Report(cudaErrorInvalidValue);
   const Extent& extent = mapping->extent;
+  if (mapping->gpu != &Gpu::Current()) Abort("a free would make a context on another GPU");
+  BlockDriver();
   mapping->gpu->backlog.Drain();
   std::lock_guard lock(mutex);
   mappings.erase(memory);
@@ -142,6 +146,8 @@ cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsig
   const std::string path = jaxreduce::Concat("/proc/", extent.process, "/fd/", extent.file);
   const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0) return Report(cudaErrorInvalidValue);
+  BlockDriver();
+  Gpu::Current().has_imports = true;
   *memory = Map(Kind::kImported, extent, file);
   close(file);
   return cudaSuccess;

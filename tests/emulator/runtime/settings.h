@@ -16,6 +16,11 @@ inline const int kGpus = Setting("EMULATOR_GPUS", kHostGpus);
 inline const int kFirstGpu = Setting("EMULATOR_FIRST_GPU", 0);
 inline const int kDevicesPerGpu = Setting("EMULATOR_DEVICES_PER_GPU", 1);
 inline const int kSms = Setting("EMULATOR_SMS", 8);
+inline const bool kDriverLock = Setting("EMULATOR_DRIVER_LOCK", 0);
+inline const int kDriverVersion = Setting("EMULATOR_DRIVER_VERSION", 13000);
+inline constexpr int kBuiltArchitecture = 80;
+inline const int kArchitecture = Setting("EMULATOR_ARCHITECTURE", kBuiltArchitecture);
+inline const bool kPeerAccessHangs = Setting("EMULATOR_PEER_ACCESS_HANGS", 0);
 inline const size_t kGpuBytes = Setting("EMULATOR_GPU_BYTES", 1 << 30);
 
 }  // namespace emulator

@@ -3,6 +3,8 @@
 #include <map>
 #include <thread>
 
+#include "driver.h"
+#include "emulator/driver.h"
 #include "errors.h"
 #include "gpu.h"
 
@@ -17,7 +19,14 @@ struct CUstream_st {
 
   Gpu& gpu() const { return gpu_; }
 
+  std::vector<std::function<void()>>* capture = nullptr;  // takes the work while it is set
+
   cudaError_t Enqueue(std::function<void()> work) {
+    if (capture) {
+      capture->push_back(std::move(work));
+      return cudaSuccess;
+    }
+    const auto lock = LockDriver();
     backlog_.Add(1);
     gpu_.backlog.Add(1);
     queue_.Push(std::move(work));
@@ -49,7 +58,8 @@ static CUstream_st& Resolve(cudaStream_t stream) {
   return stream == cudaStreamPerThread ? own[&Gpu::Current()] : *stream;
 }
 
-cudaError_t emulator::Launch(const cudaLaunchConfig_t& config, std::function<void()> thread) {
+cudaError_t emulator::Launch(const cudaLaunchConfig_t& config, const void* function,
+                             std::function<void()> thread) {
   const unsigned threads = Volume(config.blockDim);
   if (threads == 0 || threads > kMaxThreads) Abort("a block can't have ", threads, " threads");
   if (Volume(config.gridDim) == 0) Abort("a grid can't be empty");
@@ -58,8 +68,22 @@ cudaError_t emulator::Launch(const cudaLaunchConfig_t& config, std::function<voi
   CUstream_st& stream = Resolve(config.stream);
   Gpu* const gpu = &stream.gpu();
   if (gpu != &Gpu::Current()) Abort("a kernel was launched on a stream of another GPU");
+  if (const cudaError_t error = LoadKernel(function)) return error;
   const Kernel kernel{config.gridDim, config.blockDim, std::move(thread)};
   return stream.Enqueue([=] { gpu->Run(kernel); });
+}
+
+Graph::Graph(cudaStream_t stream, const std::function<void()>& enqueue) {
+  Resolve(stream).capture = &work_;
+  enqueue();
+  Resolve(stream).capture = nullptr;
+  GrowGraphMemory(++Gpu::Current().graphs);
+}
+
+Graph::~Graph() { --Gpu::Current().graphs; }
+
+void Graph::Launch(cudaStream_t stream) const {
+  for (const std::function<void()>& work : work_) Resolve(stream).Enqueue(work);
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
@@ -74,8 +98,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return Resolve(stream).Synchronize(); }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status = Resolve(stream).capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 

@@ -1,0 +1,44 @@
+// Whether XLA may still be loading code around one group's call.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+
+namespace jaxreduce::gpu {
+
+// A call is cold in the first runs that reach it, however late its branch is first taken. It stays
+// cold for the whole of such a run, because new code may follow the last turn of a loop. It also
+// makes the run's later calls cold, because new code may follow it.
+class Warmth {
+ public:
+  // The first rank to ask decides for the group. The prologue keeps the ranks in the same run.
+  bool IsColdIn(int64_t run) {
+    std::lock_guard lock(mutex_);
+    if (run != run_) {
+      run_ = run;
+      cold_ = cold_runs_left_ > 0 || run == latest_cold_run_;
+      if (cold_runs_left_ > 0) --cold_runs_left_;
+      if (cold_) latest_cold_run_ = run;
+    }
+    return cold_;
+  }
+
+  // The call is now part of a graph, whose code is loaded. It leaves the graph while a profiler is
+  // on, and ranks must not meet then, because they can notice the profiler at different calls.
+  void NoteCapture() {
+    std::lock_guard lock(mutex_);
+    cold_runs_left_ = 0;
+  }
+
+ private:
+  static inline std::atomic<int64_t> latest_cold_run_ = INT64_MIN;
+
+  std::mutex mutex_;
+  int cold_runs_left_ = 2;  // XLA builds some graphs in a program's second run
+  std::optional<int64_t> run_;
+  bool cold_ = false;
+};
+
+}  // namespace jaxreduce::gpu
