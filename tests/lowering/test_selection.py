@@ -5,7 +5,7 @@ import pytest
 
 from jaxreduce._src.core.collectives import ALL_GATHER, ALL_REDUCE, COLLECTIVES
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.core.topology import Device, Gpu, Topology
+from jaxreduce._src.core.topology import Device, Gpu, PciLocation, Topology
 from jaxreduce._src.lowering import custom_calls, selection
 from jaxreduce._src.lowering.plans import Launch
 from jaxreduce._src.lowering.selection import Fallback, Native
@@ -22,7 +22,8 @@ def no_extension(monkeypatch):
 
 def machine(interconnect=lambda source, target: "nvlink", hosts="aaaa"):
     def device(i):
-        gpu = Gpu(f"bus {i}", 132, 1, {f"bus {j}": interconnect(i, j) for j in range(len(hosts))})
+        interconnects = {f"bus {j}": interconnect(i, j) for j in range(len(hosts))}
+        gpu = Gpu(f"bus {i}", 132, 1, interconnects, PciLocation(0, ["the switch"]))
         return Device(process=i, host=hosts[i], gpu=gpu)
 
     return Topology("cuda", {i: device(i) for i in range(len(hosts))})

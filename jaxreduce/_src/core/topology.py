@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 DeviceGroup = tuple[int, ...]  # device ids, in rank order
 
@@ -17,6 +18,34 @@ class Interconnect(enum.StrEnum):
     HIDDEN = "hidden"  # the process cannot see the other GPU
 
 
+class Distance(enum.IntEnum):
+    """How far apart two GPUs are, by the names and in the order of NCCL_P2P_LEVEL."""
+
+    LOC = enum.auto()  # they are one GPU
+    NVL = enum.auto()  # NVLink joins them
+    NVB = enum.auto()
+    C2C = enum.auto()
+    PIX = enum.auto()  # they are on one PCIe switch
+    PXB = enum.auto()  # several switches join them
+    P2C = enum.auto()
+    PXN = enum.auto()
+    PHB = enum.auto()  # their traffic passes through a CPU
+    SYS = enum.auto()  # it passes between NUMA nodes, or the path is unknown
+
+
+@dataclasses.dataclass(frozen=True)
+class PeerLimit:
+    """The farthest that peer access may reach."""
+
+    distance: Distance
+    setting: str  # for messages
+
+
+class PciLocation(NamedTuple):
+    numa_node: int
+    switches: Sequence[str]  # from the CPU down to the GPU
+
+
 @dataclasses.dataclass(frozen=True)
 class Gpu:
     """A physical GPU, as one process sees it."""
@@ -25,6 +54,7 @@ class Gpu:
     sms: int
     devices: int  # how many of the process's devices are this GPU
     interconnects: Mapping[str, str]  # to each GPU that the process can see, by PCI address
+    location: PciLocation | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +71,7 @@ class Topology:
     platform: str
     devices: Mapping[int, Device]  # by JAX's device id
     obstacle: str | None = None  # why these devices cannot use the kernels together
+    peer_limit: PeerLimit | None = None
 
     def processes(self, group: Sequence[int]) -> frozenset[int]:
         return frozenset(self.devices[device].process for device in group)
@@ -53,6 +84,26 @@ class Topology:
             )
             for source, target in itertools.permutations(group, 2)
         }
+
+    def distance(self, source: int, target: int) -> Distance:
+        """Between two GPUs of one host. Where that is not known, it is the most that it can be."""
+        first, second = self._gpu(source), self._gpu(target)
+        if first.bus == second.bus:
+            return Distance.LOC
+        if first.interconnects.get(second.bus) == Interconnect.NVLINK:
+            return Distance.NVL
+        if not (first.location and second.location):
+            return Distance.SYS
+        (node, switches), (other_node, other_switches) = first.location, second.location
+        if set(switches) & set(other_switches):
+            return Distance.PIX if switches[-1] == other_switches[-1] else Distance.PXB
+        return Distance.PHB if node == other_node else Distance.SYS
+
+    def why_forbidden(self, source: int, target: int) -> str | None:
+        """Why the settings rule out peer access between two GPUs of one host."""
+        if not self.peer_limit or self.distance(source, target) <= self.peer_limit.distance:
+            return None
+        return f"{self.peer_limit.setting} forbids peer access from device {source} to {target}"
 
     def gpu_share(self, group: DeviceGroup) -> tuple[int, int]:
         """The most ranks that can run on one of the group's GPUs, and the fewest SMs of any."""

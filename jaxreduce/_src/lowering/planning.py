@@ -34,6 +34,16 @@ def check_operand(x: Any, *, computes: bool = True) -> Fallback | None:
 
 def for_one_device(context: LoweringContext, options: Options) -> Selection:
     """For a call that involves no other rank."""
+    selected = _for_platform(context, options)
+    if isinstance(selected, Fallback):
+        return selected
+    devices = list(context.mesh.devices.flat) if isinstance(context.mesh, Mesh) else None
+    reason = discovery.why_no_kernels(selected.platform, devices)
+    return Fallback(reason, should_warn=True) if reason else selected
+
+
+def _for_platform(context: LoweringContext, options: Options) -> Selection:
+    """This asks no GPU. A collective does that in its set-up, where all processes hear of it."""
     if options.requirements.must_be_xla:
         return selection.XLA_REQUESTED
     platform, *others = context.platforms
@@ -107,7 +117,7 @@ def _select_and_set_up(
     options: Options,
     select: Callable[[Sequence[DeviceGroup], Topology], Selection],
 ) -> Selection:
-    alone = for_one_device(context, options)
+    alone = _for_platform(context, options)
     if isinstance(alone, Fallback):
         return alone
     if not isinstance(mesh := context.mesh, Mesh):

@@ -14,7 +14,7 @@ from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.core.options import NATIVE_DTYPES, Options, Requirements
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.core.topology import DeviceGroup, Interconnect, Topology
+from jaxreduce._src.core.topology import DeviceGroup, Distance, Interconnect, Topology
 from jaxreduce._src.runtime.tuning import Tuning
 
 
@@ -157,8 +157,13 @@ def _select_transport(
 ) -> str | Fallback:
     """The name of one of the transports in cpp/gpu/transport, or why none is suitable."""
     beyond_pairs: set[Interconnect] = set()
+    farthest_on_pcie = Distance.LOC
     for group in groups:
         for (source, target), interconnect in topology.interconnects(group).items():
+            if reason := topology.why_forbidden(source, target):
+                return Fallback(reason, should_warn=True)
+            if interconnect == Interconnect.PCIE:
+                farthest_on_pcie = max(farthest_on_pcie, topology.distance(source, target))
             if interconnect == Interconnect.NO_PEER_ACCESS:
                 reason = f"device {source} has no peer access to device {target}"
                 return Fallback(reason, should_warn=True)
@@ -173,4 +178,9 @@ def _select_transport(
         )
     if Interconnect.PCIE in beyond_pairs and not requirements.allow_slow_link:
         return Fallback("more than two GPUs are joined only by PCIe")
+    # NCCL avoids such peer access too, unless NCCL_P2P_LEVEL allows it.
+    if farthest_on_pcie > Distance.PXB and not (
+        topology.peer_limit or requirements.allow_slow_link
+    ):
+        return Fallback("two GPUs are joined only by PCIe, and are not known to share a switch")
     return "peer"

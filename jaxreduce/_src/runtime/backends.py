@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import itertools
 import threading
 from typing import Any, cast
 
@@ -9,8 +10,8 @@ import jax
 
 from jaxreduce._src import compat
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.core.topology import Gpu
-from jaxreduce._src.runtime import cpu_threads, peer_info
+from jaxreduce._src.core.topology import Device, Gpu, Topology
+from jaxreduce._src.runtime import cpu_threads, peer_access, peer_info
 from jaxreduce._src.runtime.extension import Extension, GpuExtension
 
 _lock = threading.Lock()
@@ -71,7 +72,8 @@ def local_gpus(platform: str, devices: list[int]) -> dict[int, Gpu]:
         return {}
     for device in devices:
         if device not in _gpus:
-            _gpus[device] = Gpu(*load_gpu(platform).describe_gpu(device))
+            bus, sms, sharers, interconnects = load_gpu(platform).describe_gpu(device)
+            _gpus[device] = Gpu(bus, sms, sharers, interconnects, peer_access.locate(bus))
     return {device: _gpus[device] for device in devices}
 
 
@@ -91,12 +93,23 @@ def _start(client: Any) -> None:
     gpus, load_error = {}, None
     try:
         load(platform).set_devices(ordinals, {d.id: d.process_index for d in client.devices()})
+        _limit_peer_access(platform, list(ordinals))
         if peer_info.has_peers():
             gpus = local_gpus(platform, list(ordinals))
     except (UnavailableError, RuntimeError) as error:  # raised again if a call needs the kernels
         load_error = str(error).removeprefix("jaxreduce: ")
     peer_info.publish(platform, client.process_index(), load_error, gpus)
     _unstarted.discard(platform)
+
+
+def _limit_peer_access(platform: str, devices: list[int]) -> None:
+    """For stored programs, which connect their devices without any selection."""
+    if limit := peer_access.limit():
+        gpus = {device: Device(gpu=gpu) for device, gpu in local_gpus(platform, devices).items()}
+        topology = Topology(platform, gpus, peer_limit=limit)
+        for source, target in itertools.permutations(gpus, 2):
+            if reason := topology.why_forbidden(source, target):
+                load_gpu(platform).forbid_peer_access(source, target, reason)
 
 
 # A stored program is loaded without being lowered, so the handlers cannot wait for a lowering.

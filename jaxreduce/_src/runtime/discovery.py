@@ -1,11 +1,13 @@
-"""Finds the topology of some devices. It only reads: nothing is allocated, connected or run."""
+"""Finds what some devices are, and how they are joined. Nothing is connected or run."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import Device, Topology
-from jaxreduce._src.runtime import backends, peer_info
+from jaxreduce._src.runtime import backends, peer_access, peer_info
 
 
 def topology_of(devices: Sequence[Any]) -> Topology:
@@ -34,7 +36,33 @@ def topology_of(devices: Sequence[Any]) -> Topology:
             d.id: Device(d.process_index, peers[d.process_index].host, gpus.get(d.id))
             for d in devices
         },
+        peer_limit=peer_access.limit(),
     )
+
+
+def why_no_kernels(platform: str, devices: Sequence[Any] | None = None) -> str | None:
+    """Why a GPU of this process, or its driver, cannot run the kernels. It loads them to find out.
+
+    Without `devices`, it asks all of them. A program can also be lowered where there is none.
+    """
+    if not PLATFORMS[platform].has_communicators:
+        return None
+    for device in _local_devices(platform) if devices is None else devices:
+        client = device.client
+        if backends.platform_of(client) == platform and device in client.local_devices():
+            backends.ensure_started(client)
+            try:
+                backends.load_gpu(platform).load_kernels(device.id)
+            except RuntimeError as error:
+                return str(error).removeprefix("jaxreduce: ")
+    return None
+
+
+def _local_devices(platform: str) -> Sequence[Any]:
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return jax.local_devices()
 
 
 def _of_this_process(platform: str, ids: list[int], process: int) -> Topology:
@@ -42,4 +70,5 @@ def _of_this_process(platform: str, ids: list[int], process: int) -> Topology:
         gpus = backends.local_gpus(platform, ids)
     except RuntimeError as error:  # an old driver, for example
         return Topology(platform, {}, str(error).removeprefix("jaxreduce: "))
-    return Topology(platform, {device: Device(process, gpu=gpus.get(device)) for device in ids})
+    devices = {device: Device(process, gpu=gpus.get(device)) for device in ids}
+    return Topology(platform, devices, peer_limit=peer_access.limit())

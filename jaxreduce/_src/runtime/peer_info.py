@@ -11,12 +11,13 @@ import os
 import socket
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jaxreduce._src import compat
-from jaxreduce._src.core.topology import Gpu
-from jaxreduce._src.runtime import bootstrap, tuning
+from jaxreduce._src.core.topology import Gpu, PciLocation
+from jaxreduce._src.runtime import bootstrap, peer_access, tuning
 from jaxreduce._src.version import __version__
 
 CONCURRENT = "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"
@@ -60,7 +61,7 @@ def read_gpus(platform: str, processes: frozenset[int]) -> dict[int, Gpu]:
     """By device id. Call it after `read`, for processes that have no `disagreement`."""
     records = compat.distributed_store().key_value_dir_get(f"jaxreduce/gpus/{platform}")
     return {
-        int(device): Gpu(**fields)
+        int(device): _decode_gpu(**fields)
         for key, text in records
         if int(key.rpartition("/")[2]) in processes
         for device, fields in json.loads(text).items()
@@ -87,6 +88,10 @@ def disagreement(known: dict[int, PeerInfo]) -> str | None:
     return None
 
 
+def _decode_gpu(location: Any, **fields: Any) -> Gpu:
+    return Gpu(**fields, location=location and PciLocation(*location))
+
+
 def _host() -> str:
     """NCCL_HOSTID overrides the hostname here as in NCCL, so that both see the same hosts."""
     boot = ""
@@ -97,9 +102,11 @@ def _host() -> str:
 
 def _settings() -> dict[str, str]:
     concurrent = CONCURRENT in os.environ.get("XLA_FLAGS", "")
+    limit = peer_access.limit()
     return {
         "jaxreduce's version": __version__,
         "JAXREDUCE_WORKSPACE_BYTES": os.environ.get("JAXREDUCE_WORKSPACE_BYTES", ""),
         "the checksum of JAXREDUCE_TUNING": tuning.checksum(),
+        "the limit on peer access": limit.setting if limit else "",
         CONCURRENT: "on" if concurrent else "off",
     }
