@@ -13,8 +13,8 @@ import jax
 import jaxreduce as jr
 from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.runtime import backends, discovery, tuning
-from jaxreduce._src.tools.cli import cases
+from jaxreduce._src.runtime import backends, discovery, peer_access, tuning
+from jaxreduce._src.tools.cli import cases, first_runs
 from jaxreduce._src.tools.cli.cases import Case, Variant
 from jaxreduce._src.tools.cli.runner import Runner, xla_collectives_run
 
@@ -50,6 +50,7 @@ def run() -> int:
     ranks = jax.device_count()
     if jax.process_count() == 1:
         ranks = min(ranks, MAX_RANKS)
+    _check_first_runs(report, ranks)  # before anything else has loaded the libraries
     for case in cases.CASES:
         for label, variant in case.variants.items():
             topic = f"{case.name} {label}"
@@ -57,7 +58,7 @@ def run() -> int:
                 report.say(topic, "needs two devices", "skip")
             else:
                 report.check(topic, functools.partial(_operation, case, variant, ranks))
-    if ranks > 1 and xla_collectives_run():
+    if ranks > 1 and _xla_collectives_run():
         report.check("mixed with lax", functools.partial(_mixed, ranks))
     else:
         report.say("mixed with lax", "XLA's collectives need a GPU for each of two ranks", "skip")
@@ -73,6 +74,8 @@ def _describe_machine(report: _Report, platform: str) -> None:
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     report.say("devices", f"{devices}, in {jax.process_count()} process(es)")
     settings = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("JAXREDUCE_")]
+    if limit := peer_access.limit():
+        settings.append(limit.setting)
     report.say("settings", " ".join(settings))
     if platform == "cuda":
         return
@@ -89,6 +92,8 @@ def _kernels(platform: str) -> str:
     if platform not in PLATFORMS:
         return "there are none; every call uses XLA"
     backends.load(platform).timeout()
+    if reason := discovery.why_no_kernels(platform):
+        raise backends.UnavailableError(reason)
     return "loaded"
 
 
@@ -109,15 +114,40 @@ def _describe_interconnects(report: _Report, platform: str) -> None:
         return report.say("peer access", topology.obstacle)
     group = tuple(device.id for device in devices)
     for (source, target), interconnect in topology.interconnects(group).items():
-        try:
-            backends.load_gpu(platform).connect("peer", source, target)
-            outcome = str(interconnect)
-        except RuntimeError as error:
-            outcome = str(error)
+        if topology.peer_limit and topology.why_forbidden(source, target):
+            outcome = f"forbidden by {topology.peer_limit.setting}"
+        else:
+            outcome = _why_not_connected(platform, source, target) or str(interconnect)
         pairs.setdefault(outcome, []).append(f"{source}>{target}")
     for outcome, those in pairs.items():
         which = "all pairs" if len(pairs) == 1 else " ".join(those)
         report.say("peer access", f"{outcome}: {which}")
+
+
+def _why_not_connected(platform: str, source: int, target: int) -> str | None:
+    try:
+        backends.load_gpu(platform).connect("peer", source, target)
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def _check_first_runs(report: _Report, ranks: int) -> None:
+    for program in first_runs.PROGRAMS:
+        used = ranks - ranks % program.rows
+        if used < 2 * program.rows:
+            report.say(program.name, f"needs {2 * program.rows} devices", "skip")
+        elif used < ranks and jax.process_count() > 1:  # every process has to take part
+            report.say(program.name, "needs an even number of devices", "skip")
+        else:
+            report.check(program.name, functools.partial(first_runs.check, program, used))
+
+
+def _xla_collectives_run() -> bool:
+    try:
+        return xla_collectives_run()
+    except RuntimeError:  # the driver is too old to ask, which an earlier check has said
+        return True
 
 
 def _operation(case: Case, variant: Variant, ranks: int) -> str:

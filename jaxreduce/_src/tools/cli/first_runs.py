@@ -1,0 +1,114 @@
+"""Programs in which XLA loads code or builds a graph while collectives are under way.
+
+A driver can deadlock in those, and only in a process that has not loaded that code yet.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxreduce as jr
+from jaxreduce._src.tools.cli.runner import WrongResultError
+
+AXES = ("rows", "columns")
+_WIDTH = 256
+_TURNS = 4
+_RUNS = 4  # the last two are warm
+
+Sum = Callable[[jax.Array, Any], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    name: str
+    rows: int  # of its mesh
+    function: Callable[[Sum, jax.Array], jax.Array]
+    expected: Callable[[np.ndarray], np.ndarray]  # from the values, stacked as the mesh is
+
+
+def _rotate(x: jax.Array, dtype: Any) -> jax.Array:
+    """Moves the columns by one, exactly, with a matmul. Each dtype needs other kernels."""
+    shift = np.roll(np.eye(_WIDTH, dtype=dtype), 1, 1)
+    return jnp.dot(x.astype(dtype), shift).astype(x.dtype)
+
+
+def _matmuls(psum: Sum, x: jax.Array) -> jax.Array:
+    return _rotate(psum(_rotate(x, jnp.bfloat16), AXES), jnp.float32)
+
+
+def _scan(psum: Sum, x: jax.Array) -> jax.Array:
+    def turn(total: jax.Array, _: None) -> tuple[jax.Array, None]:
+        for _repeat in range(3):  # enough for XLA to make a graph of it
+            total = psum(jnp.roll(total, 1, -1) + x, AXES) % 7
+        return total, None
+
+    return lax.scan(turn, x, length=_TURNS)[0]
+
+
+def _scan_in_numpy(xs: np.ndarray) -> np.ndarray:
+    total = xs
+    for _ in range(3 * _TURNS):
+        total = (np.roll(total, 1, -1) + xs).sum((0, 1), keepdims=True) % 7
+    return total
+
+
+def _both_axes(psum: Sum, x: jax.Array) -> jax.Array:
+    return psum(_rotate(psum(x, "columns"), jnp.float16) * x, "rows")
+
+
+PROGRAMS = [
+    Program("matmul, psum, matmul", 1, _matmuls, lambda xs: np.roll(xs.sum((0, 1)), 2, -1)),
+    Program("psum in a scan", 1, _scan, _scan_in_numpy),
+    Program(
+        "psum on a 2-D mesh",
+        2,
+        _both_axes,
+        lambda xs: (np.roll(xs.sum(1, keepdims=True), 1, -1) * xs).sum(0),
+    ),
+]
+
+
+def check(program: Program, ranks: int) -> str:
+    """Runs it on that many devices, on the kernels if they can run. Returns what ran."""
+    mesh = Mesh(np.reshape(jax.devices()[:ranks], (program.rows, -1)), AXES)
+    shape = (*mesh.devices.shape, _WIDTH, _WIDTH)
+    xs = np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32)
+    operand = jax.make_array_from_callback(shape, NamedSharding(mesh, P(*AXES)), xs.__getitem__)
+    try:
+        function = _jit(program, mesh, "native")
+        lowered = function.lower(operand)
+    except ValueError:
+        function = _jit(program, mesh, None)
+        lowered = function.lower(operand)
+    row = jr.explain(function, operand)[0]
+
+    # XLA loads its own matmuls before a run, but cuBLAS loads at its first call.
+    compiled = lowered.compile({"xla_gpu_enable_triton_gemm": False})
+    expected = np.broadcast_to(program.expected(xs), shape)
+    for run in range(1, _RUNS + 1):
+        result = jax.block_until_ready(compiled(operand))
+        jr.check()
+        for shard in result.addressable_shards:
+            if not np.array_equal(shard.data, expected[shard.index]):
+                raise WrongResultError(f"run {run} is wrong on device {shard.device.id}")
+    return f"{row.implementation}: {row.reason}" if row.reason else row.implementation
+
+
+def _jit(program: Program, mesh: Mesh, implementation: Any) -> Any:
+    def psum(x: jax.Array, axes: Any) -> jax.Array:
+        return jr.psum(x, axes, implementation=implementation)
+
+    def on_rank(x: jax.Array) -> jax.Array:
+        return program.function(psum, x[0, 0])[None, None]
+
+    spec = P(*AXES)
+    return jax.jit(
+        jax.shard_map(on_rank, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    )
