@@ -96,6 +96,8 @@ def test_a_peer_in_a_different_call_is_named():
     code = f"""{OPERATIONS}
         for operation in operations:
             step = compiled(lambda x, first: [lax.cond(first, operation, mean(2), x)])
+            for first in (True, True, False, False):  # a cold call would fail before its kernel
+                jax.block_until_ready(step(xs, np.array([first, first])))
             assert_fails(step, operation, 2, "rank [01] .* different call")
             jr.release()
     """
