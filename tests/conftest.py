@@ -9,6 +9,9 @@ import ranges
 os.environ.setdefault("JAXREDUCE_TIMEOUT", "60")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start other processes
 jax.config.update("jax_num_cpu_devices", 12)
+# These two only turn implicit promotions into errors, so what passes with them passes without.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 if build := os.environ.get("JAXREDUCE_EMULATOR"):
     import emulator
@@ -33,6 +36,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU or the emulator")
     if item.get_closest_marker("xla_collectives") and not harness.HAS_XLA_COLLECTIVES:
         pytest.skip("NCCL before 2.30 refuses ranks that share a GPU")
+
+
+@pytest.fixture
+def default_modes(monkeypatch):
+    """For the examples and the manual, which are written for JAX's defaults."""
+    for name in ("JAX_ENABLE_X64", "JAX_NUMPY_RANK_PROMOTION", "JAX_NUMPY_DTYPE_PROMOTION"):
+        monkeypatch.delenv(name, raising=False)
+    with (
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def pytest_report_header():

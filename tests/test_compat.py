@@ -1,5 +1,6 @@
 """The contract with JAX's internals. When JAX changes them, this file fails first."""
 
+import argparse
 import contextlib
 import inspect
 import subprocess
@@ -43,6 +44,16 @@ def use_everything():
         }
         assert "jaxreduce_all_reduce" in step.lower(normal((2, 8))).as_text()
     assert "jaxreduce_quantize_fp8" in jax.jit(jr.quantize_fp8).lower(normal(8)).as_text()
+
+    def keep_gradient(holder, x):
+        holder.gradient = jax.grad(lambda y: lax.psum(jnp.sin(y), "i").sum())(x)
+        return holder.gradient
+
+    swapped = jr.swap_psum(keep_gradient, compression="q8")
+    step = on_ranks(lambda x: swapped(argparse.Namespace(), x), make_mesh(i=2), check_vma=False)
+    assert jr.explain(step, normal((2, 64)))[0].reason == "compressed: it is a gradient"
+    assert compat.under_pmap(jax.pmap(jnp.sin), lambda _: jnp.cos)(jnp.zeros(1)) == 1
+    assert issubclass(compat.nan_error(), Exception)
 
     mesh = make_mesh(i=2, j=2)
     sharding = NamedSharding(mesh, P("i", "j"))._to_xla_hlo_sharding(2)
@@ -132,7 +143,8 @@ def test_a_rename_in_jax_does_not_break_the_import(package, module, name, outcom
 
         mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
         specs = dict(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
-        reduce, x = jax.jit(jax.shard_map(lambda x: jr.psum(x, "i"), **specs)), jax.numpy.ones(2)
+        reduce = jax.jit(jax.shard_map(lambda x: jr.psum(x, "i"), **specs))
+        x = jax.numpy.ones(2, "float32")
         try:
             print("sum", reduce(x)[0], "native", "jaxreduce_" in reduce.lower(x).as_text())
         except RuntimeError as error:

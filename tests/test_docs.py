@@ -13,6 +13,12 @@ ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 INSPECTING = ROOT / "docs/guides/inspecting.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*/*.md"))]
+SETTINGS = {  # the manual is written for four devices, and for JAX's defaults
+    "jax_num_cpu_devices": 4,
+    "jax_enable_x64": False,
+    "jax_numpy_rank_promotion": "allow",
+    "jax_numpy_dtype_promotion": "standard",
+}
 
 
 def blocks(page, language):
@@ -23,8 +29,8 @@ def output_of(page, folder, more=""):
     make_mesh(i=4)
     script = folder / "step.py"
     script.write_text("\n".join([*blocks(page, "python"), more]))
-    four_cpus = "jax.config.update('jax_num_cpu_devices', 4)"
-    return run_python(f"import runpy; runpy.run_path({str(script)!r})", first=four_cpus).stdout
+    first = "; ".join(f"jax.config.update{setting}" for setting in SETTINGS.items())
+    return run_python(f"import runpy; runpy.run_path({str(script)!r})", first=first).stdout
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import jaxreduce as jr
 
 PROGRAM = """
     def step(x):
-        return jr.psum(x, "i", compression="q8"), jr.psum(x.astype(int), "i")
+        return jr.psum(x, "i", compression="q8"), jr.psum(x.astype(np.int32), "i")
 
     jax.jit(on_ranks(step, make_mesh(i=2))).lower(normal((2, 64)))
 """

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import pytest
 from harness import normal
 
+pytestmark = pytest.mark.usefixtures("default_modes")
+
 PATH = str(Path(__file__).parents[2] / "examples/fp8_layer.py")
 
 

@@ -16,7 +16,7 @@ sys.path.insert(0, str(EXAMPLES))
 import gpt2  # noqa: E402
 from gpt2_model import Model, Shape, random_weights  # noqa: E402
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("default_modes")]
 
 # No number of ranks divides this vocabulary.
 SMALL = Shape(layers=2, width=96, heads=12, context=24, vocabulary=131)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from harness import make_mesh
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("default_modes")]
 
 
 @pytest.mark.parametrize(

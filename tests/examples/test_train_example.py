@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("default_modes")]
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "train.py"
 

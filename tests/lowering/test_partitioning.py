@@ -128,7 +128,9 @@ def test_the_matmuls_gradients(spec):
     def loss(x, w):
         if jax.sharding.get_abstract_mesh().explicit_axes:
             x = jax.sharding.reshard(x, P())
-        return jr.matmul_psum_scatter(jr.all_gather_matmul(x, w, "i"), jnp.eye(8), "i").sum()
+        return jr.matmul_psum_scatter(
+            jr.all_gather_matmul(x, w, "i"), jnp.eye(8, dtype=x.dtype), "i"
+        ).sum()
 
     xs = integers((4, 8, 8), np.float32)
     (dx, dw), _ = run(lambda x: jax.grad(loss, (0, 1))(x, x), xs, spec)

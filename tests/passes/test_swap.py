@@ -49,7 +49,7 @@ def plain_collectives(x, axes):
         lax.psum_scatter(x, axes, scatter_dimension=1, tiled=True),
         lax.all_gather(x, axes, axis=2),
         lax.all_gather(x, axes, axis=1, tiled=True),
-        lax.all_gather(x, axes, axis=1, to="invarying") * x,
+        lax.all_gather(x, axes, axis=1, to="invarying") * x[:, None],
     )
 
 
@@ -184,7 +184,7 @@ def test_second_derivatives_and_batches_of_a_swapped_function(check_vma):
     def program(wrap, mesh):
         @jax.shard_map(mesh=mesh, in_specs=P(), out_specs=P(), check_vma=check_vma)
         def loss(w):
-            return lax.psum(jnp.sin(w * lax.axis_index("i")).sum() ** 2, "i")
+            return lax.psum(jnp.sin(w * lax.axis_index("i").astype(w.dtype)).sum() ** 2, "i")
 
         return jax.vmap(jax.hessian(wrap(loss)))
 
@@ -268,7 +268,7 @@ def test_nested_swaps_under_grad(check_vma):
         mesh=make_mesh(data=2, model=2), in_specs=P(), out_specs=P("data"), check_vma=check_vma
     )
     def scaled(w):
-        return lax.psum((w * lax.axis_index(("data", "model")))[:1], "model")
+        return lax.psum((w * lax.axis_index(("data", "model")).astype(w.dtype))[:1], "model")
 
     nested = jr.swap_psum(jr.swap_psum(scaled, axes="data", compression="q8"))
     gradient = jax.grad(lambda w: nested(w)[0])

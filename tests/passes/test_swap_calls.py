@@ -73,7 +73,7 @@ def test_keywords_pytrees_and_static_values(total, x):
 
     extra = {2}
     for repeats in (1, 2, 2):
-        result = function({"x": x, "scale": np.float32([1, 2])}, repeats, mode="a", extra=extra)
+        result = function({"x": x, "scale": np.float32([[1, 2]])}, repeats, mode="a", extra=extra)
         np.testing.assert_array_equal(result.pop("ys"), [[[4, 12]] * 2] * repeats)
         assert result == {"mode": "A", "none": None, "extra": sorted(extra)}
         extra.add(len(extra) + 5)
@@ -159,7 +159,7 @@ def test_a_wrapper_of_a_jit_is_not_taken_for_it(total, x):
 
 def test_constants_are_freed_with_the_function(total, x):
     def call():
-        constant = jnp.ones(2)
+        constant = jnp.ones((1, 2), x.dtype)
         jax.make_jaxpr(swap(lambda x: total(x) * constant))(x)
         return weakref.ref(constant)
 
@@ -175,7 +175,7 @@ def test_automatic_sharding_warns(x):
 
 
 def test_the_warning_says_why_collectives_stay(mesh):
-    function = on_ranks(lambda x: (lax.psum(x, "i"), x * 2.0), mesh)
+    function = on_ranks(lambda x: (lax.psum(x, "i"), x.astype(np.float32)), mesh)
     with pytest.warns(UserWarning, match="nothing to swap.*a sum of int32"):
         jax.eval_shape(jr.swap_psum(function), np.ones((2, 2), np.int32))
 

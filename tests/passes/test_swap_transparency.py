@@ -136,7 +136,7 @@ def test_pmap_keeps_its_arguments_and_places_its_inputs():
 
     options = {"in_axes": (None, 0, 1, None), "out_axes": (1, 0), "devices": devices}
     swapped = swap(jax.pmap(step, "i", static_broadcasted_argnums=0, donate_argnums=1, **options))
-    weights = jax_utils.replicate(jnp.ones(3), devices)
+    weights = jax_utils.replicate(jnp.ones(3, np.float32), devices)
     x = np.arange(6, dtype=np.float32).reshape(3, 2)
     assert native_calls(swapped.lower(2, weights, x, 1.0).compile()) == ["all_reduce"]
     sums, _ = swapped(2, weights, x, 1.0)
@@ -147,7 +147,7 @@ def test_pmap_keeps_its_arguments_and_places_its_inputs():
 def test_a_function_that_calls_pmap():
     devices = list(make_mesh(i=2).devices.flat)
     mapped = jax.pmap(lambda x: lax.psum(x, "i"), "i", devices=devices)
-    x = jax_utils.replicate(jnp.arange(3.0), devices)
+    x = jax_utils.replicate(jnp.arange(3, dtype=np.float32), devices)
     np.testing.assert_array_equal(swap(lambda x: mapped(x))(x), [[0, 2, 4]] * 2)
     gradient = jax.grad(lambda x: swap(mapped)(x)[0, 1])
     assert "jaxreduce_psum" in str(jax.make_jaxpr(gradient)(x))

@@ -186,7 +186,7 @@ def test_synchronized_batch_norm_is_exact():
     model, xs = nn.BatchNorm(use_running_average=False, axis_name="i"), 3 + normal((4, 64, 64)) / 5
 
     def apply(x):
-        stats = {"mean": jnp.zeros(64), "var": jnp.ones(64)}
+        stats = {"mean": jnp.zeros(64, x.dtype), "var": jnp.ones(64, x.dtype)}
         variables = {"params": {"scale": stats["var"], "bias": stats["mean"]}, "batch_stats": stats}
         return model.apply(variables, x, mutable=["batch_stats"])[0]
 

@@ -52,13 +52,14 @@ def test_replays_sum_this_runs_input():
 
 def test_ten_thousand_calls_with_a_random_rank_delayed():
     def step(i, wrong):
-        rank = lax.axis_index("i")
+        i, rank = i.astype(np.int32), lax.axis_index("i")
         dice = (i * 40503 + 7) % 65521
         spins = jnp.where((dice % 4 == rank) & (dice % 3 == 0), dice % 7, 0)
-        late = lax.fori_loop(0, spins, lambda _, v: jnp.sin(v), rank * 1.0)
-        x = (jnp.arange(520) * (rank + 1) + i + (late > 9)).astype(jnp.float32)
+        late = lax.fori_loop(0, spins, lambda _, v: jnp.sin(v), rank.astype(np.float32))
+        values = jnp.arange(520, dtype=np.int32)
+        x = jnp.where(late > 9, 0, values * (rank + 1) + i).astype(jnp.float32)
         total = jr.psum(jr.psum(x, "i", algorithm="one_shot") + x, "i", algorithm="two_shot")
-        return wrong + (total != 5 * (jnp.arange(520) * 10 + 4 * i)).sum()
+        return wrong + (total != 5 * (values * 10 + 4 * i).astype(x.dtype)).sum(dtype=wrong.dtype)
 
     wrong = run(lambda zero: lax.fori_loop(0, 5000, step, zero), np.zeros(4, np.int32))
     assert wrong.tolist() == [0] * 4

@@ -99,16 +99,16 @@ def count_wrong(seed, loops, largest, delays=CALLS_IN_A_LOOP):
     def program(inputs, expected):
         def linger(turn, wrong):
             """Takes long on some rank, at some turns. Returns 0."""
-            luck = (turn + seed) * 40503 % 65521
-            spins = jnp.where(luck % (3 * ranks) == lax.axis_index("i"), luck % 23, 0)
-            return lax.fori_loop(0, spins, lambda _, v: jnp.sin(v), 1.0 * wrong.sum()) < -2
+            luck, rank = (turn + seed) * 40503 % 65521, lax.axis_index("i")
+            spins = jnp.where(luck % (3 * ranks) == rank.astype(turn.dtype), luck % 23, 0)
+            value = lax.fori_loop(0, spins, lambda _, v: jnp.sin(v), wrong.sum().astype(np.float32))
+            return (value < -2).astype(turn.dtype)
 
         def loop(i, wrong):
             for c, call in enumerate(calls):
                 k = (i + (linger(i * CALLS_IN_A_LOOP + c, wrong) if c in delayed else 0)) % INPUTS
-                wrong = wrong.at[c].add(
-                    (bits(call.run(inputs[c][k])) != bits(expected[c][k])).sum()
-                )
+                differs = bits(call.run(inputs[c][k])) != bits(expected[c][k])
+                wrong = wrong.at[c].add(differs.sum(dtype=wrong.dtype))
             return wrong
 
         return lax.fori_loop(0, loops, loop, jnp.zeros(CALLS_IN_A_LOOP, jnp.int32))

@@ -85,7 +85,7 @@ def test_there_is_a_native_row_for_each_launch():
         weights = jr.pvary(weights, "i")
         jr.psum(x, "i")  # unused
         hidden = lax.scan(lambda h, _: (jr.all_gather(h, "i").sum(0), None), x, length=2)[0]
-        return jr.pmean(sum((w * hidden[0]).sum() for w in weights), "i")
+        return jr.pmean(sum((w.astype(x.dtype) * hidden[0]).sum() for w in weights), "i")
 
     weights = [normal(8), normal(2**19), normal(3, jnp.bfloat16), normal(5)]
     step = jax.shard_map(
@@ -130,7 +130,7 @@ def test_a_token_too_wide_for_the_fused_one_shot_kernel_shows_two_shot():
 
 def test_reasons():
     def function(x):
-        return jr.psum([x, x.astype(int)], "i"), lax.psum(x.astype(int), "i")
+        return jr.psum([x, x.astype(np.int32)], "i"), lax.psum(x.astype(np.int32), "i")
 
     integers, native, theirs = explain(function, normal((2, 8)))
     (vmapped,) = jr.explain(jax.vmap(lambda y: lax.psum(y, "v"), axis_name="v"), normal(8))
@@ -164,7 +164,7 @@ def test_abstract_and_static_arguments():
 
 
 def test_a_call_that_would_raise_and_one_that_does_nothing():
-    (row,) = explain(lambda x: jr.psum(x.astype(int), "i", **NATIVE), normal((2, 8)))
+    (row,) = explain(lambda x: jr.psum(x.astype(np.int32), "i", **NATIVE), normal((2, 8)))
     assert row.implementation == "error"
     (row,) = explain(lambda x: jr.psum(x, "i", **NATIVE), normal((1, 8)))
     assert row.implementation == "none"

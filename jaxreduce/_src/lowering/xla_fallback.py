@@ -70,7 +70,7 @@ def barrier(xs: Arrays, groups: ReplicaGroups) -> Arrays:
     for x in lax.optimization_barrier(tuple(xs)):
         if x.size:
             first = x[(0,) * x.ndim]
-            vote |= (first != 0).astype(jnp.int32) << 1
+            vote |= first.astype(bool).astype(jnp.int32) << 1
     everyone = lax.psum(vote, groups.axes) > 0
     return [lax.select(everyone, x, jnp.zeros_like(x)) for x in xs]
 

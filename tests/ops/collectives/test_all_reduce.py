@@ -198,3 +198,14 @@ def test_the_plain_fallback_agrees_with_lax(ours, theirs, dtype):
 def test_a_float16_mean_does_not_overflow_in_the_fallback():
     xs = np.full((4, 8), 20000, np.float16)
     assert (run_with({"implementation": "xla"}, jr.pmean, xs) == 20000).all()
+
+
+@needs_xla_collectives
+@pytest.mark.parametrize("x64", [False, True])
+def test_the_mean_of_integers_has_the_dtype_of_laxs(x64):
+    xs, groups = np.int32([[1], [2], [4]]), [[0, 1], [2]]
+    with jax.enable_x64(x64):
+        means = run(lambda x: jr.pmean(x, "i", axis_index_groups=groups), xs, native=False)
+        assert_same_bits(means, np.float32([[1.5], [1.5], [4]]))
+        ours, theirs = (module.pmean(jnp.arange(3), ()) for module in (jr, jax.lax))
+        assert_same_bits(np.asarray(ours), np.asarray(theirs))

@@ -49,7 +49,10 @@ def test_a_misspelled_option(function, options, error, message):
 @pytest.mark.parametrize("dtype", [np.int32, bool, np.complex64])
 def test_compression_of_another_dtype(function, dtype):
     with pytest.raises(TypeError, match=f"float32, float16 or bfloat16, not {np.dtype(dtype)}"):
-        lower(lambda x: function([x[:2] * 1.0, x], "i", compression="q8"), np.ones((2, 2), dtype))
+        lower(
+            lambda x: function([np.ones(2, np.float32), x], "i", compression="q8"),
+            np.ones((2, 2), dtype),
+        )
 
 
 def test_an_ordered_sum_of_a_symbolic_shape():

@@ -217,7 +217,7 @@ def test_gradients_pass_straight_through():
 
 def test_pvary_and_all_gather_compress_only_their_gradient():
     def program(ct):
-        ones = jnp.ones(ct.shape[1:]) / 3
+        ones = jnp.ones(ct.shape[1:], ct.dtype) / 3
         marked, pull = jax.vjp(lambda x: jr.pvary(x, "i", compression="q6"), ones)
         gathered, scatter = jax.vjp(lambda x: jr.all_gather(x, "i", compression="q6"), ct[0])
         return marked, pull(ct[0])[0], gathered, scatter(ct)[0]

@@ -88,7 +88,7 @@ def test_all_gather_of_keys_small_integers_and_nothing():
         tree = (
             jax.random.key(seed),
             (seed - jnp.arange(3)).astype(jnp.int4),
-            seed * jnp.ones((0, 2)),
+            seed * jnp.ones((0, 2), seed.dtype),
         )
         keys, nibbles, empty = jr.all_gather(tree, "i", implementation="native")
         assert (empty.shape, nibbles.dtype) == ((3, 0, 2), jnp.int4)

@@ -153,7 +153,7 @@ def test_eager(name, check_vma, caplog):
 def data_parallel_loss(mesh, check_vma=True, **options):
     def local(weights, x):
         w, b = jr.pvary(weights, "i", **options)
-        return jr.pmean(jnp.tanh(x * w + b).sum(), "i")
+        return jr.pmean(jnp.tanh(x[0] * w + b).sum(), "i")
 
     specs = {"in_specs": (P(), P("i")), "out_specs": P()}
     return jax.shard_map(local, mesh=mesh, check_vma=check_vma, **specs)
@@ -162,7 +162,7 @@ def data_parallel_loss(mesh, check_vma=True, **options):
 @pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=needs_xla_collectives)])
 def test_gradient_from_outside_the_shard_map(check_vma):
     weights, xs = (normal(5, seed=1), normal(5, seed=2)), normal((4, 5))
-    expected = jax.grad(lambda ws: jnp.tanh(xs * ws[0] + ws[1]).sum() / 4)(weights)
+    expected = jax.grad(lambda ws: jnp.tanh(xs * ws[0][None] + ws[1][None]).sum() / 4)(weights)
     gradients = jax.grad(data_parallel_loss(make_mesh(i=4), check_vma))
     compiled = compile_checked(gradients, weights, xs, native=check_vma or None)
     assert_close(compiled(weights, xs), expected)

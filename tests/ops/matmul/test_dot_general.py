@@ -389,7 +389,7 @@ def test_compression_of_integers(factory):
 @pytest.mark.parametrize("factory", FACTORIES)
 def test_outside_shard_map(factory):
     with pytest.raises(NameError, match=f"Call jaxreduce.{factory.__name__} under"):
-        nn.Dense(2, dot_general=factory("i")).init(jax.random.key(0), jnp.ones((2, 2)))
+        nn.Dense(2, dot_general=factory("i")).init(jax.random.key(0), normal((2, 2)))
 
 
 def test_the_package_does_not_import_flax():

@@ -154,7 +154,7 @@ def test_offsets_beyond_2_to_the_31(mode):
         ({"dtype": jnp.float8_e5m2}, TypeError, "e4m3fn or jnp.float8_e4m3fnuz"),
         ({"dtype": "fp8"}, TypeError, "dtype='fp8' is not accepted"),
         ({"axis": 0}, ValueError, "None for a scale per tensor, or -1"),
-        ({"x": 1.0, "axis": -1}, ValueError, r"for the shape \(\)"),
+        ({"x": np.float32(1), "axis": -1}, ValueError, r"for the shape \(\)"),
         ({"scale": np.ones((2, 1))}, ValueError, r"of shape \(\), not float64\[2, 1\]"),
         ({"max_amax": np.ones(2)}, ValueError, "`max_amax` must be a real scalar"),
         ({"scale": 1.0, "axis": -1}, ValueError, "Remove one or the other"),

@@ -57,7 +57,7 @@ def test_in_shard_map_each_rank_is_on_its_own(mode):
         q, scale = quantize(x, **mode)
         assert jax.typeof(q).mat.varying == {"i"}
         assert jax.typeof(scale).mat.varying == (set() if "scale" in mode else {"i"})
-        assert not jax.typeof(quantize(jnp.ones(3), **mode)[0]).mat.varying
+        assert not jax.typeof(quantize(jnp.ones(3, x.dtype), **mode)[0]).mat.varying
         return q, scale
 
     xs = normal((2, 5, 40))

@@ -124,7 +124,7 @@ def test_no_tokens():
 
 def plain(x, residual, weight):
     total = lax.psum(x, "i") + residual
-    return total * lax.rsqrt(jnp.mean(total**2, -1, keepdims=True) + 1e-6) * weight, total
+    return total * lax.rsqrt(jnp.mean(total**2, -1, keepdims=True) + 1e-6) * weight[None], total
 
 
 @needs_xla_collectives
@@ -175,7 +175,7 @@ def test_without_jit():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"residual": np.ones(8)}, ValueError, r"Got float32\[3, 8\], float32\[8\], float32\[8\]"),
+        ({"residual": normal(8)}, ValueError, r"Got float32\[3, 8\], float32\[8\], float32\[8\]"),
         ({"weight": np.ones((1, 8))}, ValueError, r"a weight of \[width\]"),
         ({"residual": np.ones((3, 8), int)}, TypeError, "takes floats"),
         ({"eps": -1.0}, ValueError, "eps=-1.0"),

@@ -72,12 +72,16 @@ class BlockInt:
 def _join(fields: jax.Array, count: int, width: int) -> jax.Array:
     """Makes one integer of each `count` consecutive fields of `width` bits."""
     runs = fields.reshape(*fields.shape[:-1], -1, count)
-    return (runs << np.arange(count, dtype=np.uint32) * width).sum(-1, dtype=jnp.uint32)
+    return (runs << _shifts(count, width, runs.ndim)).sum(-1, dtype=jnp.uint32)
 
 
 def _split(integers: jax.Array, count: int, width: int) -> jax.Array:
-    fields = integers[..., None] >> np.arange(count, dtype=np.uint32) * width & (2**width - 1)
+    fields = integers[..., None] >> _shifts(count, width, integers.ndim + 1) & (2**width - 1)
     return fields.reshape(*integers.shape[:-1], -1)
+
+
+def _shifts(count: int, width: int, ndim: int) -> np.ndarray:
+    return np.array(range(0, count * width, width), np.uint32, ndmin=ndim)
 
 
 def _round_to_bfloat16(x: jax.Array) -> jax.Array:

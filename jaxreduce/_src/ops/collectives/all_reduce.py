@@ -150,7 +150,7 @@ def vary_alike(xs: Sequence[Any], groups: ReplicaGroups, options: Options) -> li
 
 def reduce(x: Any, groups: ReplicaGroups, options: Options, *, mean: bool) -> Any:
     if not groups.axes:
-        return x
+        return lax.pmean(x, ()) if mean else x
 
     def with_lax(xs: list[Any]) -> Any:
         return (lax.pmean if mean else lax.psum)(xs, **groups.lax_arguments)
@@ -164,7 +164,7 @@ def reduce(x: Any, groups: ReplicaGroups, options: Options, *, mean: bool) -> An
         xs = map_where(inside, lambda ys: _bind(ys, groups, options, mean=True), xs)
         xs = map_where(outside, lambda ys: _bind(ys, groups, options, mean=False), xs)
         if mean:
-            xs = map_where(outside, lambda ys: [y / groups.own_size() for y in ys], xs)
+            xs = map_where(outside, lambda ys: [_divide(y, groups.own_size()) for y in ys], xs)
         return xs
 
     leaves, tree = jax.tree.flatten(x)
@@ -172,6 +172,12 @@ def reduce(x: Any, groups: ReplicaGroups, options: Options, *, mean: bool) -> An
     for_lax = [_is_for_lax(leaf, groups, options) for leaf in leaves]
     leaves = map_where(for_lax, with_lax, leaves)
     return jax.tree.unflatten(tree, map_where([not f for f in for_lax], with_primitive, leaves))
+
+
+def _divide(integers: jax.Array, count: int | jax.Array) -> jax.Array:
+    """The result has the dtype of `lax.pmean`'s, whatever that of `count` is."""
+    floats = integers / 1
+    return floats / (count if isinstance(count, int) else count.astype(floats.dtype))
 
 
 def _is_for_lax(x: Any, groups: ReplicaGroups, options: Options) -> bool:

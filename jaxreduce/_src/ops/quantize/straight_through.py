@@ -5,7 +5,6 @@ JAX gives the tangent of an FP8 array the same FP8 type, in which most gradients
 derivative is then the same, without the rounding. A gradient that must pass through FP8 warns.
 """
 
-import warnings
 import weakref
 from typing import Any
 
@@ -16,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxreduce._src import compat
+from jaxreduce._src.core.log import warn
 
 _sources: dict[int, tuple[jax.Array, jax.Array]] = {}  # by the id of a live tracer: x and scale
 
@@ -71,12 +71,11 @@ def _quantized_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 def _warn(cotangent: Any, _: Any) -> list[Any]:
     if not isinstance(cotangent, ad.Zero):
-        warnings.warn(
+        warn(
             "jaxreduce: a gradient passes through an FP8 array, where values under 0.001 become "
             "zero. Give the q from quantize_fp8 straight to dequantize_fp8, or give the FP8 "
             "matmul and its quantization one jax.custom_vjp, as in examples/fp8_layer.py.",
             RuntimeWarning,
-            stacklevel=1,
         )
     return [cotangent]
 

@@ -14,7 +14,7 @@ from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
 from jaxreduce._src.numerics import rounding
 from jaxreduce._src.ops.collectives.all_reduce import vary
 from jaxreduce._src.ops.quantize import straight_through
-from jaxreduce._src.ops.rms_norm.rules import along_width, norm_p, sum_tokens
+from jaxreduce._src.ops.rms_norm.rules import add_residual, along_width, norm_p, sum_tokens
 
 
 def psum_rms_norm(
@@ -97,4 +97,6 @@ def _total(
 @_total.defjvp
 def _total_jvp(groups: ReplicaGroups, options: Options, primals: Any, tangents: Any) -> Any:
     _, dx, d_residual = tangents
-    return _total(*primals, groups, options), sum_tokens(dx, groups, options) + d_residual
+    return _total(*primals, groups, options), add_residual(
+        sum_tokens(dx, groups, options), d_residual
+    )

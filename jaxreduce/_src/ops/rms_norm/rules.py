@@ -34,6 +34,12 @@ def _in_blocks(x: jax.Array, options: Options) -> jax.Array:
     return packing.pad(x, codecs.block_size(options.compression))
 
 
+def add_residual(summed: jax.Array, residual: jax.Array) -> jax.Array:
+    """The two may differ in dtype, also under strict promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return summed + residual
+
+
 def along_width(weight: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.expand_dims(weight.astype(x.dtype), range(x.ndim - 1))
 
@@ -48,7 +54,7 @@ def _types(
     **_: Any,
 ) -> Arrays:
     """Gives the types of `_in_steps`, which JAX cannot trace if an Explicit axis shards a row."""
-    total = reduce(x, groups, Options(), mean=False) + residual
+    total = add_residual(reduce(x, groups, Options(), mean=False), residual)
     normed = total * along_width(weight, total)
     if not fp8:
         return [total, normed]
@@ -65,7 +71,7 @@ def _epilogue(
     summed: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool
 ) -> Arrays:
     """In plain JAX, with the bits of cpp/core/norm.h."""
-    total = rounding.force_rounding(summed) + rounding.force_rounding(residual)
+    total = add_residual(rounding.force_rounding(summed), rounding.force_rounding(residual))
     total = rounding.force_rounding(total)
     wide = rounding.widen(total)
     squares = rounding.sum_in_tree(rounding.force_rounding(wide * wide))
