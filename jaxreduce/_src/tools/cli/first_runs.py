@@ -19,6 +19,7 @@ from jaxreduce._src.tools.cli.runner import WrongResultError
 
 AXES = ("rows", "columns")
 _WIDTH = 256
+_HEIGHT = 8  # a small sum waits on few SMs, and leaves a shared GPU room for a peer's matmul
 _TURNS = 4
 _RUNS = 4  # the last two are warm
 
@@ -78,7 +79,7 @@ PROGRAMS = [
 def check(program: Program, ranks: int) -> str:
     """Runs it on that many devices, on the kernels if they can run. Returns what ran."""
     mesh = Mesh(np.reshape(jax.devices()[:ranks], (program.rows, -1)), AXES)
-    shape = (*mesh.devices.shape, _WIDTH, _WIDTH)
+    shape = (*mesh.devices.shape, _HEIGHT, _WIDTH)
     xs = np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32)
     operand = jax.make_array_from_callback(shape, NamedSharding(mesh, P(*AXES)), xs.__getitem__)
     try:
