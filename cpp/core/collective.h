@@ -22,7 +22,8 @@ inline constexpr Operation kOperations[] = {Operation::kAllReduce, Operation::kR
 
 // The fields have the meaning of those in jaxreduce/_src/core/collectives.py.
 struct OperationTraits {
-  const char* target;  // of XLA's FFI
+  const char* target;           // of XLA's FFI
+  const char* combined_target;  // the same for any number of arrays, of any sizes
   bool is_reduction = false;
   bool operand_has_ranks = false;
   bool result_has_ranks = false;
@@ -34,12 +35,18 @@ struct OperationTraits {
 constexpr OperationTraits TraitsOf(Operation operation) {
   switch (operation) {
     case Operation::kAllReduce:
-      return {.target = "jaxreduce_all_reduce", .is_reduction = true};
+      return {.target = "jaxreduce_all_reduce",
+              .combined_target = "jaxreduce_combined_all_reduce",
+              .is_reduction = true};
     case Operation::kReduceScatter:
-      return {
-          .target = "jaxreduce_reduce_scatter", .is_reduction = true, .operand_has_ranks = true};
+      return {.target = "jaxreduce_reduce_scatter",
+              .combined_target = "jaxreduce_combined_reduce_scatter",
+              .is_reduction = true,
+              .operand_has_ranks = true};
     case Operation::kAllGather:
-      return {.target = "jaxreduce_all_gather", .result_has_ranks = true};
+      return {.target = "jaxreduce_all_gather",
+              .combined_target = "jaxreduce_combined_all_gather",
+              .result_has_ranks = true};
   }
   ThrowUnsupported("operation", operation);
 }
@@ -75,6 +82,13 @@ struct Collective {
   int64_t CountOf(bool has_ranks, int ranks) const {
     return has_ranks || !traits().is_chunked() ? count : count / ranks;
   }
+};
+
+// One array of a combined call. The arrays' descriptions differ only in their counts.
+struct Array {
+  Collective collective;
+  const void* input;
+  void* output;
 };
 
 }  // namespace jaxreduce

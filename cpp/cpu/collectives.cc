@@ -77,6 +77,19 @@ std::shared_ptr<Job> MakeJob(const Collective& collective, Buffers buffers) {
   ThrowUnsupported("operation", collective.operation);
 }
 
+std::shared_ptr<Job> MakeCombinedJob(const Buffers& buffers) {
+  std::vector<std::shared_ptr<Job>> jobs;
+  for (size_t i = 0; i < buffers.arrays[0].size(); ++i) {
+    Buffers of_one;
+    for (std::span<const Array> arrays : buffers.arrays) {
+      of_one.inputs.push_back(arrays[i].input);
+      of_one.outputs.push_back(arrays[i].output);
+    }
+    jobs.push_back(MakeJob(buffers.arrays[0][i].collective, std::move(of_one)));
+  }
+  return Job::Join(std::move(jobs));
+}
+
 std::shared_ptr<Job> MakeNormJob(const Collective& c, const Norm& norm, Buffers b) {
   return InSlices(norm.rows, CeilDiv(kSlice, norm.stride), [=](int64_t first, int64_t count) {
     // The last rank's total holds the sums until the others have used them.

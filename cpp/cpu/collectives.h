@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "core/collective.h"
@@ -15,11 +16,14 @@ struct Buffers {
   std::vector<const void*> inputs;
   std::vector<void*> outputs;
   std::vector<NormBuffers> norms = {};
+  std::vector<std::span<const Array>> arrays = {};  // of a combined call
 
   int ranks() const { return static_cast<int>(inputs.size()); }
 };
 
 std::shared_ptr<Job> MakeJob(const Collective& collective, Buffers buffers);
+
+std::shared_ptr<Job> MakeCombinedJob(const Buffers& buffers);
 
 // An all-reduce with the epilogue of core/norm.h.
 std::shared_ptr<Job> MakeNormJob(const Collective& collective, const Norm& norm, Buffers buffers);

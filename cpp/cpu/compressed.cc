@@ -1,6 +1,8 @@
 // CPU devices share memory, so compression saves nothing here. It reproduces a GPU's bits.
 #include "cpu/compressed.h"
 
+#include <algorithm>
+
 namespace jaxreduce::cpu {
 namespace {
 
@@ -10,11 +12,12 @@ void SumBlocks(const Collective& collective, std::span<const void* const> inputs
   using Bits = typename Format::Bits;
   const Divisor divisor(collective.reduce_op, static_cast<int>(inputs.size()));
   for (int64_t done = 0; done < count; done += Codec::kValues) {
-    float values[Codec::kValues];
+    const int n = std::min<int64_t>(Codec::kValues, count - done);  // zeros fill a last block
+    float values[Codec::kValues] = {};
     typename Codec::Sum sum;
     for (const void* input : inputs) {
       const Bits* block = static_cast<const Bits*>(input) + first + done;
-      for (int i = 0; i < Codec::kValues; ++i) values[i] = Format::Widen(block[i]);
+      for (int i = 0; i < n; ++i) values[i] = Format::Widen(block[i]);
       sum.Add(Codec::Block::Encode(values));
     }
     sum.template Take<Format>(divisor, values);
@@ -22,7 +25,7 @@ void SumBlocks(const Collective& collective, std::span<const void* const> inputs
       Codec::Block::Encode(values).template Decode<Format>(values);
     }
     Bits* results = static_cast<Bits*>(output) + done;
-    for (int i = 0; i < Codec::kValues; ++i) results[i] = Format::Round(values[i]);
+    for (int i = 0; i < n; ++i) results[i] = Format::Round(values[i]);
   }
 }
 

@@ -9,6 +9,7 @@
 #include <latch>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "core/partition.h"
 
@@ -18,6 +19,16 @@ class Job {
  public:
   Job(int64_t slices, std::function<void(int64_t)> run)
       : slices_(slices), run_(std::move(run)), unfinished_(slices) {}
+
+  // One job with the slices of all of these.
+  static std::shared_ptr<Job> Join(std::vector<std::shared_ptr<Job>> jobs) {
+    std::vector<int64_t> starts = {0};
+    for (const auto& job : jobs) starts.push_back(starts.back() + job->slices_);
+    return std::make_shared<Job>(starts.back(), [starts, jobs = std::move(jobs)](int64_t slice) {
+      const int64_t i = std::ranges::upper_bound(starts, slice) - starts.begin() - 1;
+      jobs[i]->run_(slice - starts[i]);
+    });
+  }
 
   // Takes slices until none is left, and returns once all are done. It waits only for threads
   // that are in the middle of a slice, so it doesn't matter whether the others ever start.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <exception>
 #include <string_view>
+#include <vector>
 
 #include "core/collective.h"
 #include "core/fp8.h"
@@ -77,18 +78,22 @@ inline Compression DecodeCompression(std::string_view name) {
   throw Error("a native call has the unknown compression '", name, "'");
 }
 
-inline Collective DecodeCollective(Operation operation, int ranks,
-                                   const ffi::Dictionary& attributes, const Buffer& input,
-                                   const Buffer& output) {
+// All of a collective but its count.
+inline Collective DecodeOptions(Operation operation, const ffi::Dictionary& attributes,
+                                ffi::DataType dtype) {
   Collective c{.dtype = Dtype::kByte, .count = 0, .operation = operation};
   if (c.traits().is_reduction) {
-    c.dtype = DecodeDtype(input.element_type());
+    c.dtype = DecodeDtype(dtype);
     c.algorithm = DecodeAlgorithm(Attribute<std::string_view>(attributes, "algorithm"));
     c.compression = DecodeCompression(Attribute<std::string_view>(attributes, "compression"));
     c.reduce_op = Attribute<bool>(attributes, "mean") ? ReduceOp::kMean : ReduceOp::kSum;
   } else {
     c.has_nan = Attribute<bool>(attributes, "has_nan");
   }
+  return c;
+}
+
+inline Collective WithCount(Collective c, int ranks, const Buffer& input, const Buffer& output) {
   const int64_t in = input.size_bytes() / SizeOf(c.dtype),
                 out = output.size_bytes() / SizeOf(c.dtype);
   c.count = std::max(in, out);
@@ -97,10 +102,40 @@ inline Collective DecodeCollective(Operation operation, int ranks,
     throw Error("a native call of ", ranks, " ranks has ", input.size_bytes(),
                 " bytes of input and ", output.size_bytes(), " of output");
   }
+  return c;
+}
+
+inline Collective DecodeCollective(Operation operation, int ranks,
+                                   const ffi::Dictionary& attributes, const Buffer& input,
+                                   const Buffer& output) {
+  const Collective c =
+      WithCount(DecodeOptions(operation, attributes, input.element_type()), ranks, input, output);
+  const int64_t out = c.result_count(ranks);
   if (c.compression != Compression::kNone && out % TraitsOf(c.compression).values != 0) {
     throw Error("a compressed native call has ", out, " values, not whole blocks");
   }
   return c;
+}
+
+// A combined call has a result for each operand.
+inline std::vector<Array> DecodeArrays(Operation operation, int ranks,
+                                       const ffi::Dictionary& attributes, ffi::RemainingArgs inputs,
+                                       ffi::RemainingRets outputs) {
+  if (inputs.empty() || inputs.size() != outputs.size()) {
+    throw Error("a native call has ", inputs.size(), " operands and ", outputs.size(), " results");
+  }
+  const ffi::DataType dtype = inputs.get<Buffer>(0).value().element_type();
+  const Collective options = DecodeOptions(operation, attributes, dtype);
+  std::vector<Array> arrays;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Buffer input = inputs.get<Buffer>(i).value(), output = *outputs.get<Buffer>(i).value();
+    if (options.traits().is_reduction && input.element_type() != dtype) {
+      throw Error("a native call sums both ", dtype, " and ", input.element_type());
+    }
+    arrays.push_back(
+        {WithCount(options, ranks, input, output), input.untyped_data(), output.untyped_data()});
+  }
+  return arrays;
 }
 
 // Any results after the first are the arrays that were packed, each from the start of a block.

@@ -19,11 +19,14 @@ namespace nb = nanobind;
 
 using Target = std::pair<const char*, XLA_FFI_Handler*>;
 
-// Adds a target for every operation. `handler` gets the operation as a std::integral_constant.
-template <class Handler>
-void AddCollectives(std::vector<Target>& targets, Handler handler) {
+// Adds the two targets of every operation. `handlers` gets the operation as a
+// std::integral_constant, and returns the plain target's handler and the combined one's.
+template <class Handlers>
+void AddCollectives(std::vector<Target>& targets, Handlers handlers) {
   for (Operation operation : kOperations) {
-    targets.emplace_back(TraitsOf(operation).target, WithOperation(operation, handler));
+    const auto [plain, combined] = WithOperation(operation, handlers);
+    targets.emplace_back(TraitsOf(operation).target, plain);
+    targets.emplace_back(TraitsOf(operation).combined_target, combined);
   }
 }
 

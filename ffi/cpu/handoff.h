@@ -6,6 +6,7 @@
 #include <memory>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "cpu/job.h"
 #include "cpu/rendezvous.h"
@@ -19,7 +20,8 @@ struct Operands {
   const void* input = nullptr;
   void* output = nullptr;
   NormBuffers norm = {};
-  Unpacking unpacking = {};  // of `output`, once the job is done
+  Unpacking unpacking = {};        // of `output`, once the job is done
+  std::vector<Array> arrays = {};  // a combined call has only these
 };
 
 // One rank's wait. Its thread spins briefly, because waking a thread costs more than a small sum.

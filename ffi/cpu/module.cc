@@ -41,6 +41,7 @@ ffi::Future Join(const CpuCallSite& site, ffi::RunId run, int device, ffi::Threa
       buffers.inputs.push_back(theirs.input);
       buffers.outputs.push_back(theirs.output);
       buffers.norms.push_back(theirs.norm);
+      buffers.arrays.push_back(theirs.arrays);
     }
     const std::shared_ptr<Job> job = all.empty() ? nullptr : make_job(std::move(buffers));
     for (const auto& arrival : all) static_cast<Handoff&>(*arrival).Offer(job, pool);
@@ -66,6 +67,19 @@ ffi::Future Execute(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::Thre
   if (error.failure()) return Failed(error);
   return Join(*site, run, device, pool, operands,
               [&](Buffers buffers) { return MakeJob(collective, std::move(buffers)); });
+}
+
+template <Operation kOperation>
+ffi::Future ExecuteCombined(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
+                            ffi::Dictionary attributes, ffi::RemainingArgs inputs,
+                            ffi::RemainingRets outputs) {
+  Operands operands;
+  const ffi::Error error = Guard([&] {
+    const int ranks = site->groups[site->Find(device).group].size();
+    operands.arrays = DecodeArrays(kOperation, ranks, attributes, inputs, outputs);
+  });
+  if (error.failure()) return Failed(error);
+  return Join(*site, run, device, pool, operands, MakeCombinedJob);
 }
 
 ffi::Future AllReduceNorm(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
@@ -135,7 +149,9 @@ NB_MODULE(_cpu, module) {
   AddCollectives(targets, []<class Known>(Known) {
     XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>,
                            (WithBuffers<1, 1>(Bind()).RemainingRets()));
-    return kHandler;
+    XLA_FFI_DEFINE_HANDLER(kCombined, ExecuteCombined<Known::value>,
+                           Bind().RemainingArgs().RemainingRets());
+    return std::pair(kHandler, kCombined);
   });
   Export<CpuCallSite>(module, kInstantiate, targets);
   module.attr("has_sm90_gemm") = false;

@@ -5,6 +5,7 @@
 #include "ffi/gpu/call_site.h"
 #include "ffi/gpu/communicators.h"
 #include "ffi/gpu/matmul.h"
+#include "gpu/collectives/combined.h"
 #include "gpu/collectives/launch.h"
 #include "gpu/collectives/unpack.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
@@ -15,9 +16,10 @@
 namespace jaxreduce::gpu {
 namespace {
 
-// Every collective takes the result of a prologue, and XLA merges a program's equal prologues into
-// one. A prologue is never part of a CUDA graph, so it runs on the host in every run, after XLA has
-// loaded the program's modules. It raises an earlier failure, and is the ranks' host barrier.
+// Every collective comes after a prologue. A direct call takes its result, and XLA merges a
+// program's equal prologues into one. A prologue is never part of a CUDA graph, so it runs on the
+// host in every run, after XLA has loaded the program's modules. It raises an earlier failure, and
+// is the ranks' host barrier.
 ffi::Error Prologue(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary,
                     Stream stream, ffi::RemainingArgs, ffi::RemainingRets) {
   const TraceRange range("jaxreduce_gate");
@@ -42,6 +44,20 @@ ffi::Error Execute(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dicti
     Launch(collective, MakePlan(collective, shape), comm, input.untyped_data(),
            output->untyped_data(), stream);
     LaunchUnpack(DecodeUnpacking(collective, *output, arrays), stream);
+  };
+  return LaunchOnRank(*site, run, device, stream, launch);
+}
+
+// These calls are added to a program once it is scheduled, so they follow their prologue without
+// taking its result.
+template <Operation kOperation>
+ffi::Error ExecuteCombined(GpuCallSite* site, ffi::RunId run, int32_t device,
+                           ffi::Dictionary attributes, Stream stream, ffi::RemainingArgs inputs,
+                           ffi::RemainingRets outputs) {
+  const TraceRange range(TraitsOf(kOperation).combined_target);
+  auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
+    LaunchCombined(DecodeArrays(kOperation, shape.ranks, attributes, inputs, outputs), shape, comm,
+                   stream);
   };
   return LaunchOnRank(*site, run, device, stream, launch);
 }
@@ -97,7 +113,9 @@ NB_MODULE(_cuda, module) {
   AddCollectives(targets, []<class Known>(Known) {
     XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>,
                            (WithBuffers<2, 1>(BindStream()).RemainingRets()), {kInGraphs});
-    return kHandler;
+    XLA_FFI_DEFINE_HANDLER(kCombined, ExecuteCombined<Known::value>,
+                           BindStream().RemainingArgs().RemainingRets(), {kInGraphs});
+    return std::pair(kHandler, kCombined);
   });
   AddMatmuls(targets);
   Export<GpuCallSite>(module, kInstantiate, targets);

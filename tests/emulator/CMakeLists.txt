@@ -58,7 +58,7 @@ set(ALL_GATHER "${TRANSLATED}/cpp/gpu/collectives/all_gather.cu")
 set_source_files_properties("${ALL_GATHER}" PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 list(FILTER copies INCLUDE REGEX "/translated/(cpp|tests/native)/")
 if(SANITIZE)  # their programs launch only collectives
-  list(FILTER copies EXCLUDE REGEX "/gpu/(fused|gemm|quantize)/")
+  list(FILTER copies EXCLUDE REGEX "/gpu/(fused/|gemm/|quantize/|collectives/combined)")
 endif()
 add_unity_library(kernels ${copies})
 target_compile_options(kernels PRIVATE ${like_nvcc})

@@ -49,6 +49,7 @@ def test_it_has_the_interface(platform):
 
 def test_it_has_every_target(platform):
     names = [*RELEASED_TARGETS[platform].split(), *(spec.name for spec in COLLECTIVES)]
+    names += [f"combined_{spec.name}" for spec in COLLECTIVES]
     assert set(backends.import_module(platform).targets) == {f"jaxreduce_{n}" for n in names}
 
 

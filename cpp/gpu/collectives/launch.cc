@@ -2,11 +2,10 @@
 
 namespace jaxreduce::gpu {
 
-void Launch(const Collective& collective, const Plan& plan, const DeviceComm& device_comm,
-            const void* input, void* output, Stream stream, const Overlap& overlap) {
-  RequireAligned(input, output);
-  KernelParams params{.input = input,
-                      .output = output,
+KernelParams ParamsOf(const Collective& collective, const Plan& plan,
+                      const DeviceComm& device_comm) {
+  KernelParams params{.input = nullptr,
+                      .output = nullptr,
                       .length = plan.chunks.length,
                       .tile = plan.tile,
                       .has_nan = collective.has_nan,
@@ -14,10 +13,20 @@ void Launch(const Collective& collective, const Plan& plan, const DeviceComm& de
                       .divisor = Divisor(collective.reduce_op, device_comm.ranks),
                       .comm = device_comm,
                       .starts = {},
-                      .overlap = overlap};
+                      .overlap = {}};
   for (int rank = 0; rank < device_comm.ranks; ++rank) {
     params.starts[rank] = plan.chunks.Start(rank);
   }
+  return params;
+}
+
+void Launch(const Collective& collective, const Plan& plan, const DeviceComm& device_comm,
+            const void* input, void* output, Stream stream, const Overlap& overlap) {
+  RequireAligned(input, output);
+  KernelParams params = ParamsOf(collective, plan, device_comm);
+  params.input = input;
+  params.output = output;
+  params.overlap = overlap;
   // Beside a GEMM, blocks come in pairs as the GEMM's do. Single blocks could leave one free SM in
   // each of several clusters of the GPU, and the GEMM could not use those.
   const bool overlapped = overlap.progress.counts != nullptr;

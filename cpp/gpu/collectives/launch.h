@@ -6,8 +6,12 @@
 
 namespace jaxreduce::gpu {
 
-// This only enqueues a kernel, so a graph can capture it. The buffers must be aligned to 16 bytes,
-// and must not overlap.
+// All of a kernel's argument but its buffers and its overlap.
+KernelParams ParamsOf(const Collective& collective, const Plan& plan,
+                      const DeviceComm& device_comm);
+
+// This only enqueues a kernel, so a graph can capture it. The buffers must be aligned to 16 bytes.
+// They must not overlap, but an all-reduce can be in place if the plan's chunks do not overlap.
 void Launch(const Collective& collective, const Plan& plan, const DeviceComm& device_comm,
             const void* input, void* output, Stream stream, const Overlap& overlap = {});
 

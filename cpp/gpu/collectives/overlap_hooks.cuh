@@ -6,6 +6,13 @@
 
 namespace jaxreduce::gpu {
 
+// For a kernel that never does.
+struct NoHooks {
+  __device__ void BeginPass() const {}
+  __device__ void AwaitSending(uint32_t) const {}
+  __device__ void AwaitReading(uint32_t) const {}
+};
+
 template <Operation kOperation>
 class OverlapHooks {
  public:

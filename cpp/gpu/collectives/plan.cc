@@ -122,6 +122,14 @@ Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm) {
   return plan;
 }
 
+Plan MakeTwoShotPlan(const Collective& collective, int64_t length, const CommShape& comm) {
+  Plan plan{};
+  plan.algorithm = Algorithm::kTwoShot;
+  plan.chunks = {length * comm.ranks, length};
+  PlanSimple(collective, comm, comm.layout.blocks, plan);
+  return plan;
+}
+
 std::optional<FusedPlan> MakeFusedPlan(const Collective& collective, int64_t rows, int row_vectors,
                                        const CommShape& comm) {
   const int max_blocks = comm.layout.low_latency_blocks,

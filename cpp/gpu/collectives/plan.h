@@ -28,6 +28,9 @@ Plan MakePlan(const Collective& collective, const CommShape& comm);
 // The same for a kernel that runs beside a matmul, on few SMs.
 Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm);
 
+// The shape of a two-shot launch on the Simple protocol, with chunks of `length` units.
+Plan MakeTwoShotPlan(const Collective& collective, int64_t length, const CommShape& comm);
+
 // For a low-latency all-reduce whose blocks each end up with whole rows.
 struct FusedPlan {
   Algorithm algorithm;

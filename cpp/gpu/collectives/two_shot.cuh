@@ -10,16 +10,64 @@
 
 namespace jaxreduce::gpu {
 
+// One tile of every chunk of a call that has one array. combined.cu has the other kind of operands.
+// `p` is the index of a chunk in the buffer, and `i` that of a unit in the tile.
+template <class Wire>
+class OneArray {
+ public:
+  using Unit = typename Wire::Unit;
+
+  __device__ OneArray(const KernelParams& params, const Tile& tile)
+      : params_(params), tile_(tile) {}
+
+  __device__ Unit Load(int p, uint32_t i) const { return Wire::Load(params_.input, Start(p) + i); }
+
+  __device__ void Store(int p, uint32_t i, int lanes, const Unit& unit) const {
+    Wire::Store(params_.output, Start(p) + i, lanes, unit);
+  }
+
+  // A plain unit of our own chunk, or else of a slot. Choosing the address takes no branch.
+  __device__ Unit LoadOwnOr(bool own, const void* slot, uint32_t i) const {
+    const void* chunk = static_cast<const Unit*>(params_.input) + Start(params_.comm.rank);
+    return LoadSlot(own ? chunk : slot, i);
+  }
+
+ private:
+  __device__ int64_t Start(int p) const { return params_.starts[p] + tile_.begin(); }
+
+  const KernelParams& params_;
+  const Tile& tile_;
+};
+
 // The steps that one thread group takes for one tile of every chunk.
-template <class Wire, int kRanks, class Hooks>
+template <class Wire, int kRanks, class Operands, class Hooks>
 class Shots {
  public:
   using Unit = typename Wire::Unit;
   using Packet = typename Wire::Packet;
 
   __device__ Shots(const KernelParams& params, SimpleProtocol& protocol, Hooks& hooks,
-                   const Tile& tile)
-      : params_(params), protocol_(protocol), hooks_(hooks), tile_(tile) {}
+                   const Tile& tile, const Operands& operands)
+      : params_(params), protocol_(protocol), hooks_(hooks), tile_(tile), operands_(operands) {}
+
+  // False if the group has failed.
+  template <Operation kOperation>
+  __device__ bool Run() {
+    if constexpr (kOperation == Operation::kAllReduce) {
+      return AllReduce();
+    } else if constexpr (kOperation == Operation::kReduceScatter) {
+      return ReduceScatter();
+    } else {
+      static_assert(kOperation == Operation::kAllGather);
+      return AllGather();
+    }
+  }
+
+ private:
+  // A lossy codec encodes a rank's own chunk too, so that a value's error does not depend on which
+  // rank sums it. A rank sends that chunk to itself. With two ranks, a thread has enough registers
+  // to encode it while summing instead.
+  static constexpr bool kCodedPair = Wire::kLossy && kRanks == 2;
 
   __device__ bool AllReduce() {
     if (!Scatter()) return false;
@@ -29,15 +77,14 @@ class Shots {
 
   __device__ bool ReduceScatter() {
     if (!Scatter()) return false;
-    Reduce([&](uint32_t i, typename Wire::Sum& sum) {
-      Store(tile_.begin(), i, sum.TakeUnit(params_.divisor));
-    });
+    Reduce(
+        [&](uint32_t i, typename Wire::Sum& sum) { Store(0, i, sum.TakeUnit(params_.divisor)); });
     return true;
   }
 
   __device__ bool AllGather() {
     SweepOne<Wire::kUnitDepth>(
-        tile_.size(), [&](uint32_t i) { return Wire::Load(params_.input, tile_.begin() + i); },
+        tile_.size(), [&](uint32_t i) { return operands_.Load(0, i); },
         [&](uint32_t i, const Unit& unit) {
           hooks_.AwaitSending(i);
           Share(i, Wire::Encode(unit));
@@ -45,15 +92,9 @@ class Shots {
     return Gather();
   }
 
- private:
-  // A lossy codec encodes a rank's own chunk too, so that a value's error does not depend on which
-  // rank sums it. A rank sends that chunk to itself. With two ranks, a thread has enough registers
-  // to encode it while summing instead.
-  static constexpr bool kCodedPair = Wire::kLossy && kRanks == 2;
-
   // Sends chunk p to rank p.
   __device__ bool Scatter() {
-    auto load = [&](uint32_t i, int p) { return Wire::Load(params_.input, Start(p) + i); };
+    auto load = [&](uint32_t i, int p) { return operands_.Load(p, i); };
     auto send = [&](uint32_t i, int p, const Unit& unit) {
       hooks_.AwaitSending(i);
       Wire::Send(protocol_.To(p), params_.tile, i, Wire::Encode(unit));
@@ -73,24 +114,27 @@ class Shots {
   // Sums our chunk in rank order, and calls finish(i, sum) for each unit.
   template <class Finish>
   __device__ void Reduce(Finish finish) {
-    const Unit* chunk = static_cast<const Unit*>(params_.input) + Start(rank());
     typename Wire::Sum sum;
     if constexpr (kCodedPair) {
       for (uint32_t i = threadIdx.x; i < tile_.size(); i += blockDim.x) {
-        const Unit ours = Wire::Load(chunk, i);
+        const Unit ours = operands_.Load(rank(), i);
         const Packet theirs = Wire::Receive(protocol_.From(1 - rank()), params_.tile, i);
         sum.Add(Wire::Encode(ours));  // the order of two terms makes no difference
         sum.Add(theirs);
         finish(i, sum);
       }
     } else {
-      const void* ours = Wire::kLossy ? protocol_.FromSelf() : static_cast<const void*>(chunk);
       hooks_.BeginPass();
       Sweep<kRanks, Wire::kPacketDepth>(
           tile_.size(), ranks(), [](int) { return true; },
           [&](uint32_t i, int p) {
             hooks_.AwaitReading(i);
-            return Wire::Receive(p == rank() ? ours : protocol_.From(p), params_.tile, i);
+            if constexpr (Wire::kLossy) {
+              return Wire::Receive(p == rank() ? protocol_.FromSelf() : protocol_.From(p),
+                                   params_.tile, i);
+            } else {
+              return operands_.LoadOwnOr(p == rank(), protocol_.From(p), i);
+            }
           },
           [&](uint32_t, int, const Packet& packet) { sum.Add(packet); },
           [&](uint32_t i) { finish(i, sum); });
@@ -103,7 +147,7 @@ class Shots {
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
       if (p < ranks() && p != rank()) Wire::Send(protocol_.To(p), params_.tile, i, packet);
     }
-    Store(Start(rank()), i, Wire::Decode(packet));
+    Store(rank(), i, Wire::Decode(packet));
   }
 
   __device__ bool Gather() {
@@ -115,17 +159,16 @@ class Shots {
           hooks_.AwaitReading(i);
           return Wire::Receive(protocol_.From(p), params_.tile, i);
         },
-        [&](uint32_t i, int p, const Packet& packet) { Store(Start(p), i, Wire::Decode(packet)); });
+        [&](uint32_t i, int p, const Packet& packet) { Store(p, i, Wire::Decode(packet)); });
     if (params_.discards) protocol_.Discard();
     return true;
   }
 
-  __device__ void Store(int64_t start, uint32_t i, const Unit& unit) {
+  __device__ void Store(int p, uint32_t i, const Unit& unit) {
     const int lanes = min(tile_.size() - i / kWarp * kWarp, uint32_t{kWarp});
-    Wire::Store(params_.output, start + i, lanes, unit);
+    operands_.Store(p, i, lanes, unit);
   }
 
-  __device__ int64_t Start(int p) const { return params_.starts[p] + tile_.begin(); }
   __device__ int rank() const { return params_.comm.rank; }
   __device__ int ranks() const { return params_.comm.ranks; }
 
@@ -133,6 +176,7 @@ class Shots {
   SimpleProtocol& protocol_;
   Hooks& hooks_;
   const Tile& tile_;
+  const Operands& operands_;
 };
 
 template <Operation kOperation, class Wire, int kRanks>
@@ -142,16 +186,11 @@ __global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
   SimpleProtocol protocol(params.comm, params.tile * Wire::kGeometry.packet_bytes);
   bool ok = protocol.Open();
   for (Tile tile(params); ok && tile; ++tile) {
-    Shots<Wire, kRanks, OverlapHooks<kOperation>> shots(params, protocol, hooks, tile);
+    const OneArray<Wire> operands(params, tile);
+    Shots<Wire, kRanks, OneArray<Wire>, OverlapHooks<kOperation>> shots(params, protocol, hooks,
+                                                                        tile, operands);
     hooks.Before(tile);
-    if constexpr (kOperation == Operation::kAllReduce) {
-      ok = shots.AllReduce();
-    } else if constexpr (kOperation == Operation::kReduceScatter) {
-      ok = shots.ReduceScatter();
-    } else {
-      static_assert(kOperation == Operation::kAllGather);
-      ok = shots.AllGather();
-    }
+    ok = shots.template Run<kOperation>();
     if (ok) hooks.After();
   }
   if (ok) {

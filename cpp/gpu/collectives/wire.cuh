@@ -1,5 +1,6 @@
 // The wire formats of the Simple two-shot kernels. A thread handles one Unit of an operand at a
-// time, and sends it as one Packet. Plain and Quantized have the same members.
+// time, and sends it as one Packet. Plain and Quantized have the same members. An operand is
+// whatever LoadOperand or StoreOperand takes.
 #pragma once
 
 #include "gpu/collectives/params.h"
@@ -18,10 +19,14 @@ struct Plain {
   static constexpr int kUnitDepth = 8;  // how many loads a thread has registers for
   static constexpr int kPacketDepth = 8;
 
-  __device__ static Unit Load(const void* operand, int64_t i) { return LoadOperand(operand, i); }
+  template <class Operand>
+  __device__ static Unit Load(Operand operand, int64_t i) {
+    return LoadOperand(operand, i);
+  }
 
   // The first `lanes` threads of a warp store consecutive units together.
-  __device__ static void Store(void* operand, int64_t i, int /*lanes*/, Unit unit) {
+  template <class Operand>
+  __device__ static void Store(Operand operand, int64_t i, int /*lanes*/, Unit unit) {
     StoreOperand(operand, i, unit);
   }
 
@@ -61,7 +66,8 @@ struct Quantized {
   static constexpr int kPacketDepth = 4;
 
   // Neighbouring threads are a block apart. The L1 cache coalesces their loads into whole lines.
-  __device__ static Unit Load(const void* operand, int64_t i) {
+  template <class Operand>
+  __device__ static Unit Load(Operand operand, int64_t i) {
     Unit unit;
     JR_UNROLL for (int v = 0; v < kVectors; ++v) {
       unit.vectors[v] = LoadOperand(operand, i * kVectors + v);
@@ -70,20 +76,21 @@ struct Quantized {
   }
 
   // No cache coalesces the stores, so the warp exchanges vectors through shared memory first.
-  __device__ static void Store(void* operand, int64_t i, int lanes, const Unit& unit) {
+  template <class Operand>
+  __device__ static void Store(Operand operand, int64_t i, int lanes, const Unit& unit) {
     constexpr int kRun = 4;  // vectors that a thread exchanges at once
     __shared__ Vector staging[kGeometry.threads / kWarp][kWarp * kRun];
     Vector* ours = staging[(threadIdx.y * blockDim.x + threadIdx.x) / kWarp];
     auto at = [&](int k) -> Vector& { return ours[k ^ (k >> 3 & (kRun - 1))]; };  // across banks
     const int lane = threadIdx.x % kWarp;
     const uint32_t mask = ~0u >> (kWarp - lanes);
-    Vector* output = static_cast<Vector*>(operand) + (i - lane) * kVectors;
+    const int64_t warps_first = (i - lane) * kVectors;
     JR_UNROLL for (int first = 0; first < kVectors; first += kRun) {
       JR_UNROLL for (int v = 0; v < kRun; ++v) at(lane * kRun + v) = unit.vectors[first + v];
       __syncwarp(mask);
       JR_UNROLL for (int v = 0; v < kRun; ++v) {
         const uint32_t k = lane + v * lanes;
-        StoreOperand(output, k / kRun * kVectors + first + k % kRun, at(k));
+        StoreOperand(operand, warps_first + (k / kRun * kVectors + first + k % kRun), at(k));
       }
       __syncwarp(mask);
     }

@@ -1,0 +1,133 @@
+#include <algorithm>
+
+#include "gpu/collectives/combined.h"
+#include "gpu/collectives/kernels.h"
+#include "gpu/collectives/launch.h"
+#include "gpu/collectives/segments.cuh"
+#include "gpu/collectives/two_shot.cuh"
+
+namespace jaxreduce::gpu {
+namespace {
+
+// As Poison does for one array.
+__device__ __noinline__ void PoisonSegments(const CombinedParams& params, int chunks,
+                                            int unit_vectors) {
+  if (!params.common.has_nan) Trap();
+  for (Tile tile(params.common); tile; ++tile) {
+    for (int p = 0; p < chunks; ++p) {
+      for (uint32_t i = threadIdx.x; i < tile.size() * unit_vectors; i += blockDim.x) {
+        StoreAnywhere(params, p, tile.begin() * unit_vectors + i, {~0u, ~0u, ~0u, ~0u});
+      }
+    }
+  }
+}
+
+template <Operation kOperation, class Wire, int kRanks>
+__global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
+    CombinedTwoShot(const __grid_constant__ CombinedParams params) {
+  const KernelParams& common = params.common;
+  NoHooks hooks;
+  SimpleProtocol protocol(common.comm, common.tile * Wire::kGeometry.packet_bytes);
+  bool ok = protocol.Open();
+  for (Tile tile(common); ok && tile; ++tile) {
+    const ManyArrays<Wire> operands(params, tile);
+    Shots<Wire, kRanks, ManyArrays<Wire>, NoHooks> shots(common, protocol, hooks, tile, operands);
+    ok = shots.template Run<kOperation>();
+  }
+  if (ok) {
+    protocol.Close();
+  } else {
+    PoisonSegments(params, kOperation == Operation::kReduceScatter ? 1 : common.comm.ranks,
+                   ManyArrays<Wire>::kUnitVectors);
+  }
+}
+
+using CombinedKernel = const Kernel<CombinedParams>*;
+
+template <Operation kOperation>
+CombinedKernel FindCombinedKernel(const Collective& c, int ranks) {
+  if constexpr (!TraitsOf(kOperation).is_reduction) {
+    return WithUnrolledRanks(ranks, []<class Ranks>(Ranks) -> CombinedKernel {
+      return &kKernel<CombinedTwoShot<kOperation, Plain<Float32>, Ranks::value>>;
+    });
+  } else {
+    return WithFormatAndRanks(
+        c.dtype, ranks, [&]<class Format, class Ranks>(Format, Ranks) -> CombinedKernel {
+          if (c.compression == Compression::kNone) {
+            return &kKernel<CombinedTwoShot<kOperation, Plain<Format>, Ranks::value>>;
+          }
+          return WithCodec(c.compression, []<class Codec>(Codec) -> CombinedKernel {
+            return &kKernel<CombinedTwoShot<kOperation, Quantized<Format, Codec>, kMaxRanks>>;
+          });
+        });
+  }
+}
+
+void LaunchSegments(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
+                    Stream stream) {
+  const Collective& c = arrays[0].collective;
+  const int unit_bytes = GeometryOf(c).unit_bytes;
+  CombinedParams params{
+      .common = {}, .is_chunked = c.traits().is_chunked(), .count = 0, .segments = {}};
+  int64_t length = 0;
+  for (const Array& array : arrays) {
+    const int64_t bytes = array.collective.bytes();
+    length += CeilDiv(bytes, shape.ranks * unit_bytes);
+    params.segments[params.count++] = {
+        static_cast<const std::byte*>(array.input), static_cast<std::byte*>(array.output),
+        params.is_chunked ? bytes / shape.ranks : bytes, length * unit_bytes / kVectorBytes};
+  }
+  const Plan plan = MakeTwoShotPlan(c, length, shape);
+  params.common = ParamsOf(c, plan, comm);
+  const CombinedKernel kernel = WithOperation(c.operation, [&]<class Known>(Known) {
+    return FindCombinedKernel<Known::value>(c, shape.ranks);
+  });
+  kernel->Enqueue(params, stream,
+                  {.grid = plan.blocks, .block = dim3(plan.threads, plan.thread_groups)});
+}
+
+// The plan of the faster kernels for one array, if they can take this one.
+std::optional<Plan> PlanAlone(const Array& array, const CommShape& shape) {
+  const Collective& c = array.collective;
+  const int chunks = c.traits().is_chunked() ? shape.ranks : 1;
+  if (c.bytes() % (chunks * GeometryOf(c).unit_bytes) != 0) return {};
+  const Plan plan = MakePlan(c, shape);
+  const bool chunks_overlap =
+      plan.algorithm == Algorithm::kTwoShot && plan.chunks.length * shape.ranks > plan.chunks.total;
+  if (chunks_overlap && array.input == array.output) return {};
+  return plan;
+}
+
+}  // namespace
+
+// EXPERIMENT{
+__global__ void Arrive(const __grid_constant__ DeviceComm comm) {
+  SimpleProtocol protocol(comm, 0);
+  if (protocol.Open() && protocol.Exchange()) protocol.Close();
+}
+// }EXPERIMENT
+void LaunchCombined(std::span<const Array> arrays, const CommShape& given, const DeviceComm& comm,
+                    Stream stream) {
+  // EXPERIMENT{
+  CommShape shape = given;
+  auto knob = [](const char* name) {
+    const char* v = getenv(name);
+    return v ? atoi(v) : 0;
+  };
+  int64_t total = 0;
+  for (auto& a : arrays) total += a.collective.bytes();
+  if (total >= 1 << 20) {
+    if (knob("JR_BLOCKS")) shape.layout.blocks = std::min(shape.layout.blocks, knob("JR_BLOCKS"));
+    if (knob("JR_ARRIVE")) kKernel<Arrive>.Enqueue(comm, stream, {.grid = 1, .block = kWarp});
+  }
+  // }EXPERIMENT
+  if (const auto plan = arrays.size() == 1 ? PlanAlone(arrays[0], shape) : std::nullopt) {
+    return Launch(arrays[0].collective, *plan, comm, arrays[0].input, arrays[0].output, stream);
+  }
+  for (size_t first = 0; first < arrays.size(); first += kArraysPerLaunch) {
+    const size_t count = std::min<size_t>(kArraysPerLaunch, arrays.size() - first);
+    LaunchSegments(arrays.subspan(first, count), shape, comm, stream);
+  }
+}
+
+}  // namespace jaxreduce::gpu

@@ -1,0 +1,18 @@
+// A collective on any number of arrays, of any sizes, which are read and written where they lie.
+#pragma once
+
+#include <span>
+
+#include "core/collective.h"
+#include "gpu/comm/shape.h"
+#include "platform/runtime.h"
+
+namespace jaxreduce::gpu {
+
+inline constexpr int kArraysPerLaunch = 112;  // a kernel's argument has at most 4 KiB
+
+// An all-reduce may be in place. It is two-shot, unless there is one array of whole units.
+void LaunchCombined(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
+                    Stream stream);
+
+}  // namespace jaxreduce::gpu
