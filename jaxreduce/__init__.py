@@ -8,13 +8,16 @@ from jaxreduce._src.ops.matmul.async_input import async_input_matmul
 from jaxreduce._src.ops.matmul.dot_general import all_gather_dot_general, psum_dot_general
 from jaxreduce._src.ops.quantize.api import dequantize_fp8, quantize_fp8
 from jaxreduce._src.ops.rms_norm.api import psum_rms_norm
+from jaxreduce._src.passes.hlo.api import disable, enable
 from jaxreduce._src.passes.jaxpr.api import swap_psum
 from jaxreduce._src.passes.where import Transfer
 from jaxreduce._src.runtime.lifecycle import check, release
+from jaxreduce._src.tools.compare import Comparison, compare
 from jaxreduce._src.tools.explain import Explanation, Row, explain
 from jaxreduce._src.version import __version__
 
 __all__ = [
+    "Comparison",
     "Explanation",
     "Row",
     "Transfer",
@@ -25,7 +28,10 @@ __all__ = [
     "async_input_matmul",
     "barrier",
     "check",
+    "compare",
     "dequantize_fp8",
+    "disable",
+    "enable",
     "explain",
     "matmul_psum_scatter",
     "pmean",

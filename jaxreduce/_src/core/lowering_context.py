@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
+from typing import Any
 
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
@@ -38,6 +39,11 @@ class LoweringContext:
             mesh=mesh,
             manual_axes=self.manual_axes | frozenset(manual_axes),
         )
+
+    @property
+    def devices(self) -> list[Any]:
+        """Those of the mesh, if it has any."""
+        return list(self.mesh.devices.flat) if isinstance(self.mesh, Mesh) else []
 
     @property
     def origin(self) -> str:

@@ -23,6 +23,8 @@ PROLOGUE = f"{PREFIX}gate"  # see Prologue in ffi/gpu/module.cc
 _numbers: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("numbers")
 _holds_ours: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
+modules: weakref.WeakSet[ir.Module] = weakref.WeakSet()  # of such programs
+
 
 def call_numbers() -> Iterator[int]:
     """The unused numbers of the program that is being lowered."""
@@ -47,6 +49,7 @@ def _lower_and_number(jaxpr: Any, lower: Callable[[], Any]) -> Any:
         lowered = lower()
         with lowered.module.context:
             _Numbering(lowered.module).visit("main")
+        modules.add(lowered.module)
         return lowered
     finally:
         _numbers.reset(token)

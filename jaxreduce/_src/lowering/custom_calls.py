@@ -14,6 +14,8 @@ from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
 from jaxreduce._src.lowering.selection import Native
 
+COMBINED = "combined_"
+
 
 @dataclasses.dataclass(frozen=True)
 class CustomCall:
@@ -101,13 +103,40 @@ def describe_collective(
     length += -length % vector_length(selected, dtype)
     ranks = len(selected.groups[0])
     shape = (ranks, length) if spec.operand_has_ranks else (length,)
-    if spec.is_reduction:
-        attributes = reduction_attributes(selected, compression, mean=mean)
-    else:
-        attributes = {"has_nan": _has_nan(dtype)}
     operand = jax.ShapeDtypeStruct(shape, dtype)
+    attributes = _attributes(spec, selected, [operand], compression, mean=mean)
     result = jax.ShapeDtypeStruct(spec.result_shape(shape, ranks), dtype)
     return describe(spec.name, selected, [operand], [result], origin, **attributes)
+
+
+def describe_combined(
+    spec: CollectiveSpec,
+    selected: Native,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+    origin: Any,
+    *,
+    compression: str | None,
+) -> CustomCall:
+    """A collective on any arrays, each with its own result. Those of a sum have one dtype.
+
+    It is for a program that is already scheduled, so it does not take its prologue's result.
+    """
+    attributes = _attributes(spec, selected, operands, compression)
+    return describe(COMBINED + spec.name, selected, operands, results, origin, **attributes)
+
+
+def _attributes(
+    spec: CollectiveSpec,
+    selected: Native,
+    operands: Sequence[Any],
+    compression: str | None,
+    *,
+    mean: bool = False,
+) -> dict[str, Any]:
+    if spec.is_reduction:
+        return reduction_attributes(selected, compression, mean=mean)
+    return {"has_nan": all(_has_nan(x.dtype) for x in operands)}
 
 
 def reduction_attributes(

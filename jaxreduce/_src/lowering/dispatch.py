@@ -14,10 +14,16 @@ from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import hierarchical, native, partitioning, planning, xla_fallback
+from jaxreduce._src.lowering import (
+    hierarchical,
+    native,
+    partitioning,
+    planning,
+    plans,
+    xla_fallback,
+)
 from jaxreduce._src.lowering.plans import Launch, Plan
 from jaxreduce._src.lowering.selection import Fallback, Native, Selection
-from jaxreduce._src.numerics.codecs import CODECS
 from jaxreduce._src.runtime import tuning
 
 
@@ -206,7 +212,7 @@ class _Call:
             return "two_shot"
         if len(self.spec.algorithms) == 1:
             return self.spec.algorithms[0]
-        return planning.all_reduce_algorithm(self.context, selected, size)
+        return planning.all_reduce_algorithm(self.context.devices, selected, size)
 
     def _xla_launches(
         self, fallback: Fallback, xs: Sequence[Any], operands: list[int]
@@ -242,15 +248,9 @@ def _bytes_sent(
     compression: str | None,
 ) -> int | None:
     """By one rank, without padding. None if a shape is symbolic."""
-    size, ranks = packing.nbytes(xs), max(groups.sizes)
-    if not isinstance(size, int):
+    if not isinstance(size := packing.nbytes(xs), int):
         return None
-    encoded: float = size
-    if compression:
-        codec = CODECS[compression]
-        encoded = sum(x.size for x in xs) * codec.wire_bytes / codec.block
     if isinstance(selected, Native) and selected.hierarchy:
+        encoded = plans.encoded_bytes(xs, compression)
         return round(hierarchical.bytes_sent(spec, selected.hierarchy, size, encoded))
-    if algorithm == "one_shot" and spec.is_reduction:
-        return round(encoded * (ranks - 1))
-    return round(spec.bytes_sent(encoded, ranks))
+    return round(plans.bytes_sent(spec, xs, max(groups.sizes), algorithm, compression))

@@ -34,21 +34,24 @@ def check_operand(x: Any, *, computes: bool = True) -> Fallback | None:
 
 def for_one_device(context: LoweringContext, options: Options) -> Selection:
     """For a call that involves no other rank."""
-    selected = _for_platform(context, options)
+    selected = _for_program(context, options)
     if isinstance(selected, Fallback):
         return selected
-    devices = list(context.mesh.devices.flat) if isinstance(context.mesh, Mesh) else None
-    reason = discovery.why_no_kernels(selected.platform, devices)
+    reason = discovery.why_no_kernels(selected.platform, context.devices or None)
     return Fallback(reason, should_warn=True) if reason else selected
 
 
-def _for_platform(context: LoweringContext, options: Options) -> Selection:
-    """This asks no GPU. A collective does that in its set-up, where all processes hear of it."""
+def _for_program(context: LoweringContext, options: Options) -> Selection:
     if options.requirements.must_be_xla:
         return selection.XLA_REQUESTED
     platform, *others = context.platforms
     if others:
         return Fallback("the program is lowered for several platforms")
+    return for_platform(platform)
+
+
+def for_platform(platform: str) -> Selection:
+    """This asks no GPU. A collective does that in its set-up, where all processes hear of it."""
     if platform not in PLATFORMS:
         return Fallback(f"there are no kernels for the platform {platform}")
     try:
@@ -67,7 +70,8 @@ def for_collective(
     nbytes: int,
 ) -> Selection:
     """For one launch of a collective."""
-    tuned = _tuning_for(context) if selection.is_tunable(spec, options) else None
+    is_tuned = isinstance(context.mesh, Mesh) and selection.is_tunable(spec, options)
+    tuned = tuning_for(context.devices[0]) if is_tuned else None
 
     def select(devices: Sequence[DeviceGroup], topology: Topology) -> Selection:
         return selection.select(spec, devices, dtype, nbytes, topology, options, tuned)
@@ -89,16 +93,15 @@ def for_fused_kernel(
 
 
 def all_reduce_algorithm(
-    context: LoweringContext, selected: Native, nbytes: int, norm_rows: int = 0
+    devices: Sequence[Any], selected: Native, nbytes: int, norm_rows: int = 0
 ) -> str:
     """Asks the kernels' own planner what an uncompressed all-reduce will run."""
     if selected.algorithm:
         return selected.algorithm
     if not selected.transport:
         return "two_shot"  # in one address space, the second shot costs no round trip
-    assert isinstance(context.mesh, Mesh)
     group = selected.groups[0]
-    topology = discovery.topology_of(list(context.mesh.devices.flat))
+    topology = discovery.topology_of(devices)
     ranks_per_gpu, sms = topology.gpu_share(group)
     return backends.load_gpu(selected.platform).default_algorithm(
         bytes=nbytes,
@@ -117,7 +120,7 @@ def _select_and_set_up(
     options: Options,
     select: Callable[[Sequence[DeviceGroup], Topology], Selection],
 ) -> Selection:
-    alone = _for_platform(context, options)
+    alone = _for_program(context, options)
     if isinstance(alone, Fallback):
         return alone
     if not isinstance(mesh := context.mesh, Mesh):
@@ -126,22 +129,24 @@ def _select_and_set_up(
         )
     if backends.platform_of(mesh.devices.flat[0].client) != alone.platform:
         return Fallback(f"the mesh's devices are not {alone.platform} devices")
-    topology = discovery.topology_of(list(mesh.devices.flat))
-    selected = select(groups.devices(mesh), topology)
+    topology = discovery.topology_of(context.devices)
+    return set_up(topology, select(groups.devices(mesh), topology), dry_run=context.dry_run)
+
+
+def set_up(topology: Topology, selected: Selection, *, dry_run: bool = False) -> Selection:
+    """Returns `selected` once its communicators are ready, or why they can't be."""
     if isinstance(selected, Native) and selected.transport:
         try:
-            communicators.ensure(
-                topology, selected.transport, selected.groups, dry_run=context.dry_run
-            )
+            communicators.ensure(topology, selected.transport, selected.groups, dry_run=dry_run)
         except SetupError as error:
             return Fallback(str(error), should_warn=True)
     return selected
 
 
-def _tuning_for(context: LoweringContext) -> tuning.Tuning | None:
-    if not isinstance(context.mesh, Mesh) or not (found := tuning.current()):
+def tuning_for(device: Any) -> tuning.Tuning | None:
+    if not (found := tuning.current()):
         return None
-    if reason := found.why_not_for(context.mesh.devices.flat[0]):
+    if reason := found.why_not_for(device):
         advice = "Run `python -m jaxreduce bench --save` on them"
         warn_once(f"jaxreduce ignores JAXREDUCE_TUNING: {reason}. {advice}.")
         return None

@@ -2,10 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
+from jaxreduce._src.core import packing
+from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+from jaxreduce._src.numerics.codecs import CODECS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,3 +85,19 @@ class Plan:
         }
         given = (f"{name}={value!r}" for name, value in facts.items() if value)
         return " ".join([self.implementation(launch), *given])
+
+
+def encoded_bytes(xs: Sequence[Any], compression: str | None) -> float:
+    if not compression:
+        return packing.nbytes(xs)
+    codec = CODECS[compression]
+    return sum(x.size for x in xs) * codec.wire_bytes / codec.block
+
+
+def bytes_sent(
+    spec: CollectiveSpec, xs: Sequence[Any], ranks: int, algorithm: str | None, codec: str | None
+) -> float:
+    """By one rank of a group on one host, without padding."""
+    if algorithm == "one_shot" and spec.is_reduction:
+        return encoded_bytes(xs, codec) * (ranks - 1)
+    return spec.bytes_sent(encoded_bytes(xs, codec), ranks)

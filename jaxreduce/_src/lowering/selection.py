@@ -59,11 +59,9 @@ def select(
     if not spec.is_reduction:
         requirements = dataclasses.replace(requirements, ordered=False)
 
-    ranking = _ranking(
-        spec, groups, nbytes, topology, tuning if is_tunable(spec, options) else None
-    )
+    tuned = ranking(spec, groups, nbytes, topology, tuning if is_tunable(spec, options) else None)
     # XLA was timed without the rank order, so an ordered sum takes the fastest kernel instead.
-    fastest = next(filter(requirements.allows, ranking), None)
+    fastest = next(filter(requirements.allows, tuned), None)
     if fastest:  # a measurement outranks our guess about the interconnect
         requirements = dataclasses.replace(requirements, allow_slow_link=True)
 
@@ -123,13 +121,14 @@ def is_tunable(spec: CollectiveSpec, options: Options) -> bool:
     return not (options.implementation or options.algorithm or compressed)
 
 
-def _ranking(
+def ranking(
     spec: CollectiveSpec,
     groups: Sequence[DeviceGroup],
     nbytes: int,
     topology: Topology,
     tuning: Tuning | None,
 ) -> Sequence[str]:
+    """The choices that the tuning file measured for such a call, fastest first."""
     if not tuning or topology.obstacle:
         return ()
     (ranks, processes), *others = {(len(g), len(topology.processes(g))) for g in groups}

@@ -75,7 +75,7 @@ def choose(
         wanted, why = False, f"it has fewer than {block} values"
     if wanted and transfer.dtype not in NATIVE_DTYPES:
         warn(
-            f"jaxreduce.swap_psum sums {transfer.dtype} values without {compression=}, which "
+            f"jaxreduce sums {transfer.dtype} values without {compression=}, which "
             "takes float32, float16 or bfloat16. Cast them to have them compressed."
         )
         wanted, why = False, f"the codecs do not take {transfer.dtype}"

@@ -1,46 +1,90 @@
 """`explain`: finds a function's calls, and prints their plans as a table."""
 
 import dataclasses
+import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 from jax.sharding import Mesh
 
 from jaxreduce._src.core.lowering_context import LoweringContext
+from jaxreduce._src.passes.hlo import settings
 from jaxreduce._src.passes.jaxpr import layouts, nnx_state
 from jaxreduce._src.runtime import backends
-from jaxreduce._src.tools import explain_rows, tables
+from jaxreduce._src.tools import explain_compiled, explain_rows, tables
 from jaxreduce._src.tools.explain_rows import Row
 
 
 class Explanation(tuple[Row, ...]):
     """A tuple of `Row`s in the order of the program. It prints as a table."""
 
+    @property
+    def total_bytes(self) -> int:
+        """What one rank sends in a run. A call whose count is unknown is counted once."""
+        return sum((row.bytes_sent or 0) * (1 if row.count is None else row.count) for row in self)
+
+    @property
+    def share(self) -> float:
+        """The fraction of `total_bytes` that native kernels send. It is 0 if nothing is sent."""
+        native = Explanation(row for row in self if row.implementation.startswith("native"))
+        return native.total_bytes / (self.total_bytes or 1)
+
+    def summary(self) -> str:
+        """The total and the share, in words."""
+        percent = math.floor(self.share * 1000) / 10  # so that 100% means all
+        return f"native kernels send {percent:g}% of a rank's {self.total_bytes:,} bytes"
+
     def __repr__(self) -> str:
         if not self:
             return (
-                "No calls. The collectives that XLA inserts for automatic sharding aren't listed."
+                "No calls. Only a compiled program lists the collectives that XLA inserts for "
+                "automatic sharding."
             )
-        header = [field.name.replace("_", " ") for field in dataclasses.fields(Row)]
-        return tables.format_table(header, [dataclasses.astuple(row) for row in self])
+        rows = [dataclasses.asdict(row) for row in self]
+        names = [*rows[0]]
+        names.insert(names.index("reason"), names.pop())  # the long text comes last
+        header = [name.replace("_", " ") for name in names]
+        table = tables.format_table(header, [[row[name] for name in names] for row in rows])
+        return f"{table}\nIn a run, {self.summary()}."
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Lists each call in `fn(*args, **kwargs)` with the kernel that will run, or why none will.
 
     The list has jaxreduce's calls, including those that autodiff adds, and the remaining `lax`
     collectives. `fn` is traced but not run, so a `jax.ShapeDtypeStruct` can replace an array. If
     `fn` has static numbers among its arguments, pass it jitted. It can also come from `pmap`,
     `nnx.jit` or `eqx.filter_jit`, and can update NNX arguments in place.
+
+    `explain(fn.lower(*args).compile())` lists every collective of the compiled program, including
+    those that XLA has inserted. Use that form to see what `enable` has done.
     """
+    if executable := _executable_of(fn):
+        if args or kwargs:
+            raise TypeError("jaxreduce.explain takes no arguments for a compiled program.")
+        return Explanation(explain_compiled.rows(executable))
     traced = _trace(fn, args, kwargs)
     jaxpr = traced.lojax.jaxpr.jaxpr
     used, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return Explanation(_walk(used, _context(jax.tree.leaves((args, kwargs)))))
+    rows = _walk(used, _context(jax.tree.leaves((args, kwargs))))
+    return Explanation(map(_as_enabled, rows) if settings.current.value else rows)
+
+
+def _executable_of(program: Any) -> Any:
+    """NNX and Equinox wrap JAX's stages in their own."""
+    if isinstance(getattr(program, "lowered", program), jax.stages.Lowered):
+        program = program.compile()
+    compiled = getattr(program, "compiled", program)
+    return compiled.runtime_executable() if isinstance(compiled, jax.stages.Compiled) else None
+
+
+def _as_enabled(row: Row) -> Row:
+    advice = "enable decides when it is compiled, so explain the compiled program"
+    return dataclasses.replace(row, reason=advice) if row.implementation == "lax" else row
 
 
 def _trace(fn: Any, args: Any, kwargs: Any) -> Any:
@@ -75,7 +119,13 @@ def _walk(jaxpr: Jaxpr, context: LoweringContext) -> Iterator[Row]:
         yield from explain_rows.describe(eqn, context)
         inside = _enter(eqn.params, context) if eqn.primitive.name == "shard_map" else context
         for inner in jaxprs_in_params(eqn.params):
-            yield from _walk(inner, inside)
+            yield from (_repeated(row, eqn) for row in _walk(inner, inside))
+
+
+def _repeated(row: Row, around: JaxprEqn) -> Row:
+    times = None if around.primitive.name in ("while", "cond") else around.params.get("length", 1)
+    is_known = isinstance(times, int) and row.count is not None
+    return dataclasses.replace(row, count=row.count * times if is_known else None)
 
 
 def _enter(params: dict[str, Any], context: LoweringContext) -> LoweringContext:

@@ -21,13 +21,15 @@ class Row:
       source: the caller's file and line.
       operation: the function's name.
       shape: the types of one rank's operands.
-      group: the mesh axes, and the number of ranks in a group.
+      group: the mesh axes, and the number of ranks in a group. In a compiled program, it is the
+        number of groups times the number of ranks in each.
       implementation: "native", "xla", "native + xla", "lax", "none" or "error".
       algorithm: None where XLA decides.
       codec: the compression that is applied.
       bytes_sent: by one rank, without padding. For XLA's collectives it assumes a ring.
-      reason: why the native kernel does not run. Under a `swap_psum` with `compression`, it also
-        says why a sum is or is not compressed.
+      reason: why the native kernel does not run. Under `enable` or `swap_psum` with
+        `compression`, it also says why a sum is or is not compressed.
+      count: how often a run of the program makes the call. None if that depends on the data.
     """
 
     source: str
@@ -39,6 +41,7 @@ class Row:
     codec: str | None = None
     bytes_sent: int | None = None
     reason: str | None = None
+    count: int | None = 1
 
 
 def describe(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
@@ -55,7 +58,7 @@ def _ours(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
         yield Row(
             compat.source_line(eqn),
             "pmean" if eqn.params.get("mean") else eqn.primitive.name.removeprefix("jaxreduce_"),
-            _shapes([xs[i] for i in plan.shown or launch.operands]),
+            describe_types([xs[i] for i in plan.shown or launch.operands]),
             groups and _group(groups.axes, groups.sizes),
             plan.implementation(launch),
             launch.algorithm,
@@ -69,7 +72,9 @@ def _lax(eqn: JaxprEqn) -> Row:
     spec, axes = lax_collectives.SPECS[eqn.primitive.name], lax_collectives.mesh_axes(eqn)
     xs = [operand.aval for operand in eqn.invars]
     reason = lax_collectives.why_left(eqn) or "it is lax's own; swap_psum can replace it"
-    row = Row(compat.source_line(eqn), spec.function, _shapes(xs), None, "lax", reason=reason)
+    row = Row(
+        compat.source_line(eqn), spec.function, describe_types(xs), None, "lax", reason=reason
+    )
     if not axes or not isinstance(packing.nbytes(xs), int):
         return row
     size = math.prod(jaxprs.mesh_of(eqn).shape[axis] for axis in axes)
@@ -78,7 +83,7 @@ def _lax(eqn: JaxprEqn) -> Row:
     return dataclasses.replace(row, group=_group(axes, sizes), bytes_sent=round(sent))
 
 
-def _shapes(xs: Sequence[Any]) -> str:
+def describe_types(xs: Sequence[Any]) -> str:
     shapes = [f"{x.dtype}{list(x.shape)}".replace(" ", "") for x in xs]
     return ", ".join(shapes) if len(xs) <= 3 else f"{shapes[0]} and {len(xs) - 1} more"
 

@@ -118,7 +118,7 @@ def _plan(
     if not options.compression:
         size = packing.nbytes([_padded(x, VECTOR_BYTES // x.dtype.itemsize)])
         rows = x.size // x.shape[-1]
-        call["algorithm"] = planning.all_reduce_algorithm(context, selected, size, rows)
+        call["algorithm"] = planning.all_reduce_algorithm(context.devices, selected, size, rows)
     return dispatcher.plan_fused(selected, x, **call)
 
 

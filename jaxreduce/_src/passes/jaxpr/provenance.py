@@ -1,7 +1,6 @@
 """Follows each value of a jaxpr back to what computed it, to tell what a sum adds up."""
 
 import dataclasses
-import enum
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,25 +9,8 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxreduce._src import compat
 from jaxreduce._src.core import jaxprs
 from jaxreduce._src.passes.jaxpr.lax_collectives import is_inexact
+from jaxreduce._src.passes.origins import Origin, of_result, role_of
 from jaxreduce._src.passes.where import Role
-
-
-class Origin(enum.IntEnum):
-    """Where values of several origins are combined, the result has the greatest."""
-
-    CONSTANT = enum.auto()  # or broadcast, like a scale or a bias
-    BACKWARD = enum.auto()
-    UNKNOWN = enum.auto()
-    NONLINEAR = enum.auto()  # in a backward pass, which does nothing nonlinear to a gradient
-    MATMUL = enum.auto()
-    REDUCTION = enum.auto()
-
-
-_ROLES = {
-    Origin.BACKWARD: Role.GRADIENT,
-    Origin.MATMUL: Role.ACTIVATION,
-    Origin.REDUCTION: Role.STATISTIC,
-}
 
 _MATMULS = {
     *("dot_general", "ragged_dot_general", "conv_general_dilated", "scaled_matmul_wrapper"),
@@ -67,9 +49,7 @@ class Origins:
     def role(self, eqn: JaxprEqn) -> Role:
         """Of an equation that sums its operand over ranks."""
         (origin,) = self.of(eqn.outvars)
-        if origin is Origin.CONSTANT and compat.is_backward(eqn, self.backward):
-            return Role.GRADIENT
-        return _ROLES.get(origin, Role.OTHER)
+        return role_of(origin, backward=compat.is_backward(eqn, self.backward))
 
     def enter(self, eqn: JaxprEqn, inner: Any) -> Scope:
         """For a jaxpr among an equation's parameters."""
@@ -139,23 +119,14 @@ def _of_results(eqn: JaxprEqn, origins: Origins) -> Sequence[Origin]:
 def _of_result(eqn: JaxprEqn, operands: Sequence[Any], result: Any, origins: Origins) -> Origin:
     name = eqn.primitive.name
     data = [x for x in operands if is_inexact(x.aval)] or operands  # and not indices or masks
-    is_linear = compat.is_linear(eqn.primitive) or name in _IDENTITIES
-    backward = compat.is_backward(eqn, origins.backward)
-    sources = set(origins.of(data)) - {Origin.CONSTANT}
-    if not sources:
-        return Origin.CONSTANT
-    if backward and is_linear and not sources <= {Origin.NONLINEAR, Origin.REDUCTION}:
-        return Origin.BACKWARD
-    if _reduces(eqn):
-        return Origin.REDUCTION
-    if name in _MATMULS:
-        return Origin.MATMUL
-
     whole = [x for x in data if name in _STACKING or not _is_smaller(x, result)]
-    origin = max(origins.of(whole), default=Origin.CONSTANT)
-    if is_linear or origin is Origin.REDUCTION:
-        return origin
-    return Origin.NONLINEAR if backward else Origin.UNKNOWN
+    return of_result(
+        origins.of(data),
+        origins.of(whole),
+        makes=Origin.REDUCTION if _reduces(eqn) else Origin.MATMUL if name in _MATMULS else None,
+        is_linear=compat.is_linear(eqn.primitive) or name in _IDENTITIES,
+        backward=compat.is_backward(eqn, origins.backward),
+    )
 
 
 def _reduces(eqn: JaxprEqn) -> bool:

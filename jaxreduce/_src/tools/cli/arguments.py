@@ -7,8 +7,9 @@ import re
 import reprlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, get_args
 
+from jaxreduce._src.core import options
 from jaxreduce._src.tools.cli import cases, output
 from jaxreduce._src.version import __version__
 
@@ -23,6 +24,10 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args = parser.parse_args(argv)
+    if args.command == "run":
+        if not args.command_line:
+            parser.error("run needs a script, or -m and a module")
+        return args
     if [args.coordinator, args.processes, args.process_id].count(None) not in (0, 3):
         parser.error("--coordinator, --processes and --process-id go together")
     if args.coordinator and args.process_id >= args.processes:
@@ -40,7 +45,8 @@ def _parser() -> argparse.ArgumentParser:
 
     parser = _Parser("python -m jaxreduce")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", metavar="{doctor,bench}", required=True)
+    commands = parser.add_subparsers(dest="command", metavar="{run,doctor,bench}", required=True)
+    _add_run(commands.add_parser("run", help="run a program with jaxreduce enabled"))
     commands.add_parser("doctor", parents=[common], help="check that every operation works here")
     add = commands.add_parser("bench", parents=[common], help="time it beside XLA").add_argument
     add("--quick", action="store_true", help="fewer sizes and repeats, on one size of group")
@@ -53,6 +59,18 @@ def _parser() -> argparse.ArgumentParser:
     names = [case.name for case in cases.CASES]
     add("--operations", choices=names, metavar="NAME", help=", ".join(names))
     return parser
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (script.py | -m module) [arguments ...]"
+    add = parser.add_argument_group("the options of jaxreduce.enable").add_argument
+    add("--compression", choices=get_args(options.Compression))
+    add("--where", choices=["gradients", "all"], help="which sums to compress")
+    add("--deterministic", action="store_true")
+    add("--algorithm", choices=get_args(options.Algorithm))
+    add("--implementation", choices=get_args(options.Implementation))
+    parser.add_argument("-m", dest="module", action="store_true", help="the program is a module")
+    parser.add_argument("command_line", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def _is_not(text: str, expected: str) -> argparse.ArgumentTypeError:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax
 
 from jaxreduce._src.runtime import backends, cpu_threads, tuning
-from jaxreduce._src.tools.cli import arguments, bench, doctor
+from jaxreduce._src.tools.cli import arguments, bench, doctor, run
 
 CPU_DEVICES = 8
 
@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
+    if args.command == "run":
+        run.start(args)
     os.environ.setdefault("JAXREDUCE_TIMEOUT", "60")
     if args.command == "doctor":
         tuning.current()  # a damaged file would fail every check in turn

@@ -1,0 +1,82 @@
+"""`enable` and `disable`."""
+
+import importlib.metadata
+from contextlib import AbstractContextManager, ExitStack
+
+import jax
+
+from jaxreduce._src import compat
+from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
+from jaxreduce._src.passes.hlo import compiling, settings
+from jaxreduce._src.passes.hlo.settings import Settings
+from jaxreduce._src.passes.where import Where, validated
+
+
+def enable(
+    *,
+    where: Where = None,
+    compression: Compression | None = None,
+    deterministic: bool = False,
+    algorithm: Algorithm | None = None,
+    implementation: Implementation | None = None,
+) -> AbstractContextManager[object]:
+    """Gives jaxreduce's kernels to every program that is compiled from now on.
+
+    They replace the all-reduces, reduce-scatters and all-gathers in the compiled program, whether
+    XLA inserted them or the program called `lax`. A collective stays XLA's if the kernels can't
+    run it, or would be slower. `explain` gives the reason. Functions that were jitted before are
+    compiled again at their next call.
+
+    The settings hold for all threads, and replace earlier ones. `with jr.enable():` restores the
+    earlier ones at the end of the block. With several processes, call it in each. It does not start
+    JAX's devices, so it can come before `jax.distributed.initialize`.
+
+    Args:
+      where: which sums `compression` applies to, as in `swap_psum`.
+      compression: as in `psum`. It is skipped for sums that are too small to gain from it.
+      deterministic: also takes the sums for which XLA is likely to be faster, and warns if a sum
+        of floats has to stay XLA's.
+      algorithm: as in `psum`. A launch for several arrays is always two-shot.
+      implementation: "native" also takes the collectives for which XLA is likely to be faster, and
+        makes it an error if the kernels can't run on the devices. "xla" takes none.
+
+    Raises:
+      RuntimeError: if the installed jax can't run a pass. GPUs need jax 0.11 or later.
+    """
+    options = Options(
+        compression=compression,
+        deterministic=deterministic,
+        algorithm=algorithm,
+        implementation=implementation,
+    )
+    return _change_to(checked_settings(options, where))
+
+
+def disable() -> AbstractContextManager[object]:
+    """Ends `enable`. In a `with` statement, it does so until the end of the block."""
+    return _change_to(None)
+
+
+def checked_settings(options: Options, where: Where) -> Settings:
+    compat.raise_deferred_error()
+    if reason := compiling.why_no_hook("gpu" if _may_use_gpus() else "cpu"):
+        raise RuntimeError(reason)
+    if options.requirements.must_be_xla and options != Options(implementation="xla"):
+        raise ValueError(
+            f"jaxreduce: {options.given()} can't be followed in a compiled program, because XLA's "
+            "collectives take no options. Remove implementation='xla', or use swap_psum."
+        )
+    return Settings.of(options, validated(where, options.compression))
+
+
+def _may_use_gpus() -> bool:
+    """As far as that can be told before JAX has started its devices."""
+    plugins = importlib.metadata.entry_points(group="jax_plugins").names
+    return jax.config.values["jax_platforms"] != "cpu" and any("cuda" in name for name in plugins)
+
+
+def _change_to(new: Settings | None) -> AbstractContextManager[object]:
+    block = ExitStack()
+    block.callback(settings.current.set_global, settings.current.get_global())
+    settings.current.set_global(new)
+    return block

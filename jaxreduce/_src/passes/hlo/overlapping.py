@@ -1,0 +1,99 @@
+"""Overlaps direct calls, such as `jr.psum`'s, with the independent work around them.
+
+XLA's scheduler hides its own collectives behind other work, but has no estimate of the time that a
+custom call takes. So it puts a call right before its first user, even on another stream.
+"""
+
+from collections.abc import Iterable
+
+from jaxreduce._src.core import packing
+from jaxreduce._src.core.programs import PREFIX
+from jaxreduce._src.passes.hlo import finding, schema, shapes, streams
+from jaxreduce._src.passes.hlo.module import Computation, Module
+from jaxreduce._src.passes.hlo.schema import Message
+
+# A call takes about as long as instructions that read and write this many times its bytes. It
+# bounds how far anything moves, and so how much longer a buffer lives.
+_SLOWDOWN = 8
+_NEVER_CROSSED = {*finding.CONTROL_FLOW, *finding.OPCODES, "async-start", "async-done"}
+
+
+def overlap_direct_calls(module: Module) -> None:
+    for computation in finding.own_computations(module):
+        order = computation.instructions
+        for call in [x for x in order if x.custom_call_target in finding.DIRECT_TARGETS]:
+            _overlap(computation, order, call)
+        if len(order) > len(computation.instructions):
+            computation.arrange(order)
+
+
+def _overlap(computation: Computation, order: list[Message], call: Message) -> None:
+    """Moves its users later, and then, if that is too little, what it needs earlier."""
+    at = next(position for position, x in enumerate(order) if x is call)
+    budget = _SLOWDOWN * _traffic(computation, call)
+
+    later, users = _nearby(computation, order[at + 1 :], budget), {call.id}
+    for instruction in later:
+        if not users.isdisjoint(_predecessors(instruction)):
+            users.add(instruction.id)
+    budget -= sum(_traffic(computation, x) for x in later if x.id not in users)
+
+    earlier, needed = _nearby(computation, reversed(order[:at]), budget)[::-1], _predecessors(call)
+    for instruction in reversed(earlier):
+        if instruction.id in needed:
+            needed |= _predecessors(instruction)
+
+    window = [x for x in earlier if x.id not in needed] + [x for x in later if x.id not in users]
+    if streams.has_work(window):
+        start, done = _made_async(computation, call)
+        before, after = [x for x in earlier if x.id in needed], [x for x in later if x.id in users]
+        order[at - len(earlier) : at + 1 + len(later)] = [*before, start, *window, done, *after]
+
+
+def _nearby(
+    computation: Computation, instructions: Iterable[Message], budget: int
+) -> list[Message]:
+    found = []
+    for instruction in instructions:
+        is_ours = instruction.custom_call_target.startswith(PREFIX)
+        is_fixed = instruction.opcode in _NEVER_CROSSED or instruction.custom_call_has_side_effect
+        if budget <= 0 or is_ours or is_fixed:
+            break
+        found.append(instruction)
+        budget -= _traffic(computation, instruction)
+    return found
+
+
+def _predecessors(instruction: Message) -> set[int]:
+    return {*instruction.operand_ids, *instruction.control_predecessor_ids}
+
+
+def _traffic(computation: Computation, instruction: Message) -> int:
+    """The bytes that it reads and writes."""
+    if not streams.has_work([instruction]):
+        return 0
+    touched = [x.shape for x in (instruction, *computation.operands(instruction))]
+    return packing.nbytes(shapes.type_of(part) for shape in touched for part in shapes.parts(shape))
+
+
+def _made_async(computation: Computation, call: Message) -> tuple[Message, Message]:
+    """An async-start that runs the call, and an async-done that takes its place for its users."""
+    operands = shapes.as_tuple([operand.shape for operand in computation.operands(call)])
+    start = computation.make(
+        "async-start",
+        shapes.as_tuple([operands, call.shape]),
+        operand_ids=call.operand_ids,
+        control_predecessor_ids=call.control_predecessor_ids,
+        metadata=call.metadata,
+    )
+    done = computation.make(
+        "async-done", call.shape, operand_ids=[start.id], metadata=call.metadata
+    )
+    done.id = call.id
+
+    body, inner = streams.new_body(computation, start), schema.Instruction()
+    inner.CopyFrom(call)
+    inner.operand_ids[:] = [parameter.id for parameter in body.instructions]
+    inner.ClearField("control_predecessor_ids")
+    body.complete([body.adopt(inner)])
+    return start, done

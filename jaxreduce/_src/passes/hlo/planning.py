@@ -1,0 +1,181 @@
+"""Decides what runs each of a program's collectives.
+
+A decision depends on the settings and the machine, and on the program only through a `Request`.
+That is plain data, so the persistent cache can store it and ask again.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreduce._src.core import packing
+from jaxreduce._src.core.collectives import ALL_REDUCE, COLLECTIVES, CollectiveSpec
+from jaxreduce._src.core.log import warn_once
+from jaxreduce._src.core.options import Choice
+from jaxreduce._src.core.topology import DeviceGroup, Interconnect, Topology
+from jaxreduce._src.lowering import planning, selection
+from jaxreduce._src.lowering.plans import Launch
+from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+from jaxreduce._src.passes import where
+from jaxreduce._src.passes.hlo.settings import Settings
+from jaxreduce._src.passes.where import Role, Transfer
+from jaxreduce._src.runtime import backends, discovery
+
+_KIB, _MIB = 1 << 10, 1 << 20
+
+# By the number of ranks: the largest uncompressed sum that peer writes finish sooner than NCCL
+# does with an NVSwitch. These are the limits that vLLM found for its kernel on H100s.
+_NVLINK_LIMITS = {2: 64 * _MIB, 4: 32 * _MIB, 6: 512 * _KIB, 8: 256 * _KIB}
+
+
+class Operand(NamedTuple):
+    shape: Sequence[int]
+    dtype: str
+    role: str  # the value of a Role
+    source: str
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(tuple(self.shape), jnp.dtype(self.dtype))
+
+
+class Request(NamedTuple):
+    operation: str  # the name of a CollectiveSpec
+    groups: Sequence[Sequence[int]]  # of positions among the program's devices
+    operands: Sequence[Operand]
+
+    @property
+    def spec(self) -> CollectiveSpec:
+        return next(spec for spec in COLLECTIVES if spec.name == self.operation)
+
+
+# Either XLA keeps the collective, or these launches replace it.
+Decision = Fallback | Sequence[Launch]
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    settings: Settings
+    devices: Sequence[Any]  # the program's, in the order of its partitions
+    obstacle: str | None = None  # why the kernels can't be put into this program
+
+    def decide(self, request: Request) -> Decision:
+        """Also sets up the communicators that it needs, together with the other processes."""
+        if not request.operands or len(request.groups) == len(self.devices):
+            return planning.ONE_RANK
+        groups = [tuple(self.devices[i].id for i in group) for group in request.groups]
+        launches = self._launches(request, groups)
+        for launch in launches:
+            if isinstance(fallback := launch.selection, Fallback):
+                self._report(request, launch, fallback)
+                return fallback
+        return launches
+
+    @functools.cached_property
+    def takes_large_sums(self) -> bool:
+        """Whether the sums of a whole model's gradients would be ours, over all the devices."""
+        group = tuple(device.id for device in self.devices)
+        x, codec = jax.ShapeDtypeStruct((1 << 30,), jnp.float32), self.settings.options.compression
+        return isinstance(self._select(ALL_REDUCE, [group], [x], codec), Native)
+
+    @functools.cached_property
+    def _topology(self) -> Topology | Fallback:
+        if self.settings.options.requirements.must_be_xla:
+            return selection.XLA_REQUESTED
+        if self.obstacle:
+            return Fallback(self.obstacle, should_warn=True)
+        loaded = planning.for_platform(backends.platform_of(self.devices[0].client))
+        return loaded if isinstance(loaded, Fallback) else discovery.topology_of(self.devices)
+
+    def _launches(self, request: Request, groups: Sequence[DeviceGroup]) -> list[Launch]:
+        """One for a gather. A sum has one for each dtype and codec."""
+        spec, xs = request.spec, [operand.type for operand in request.operands]
+        choices = self._choose_codecs(request, groups)
+        batches: dict[Any, list[int]] = {}
+        for i, (x, choice) in enumerate(zip(xs, choices, strict=True)):
+            batches.setdefault(spec.is_reduction and (x.dtype, choice.compression), []).append(i)
+
+        launches = []
+        for batch in batches.values():
+            codec = choices[batch[0]].compression
+            selected = self._select(spec, groups, [xs[i] for i in batch], codec)
+            if isinstance(self._topology, Topology):
+                selected = planning.set_up(self._topology, selected)
+            reason = "; ".join(dict.fromkeys(choices[i].reason for i in batch)) or None
+            launches.append(
+                Launch(selected, self.settings.options, batch, codec=codec, codec_reason=reason)
+            )
+        return launches
+
+    def _select(
+        self,
+        spec: CollectiveSpec,
+        groups: Sequence[DeviceGroup],
+        xs: Sequence[Any],
+        codec: Any,
+    ) -> Selection:
+        if isinstance(topology := self._topology, Fallback):
+            return topology
+        options = dataclasses.replace(self.settings.options, compression=codec)
+        size, ranks = packing.nbytes(xs), len(groups[0])
+        tuned = planning.tuning_for(self.devices[0])
+        selected = selection.select(spec, groups, xs[0].dtype, size, topology, options, tuned)
+        if isinstance(selected, Fallback):
+            return selected
+        if selected.hierarchy:
+            return Fallback("the group spans hosts")
+        is_measured = selection.ranking(spec, groups, size, topology, tuned)
+        if spec.is_reduction and not (options.given() or is_measured):
+            limit = _NVLINK_LIMITS[ranks + ranks % 2]
+            if size > limit and Interconnect.NVLINK in self._interconnects(groups):
+                return Fallback(
+                    f"on NVLink, NCCL is likely to be faster above {limit:,} bytes at {ranks} ranks"
+                )
+        if codec or len(xs) > 1 or size % 16 or "one_shot" not in spec.algorithms:
+            return dataclasses.replace(selected, algorithm="two_shot")
+        algorithm = planning.all_reduce_algorithm(self.devices, selected, size)
+        return dataclasses.replace(selected, algorithm=algorithm)
+
+    def _choose_codecs(self, request: Request, groups: Sequence[DeviceGroup]) -> list[Choice]:
+        compression, spec = self.settings.options.compression, request.spec
+        if not (compression and spec.is_reduction):
+            return [Choice(None, "")] * len(request.operands)
+        choices = []
+        for operand in request.operands:
+            x, role = operand.type, Role(operand.role)
+            size = packing.nbytes([x])
+            transfer = Transfer(
+                spec.function, x.shape, x.dtype, size, operand.source, role is Role.GRADIENT
+            )
+            values = x.size // len(groups[0]) if spec.operand_has_ranks else x.size
+            choices.append(where.choose(self.settings.where, compression, transfer, role, values))
+
+        # A small sum waits for its two trips and not for its bytes, so encoding only adds time.
+        least = 64 * _KIB if Interconnect.PCIE in self._interconnects(groups) else _MIB
+        wanted = [x.type for x, c in zip(request.operands, choices, strict=True) if c.compression]
+        if packing.nbytes(wanted) >= least:
+            return choices
+        skipped = Choice(None, f"not compressed: that would slow a sum of under {least:,} bytes")
+        return [skipped if choice.compression else choice for choice in choices]
+
+    def _interconnects(self, groups: Sequence[DeviceGroup]) -> set[Interconnect]:
+        topology = self._topology
+        if isinstance(topology, Fallback) or not any(d.gpu for d in topology.devices.values()):
+            return set()
+        return {kind for group in groups for kind in topology.interconnects(group).values()}
+
+    def _report(self, request: Request, launch: Launch, fallback: Fallback) -> None:
+        """XLA's collective follows none of the options, so the user has to hear of that."""
+        dtypes = [request.operands[i].type.dtype for i in launch.operands]
+        if request.spec.is_reduction and not jnp.issubdtype(dtypes[0], jnp.inexact):
+            return  # such a sum is exact in any order
+        launch.accept()
+        if request.spec.is_reduction and (launch.codec or launch.options.requirements.ordered):
+            warn_once(
+                f"jaxreduce leaves a sum to XLA, without {launch.options.given()}, "
+                f"because {fallback.reason}."
+            )

@@ -1,0 +1,177 @@
+"""Replaces a scheduled program's collectives with calls of the kernels."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jaxreduce._src.core.programs import PROLOGUE
+from jaxreduce._src.lowering import custom_calls
+from jaxreduce._src.lowering.custom_calls import CustomCall
+from jaxreduce._src.lowering.plans import Launch
+from jaxreduce._src.lowering.selection import Fallback, Native
+from jaxreduce._src.passes.hlo import finding, groups, schema, shapes, streams
+from jaxreduce._src.passes.hlo.finding import Site
+from jaxreduce._src.passes.hlo.module import Computation, Module
+from jaxreduce._src.passes.hlo.planning import Decision, Operand, Request
+from jaxreduce._src.passes.hlo.provenance import Provenance
+from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.where import Role
+
+REASON = "jaxreduce_reason"  # a frontend attribute, which `explain` reads
+
+
+class Rewriter:
+    """`needs_roles` says whether the decisions depend on what each sum adds up."""
+
+    def __init__(self, module: Module, partitions: int, *, needs_roles: bool) -> None:
+        self._module, self._partitions = module, partitions
+        self._provenance = Provenance(module) if needs_roles else None
+        self._edits: dict[Computation, dict[int, list[Message]]] = collections.defaultdict(dict)
+        self._prologues: dict[bytes, None] = {}  # their attributes, in order
+        self._readers = functools.cache(_readers_of_elements)
+
+    def run(self, decide: Callable[[Request], Decision]) -> None:
+        for number, site in enumerate(list(finding.sites(self._module))):
+            reason = finding.why_not_understood(site, self._partitions)
+            decision = Fallback(reason) if reason else decide(self._request(site))
+            if isinstance(decision, Fallback):
+                site.collective.frontend_attributes.map[REASON] = decision.reason
+            elif site.instruction.opcode == "async-start":
+                self._replace_within(site, decision, number)
+            else:
+                self._replace(site, decision, number)
+        for computation, replacements in self._edits.items():
+            computation.splice(replacements)
+        self._add_prologues()
+
+    def _request(self, site: Site) -> Request:
+        operands = []
+        for i, operand in enumerate(site.operands):
+            x, role, source = shapes.type_of(operand.shape), Role.OTHER, ""
+            if self._provenance and site.spec.is_reduction:
+                metadata = self._metadata(site, i)
+                role = self._provenance.role(operand, metadata)
+                source = self._module.source(metadata)
+            operands.append(Operand(x.shape, x.dtype.name, role.value, source))
+        return Request(site.spec.name, groups.members(site.collective), operands)
+
+    def _metadata(self, site: Site, position: int) -> Message:
+        """A combined collective has that of its first part. The reader of each has its own."""
+        reader = self._readers(site.computation).get((site.instruction.id, position))
+        return (reader if reader and reader.metadata.op_name else site.collective).metadata
+
+    def _replace(self, site: Site, launches: Sequence[Launch], number: int) -> None:
+        instructions = self._calls(site, site.computation, site.operands, launches, number)
+        for instruction in instructions:
+            instruction.control_predecessor_ids.extend(site.instruction.control_predecessor_ids)
+        instructions[-1].id = site.instruction.id  # which its users know
+        self._edits[site.computation][site.instruction.id] = instructions
+
+    def _replace_within(self, site: Site, launches: Sequence[Launch], number: int) -> None:
+        """Keeps the start and the done, and so XLA's schedule."""
+        body = streams.new_body(site.computation, site.instruction)
+        parameters = [body.instructions[position] for position in site.positions]
+        body.complete(self._calls(site, body, parameters, launches, number))
+
+    def _calls(
+        self,
+        site: Site,
+        home: Computation,
+        operands: Sequence[Message],
+        launches: Sequence[Launch],
+        number: int,
+    ) -> list[Message]:
+        """Instructions for `home`, of which the last has the collective's result."""
+        calls, elements = [], {}
+        for launch in launches:
+            assert isinstance(launch.selection, Native)
+            given = [operands[i] for i in launch.operands]
+            results = [site.results[i] for i in launch.operands]
+            described = custom_calls.describe_combined(
+                site.spec,
+                launch.selection,
+                [shapes.type_of(operand.shape) for operand in given],
+                [shapes.type_of(result) for result in results],
+                (self._module.proto.name, number),
+                compression=launch.codec,
+            )
+            shape = site.collective.shape if len(launches) == 1 else shapes.as_tuple(results)
+            call = self._custom_call(home, described, given, shape)
+            call.metadata.MergeFrom(site.collective.metadata)
+            call.metadata.ClearField("scheduling_name")
+            if launch.codec_reason:
+                call.frontend_attributes.map[REASON] = launch.codec_reason
+            if _is_in_place(site):
+                _alias(call)
+            calls.append(call)
+            elements |= {i: (call.id, index) for index, i in enumerate(launch.operands)}
+        if len(calls) == 1:
+            return calls
+        parts = [
+            home.make("get-tuple-element", site.results[i], operand_ids=[id], tuple_index=index)
+            for i, (id, index) in sorted(elements.items())
+        ]
+        whole = home.make("tuple", site.collective.shape, operand_ids=[part.id for part in parts])
+        return [*calls, *parts, whole]
+
+    def _custom_call(
+        self, home: Computation, call: CustomCall, operands: Sequence[Message], shape: Message
+    ) -> Message:
+        if call.prologue is not None:
+            self._prologues[_encode(call.prologue)] = None
+        return home.make(
+            "custom-call",
+            shape,
+            operand_ids=[operand.id for operand in operands],
+            custom_call_target=call.target,
+            custom_call_api_version=schema.TYPED_FFI,
+            backend_config=_encode(call.attributes),
+        )
+
+    def _add_prologues(self) -> None:
+        """At the very start, where they do not divide one of XLA's CUDA graphs."""
+        entry = self._module.entry
+        prologues = [
+            entry.make(
+                "custom-call",
+                schema.Shape(element_type=schema.S32, layout={}),
+                custom_call_target=PROLOGUE,
+                custom_call_api_version=schema.TYPED_FFI,
+                custom_call_has_side_effect=True,
+                backend_config=attributes,
+            )
+            for attributes in self._prologues
+        ]
+        entry.arrange([*prologues, *entry.instructions])
+
+
+def _readers_of_elements(computation: Computation) -> dict[tuple[int, int], Message]:
+    """By the id of a tuple's producer, or of its async-start, and the position in the tuple."""
+    readers = {}
+    for instruction in computation.instructions:
+        if instruction.opcode == "get-tuple-element":
+            (source,) = computation.operands(instruction)
+            id = source.operand_ids[0] if source.opcode == "async-done" else source.id
+            readers[id, instruction.tuple_index] = instruction
+    return readers
+
+
+def _is_in_place(site: Site) -> bool:
+    """Whether XLA has made sure that nothing reads the operands afterwards."""
+    return len(site.instruction.output_operand_aliasing) == len(site.positions)
+
+
+def _alias(call: Message) -> None:
+    is_tuple = call.shape.element_type == schema.TUPLE
+    for i in range(len(call.operand_ids)):
+        call.output_operand_aliasing.add(output_shape_index=[i] * is_tuple, operand_index=i)
+
+
+def _encode(attributes: Mapping[str, Any]) -> bytes:
+    """XLA's FFI reads its attributes in MLIR's syntax."""
+    with ir.Context():
+        return str(mlir.ir_attribute(dict(attributes))).encode()

@@ -1,0 +1,48 @@
+"""What HLO's shapes say about the arrays in memory."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxreduce._src.passes.hlo import schema
+from jaxreduce._src.passes.hlo.schema import Message
+
+_DEVICE_MEMORY = (0, 1, 2)  # the default, the one for collectives, and the one for temporaries
+
+
+def parts(shape: Message) -> Sequence[Message]:
+    """A tuple's elements, or the array itself."""
+    return shape.tuple_shapes if shape.element_type == schema.TUPLE else [shape]
+
+
+def as_tuple(arrays: Sequence[Message]) -> Message:
+    return schema.Shape(element_type=schema.TUPLE, tuple_shapes=arrays)
+
+
+def size(shape: Message) -> int:
+    return math.prod(shape.dimensions)
+
+
+def type_of(shape: Message) -> jax.ShapeDtypeStruct:
+    """An element type that `why_not_plain` refuses is given as bytes."""
+    dtype = schema.DTYPES.get(shape.element_type, np.uint8)
+    return jax.ShapeDtypeStruct(tuple(shape.dimensions), dtype)
+
+
+def why_not_plain(shape: Message) -> str | None:
+    """Why a kernel cannot take it as consecutive values in the device's memory."""
+    dtype = schema.DTYPES.get(shape.element_type)
+    if dtype is None or (dtype.kind != "b" and jax.dtypes.itemsize_bits(dtype) < 8):
+        return "its values are not whole bytes"
+    if any(shape.is_dynamic_dimension):
+        return "its shape is dynamic"
+    if shape.layout.tiles or shape.layout.memory_space not in _DEVICE_MEMORY:
+        return "it is tiled, or is not in the device's memory"
+    return None if size(shape) else "it is empty"
+
+
+def memory_order(shape: Message) -> list[int]:
+    """The dimensions that are longer than 1, from the outermost in memory to the innermost."""
+    return [d for d in reversed(shape.layout.minor_to_major) if shape.dimensions[d] > 1]

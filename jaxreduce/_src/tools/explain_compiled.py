@@ -1,0 +1,138 @@
+"""The rows of `explain` for a compiled program. They are read from its optimized HLO."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend.mlir import ir
+
+from jaxreduce._src import compiler_compat
+from jaxreduce._src.core import packing
+from jaxreduce._src.core.collectives import ALL_GATHER, ALL_REDUCE, COLLECTIVES, REDUCE_SCATTER
+from jaxreduce._src.core.programs import PREFIX
+from jaxreduce._src.lowering import planning, plans
+from jaxreduce._src.lowering.custom_calls import COMBINED
+from jaxreduce._src.lowering.selection import Native
+from jaxreduce._src.passes.hlo import compiling, finding, groups, shapes
+from jaxreduce._src.passes.hlo.module import Computation, Module
+from jaxreduce._src.passes.hlo.rewriting import REASON
+from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.runtime import backends
+from jaxreduce._src.tools.explain_rows import Row, describe_types
+
+# By target: the function's name, and the collective that it performs.
+_NATIVE = {
+    **{PREFIX + spec.name: (spec.function, spec) for spec in COLLECTIVES},
+    **{PREFIX + COMBINED + spec.name: (spec.function, spec) for spec in COLLECTIVES},
+    PREFIX + "all_reduce_norm": ("psum_rms_norm", ALL_REDUCE),
+    PREFIX + "all_gather_matmul": ("all_gather_matmul", ALL_GATHER),
+    PREFIX + "matmul_reduce_scatter": ("matmul_psum_scatter", REDUCE_SCATTER),
+}
+
+
+def rows(executable: Any) -> Iterator[Row]:
+    module = Module(compiler_compat.serialized_hlo(executable))
+    for computation, instruction, count in _walk(module.entry, 1):
+        if instruction.custom_call_target in _NATIVE:
+            yield _native(computation, instruction, count, executable)
+        elif (opcode := instruction.opcode.removesuffix("-start")) in finding.OPCODES:
+            yield _of_xla(computation, instruction, count, opcode)
+
+
+def _walk(
+    computation: Computation, count: int | None
+) -> Iterator[tuple[Computation, Message, int | None]]:
+    """Each instruction in the order of a run, and how often the run executes it."""
+    for instruction in computation.instructions:
+        yield computation, instruction, count
+        if instruction.opcode not in ("async-done", "async-update"):
+            for position, callee in enumerate(computation.module.callees(instruction)):
+                times = _times(computation.module, instruction, position)
+                yield from _walk(callee, None if None in (count, times) else count * times)
+
+
+def _times(module: Module, caller: Message, position: int) -> Any:
+    if caller.opcode != "while":
+        return None if caller.opcode == "conditional" else 1
+    known = json.loads(module.config(caller) or "{}").get("known_trip_count")
+    # The condition comes second, and runs once more than the body.
+    return None if known is None else int(known.get("n", 0)) + position
+
+
+def _of_xla(computation: Computation, collective: Message, count: int | None, opcode: str) -> Row:
+    module = computation.module
+    xs = [shapes.type_of(operand.shape) for operand in computation.operands(collective)]
+    members = groups.members(collective)
+    ranks = max(map(len, members), default=0)
+    reason = collective.frontend_attributes.map.get(REASON)
+    if spec := finding.SPECS.get(opcode):
+        operation, sent = spec.function, spec.bytes_sent(packing.nbytes(xs), ranks or 1)
+        if spec.is_reduction and not finding.is_sum(module, collective):
+            reducer = module.callees(collective)[0].root.opcode
+            operation = {"maximum": "pmax", "minimum": "pmin"}.get(reducer, operation)
+        if compiling.was_enabled(module):
+            reason = reason or "XLA runs it within another operation, or on another stream"
+    else:
+        xs = xs[:1] if opcode == "ragged-all-to-all" else xs
+        operation, sent = (
+            finding.OTHERS[opcode],
+            packing.nbytes(xs) * (1 - 1 / ranks if ranks else 1),
+        )
+        reason = "there is no kernel for it"
+    return Row(
+        module.source(collective.metadata),
+        operation,
+        describe_types(xs),
+        _describe_groups([len(group) for group in members]),
+        "xla",
+        bytes_sent=round(sent),
+        reason=reason or "the program was not compiled under jaxreduce.enable",
+        count=count,
+    )
+
+
+def _native(computation: Computation, call: Message, count: int | None, executable: Any) -> Row:
+    module, (operation, spec) = computation.module, _NATIVE[call.custom_call_target]
+    attributes = _decode(module.config(call))
+    xs = [shapes.type_of(operand.shape) for operand in computation.operands(call)]
+    if COMBINED not in call.custom_call_target:
+        xs = xs[:1]
+    sizes, sent = attributes["group_sizes"], xs
+    if operation == "matmul_psum_scatter":  # it sends the product, and returns a rank's part
+        sent = [shapes.type_of(shapes.parts(call.shape)[0])] * sizes[0]
+    algorithm = attributes.get("algorithm", "two_shot")
+    codec = None if attributes.get("compression", "none") == "none" else attributes["compression"]
+    if algorithm == "auto" and (codec or spec is not ALL_REDUCE):
+        algorithm = "two_shot"
+    elif algorithm == "auto":
+        algorithm = _default_algorithm(attributes, packing.nbytes(xs), executable.client)
+    return Row(
+        module.source(call.metadata),
+        "pmean" if attributes.get("mean") else operation,
+        describe_types(xs),
+        _describe_groups(sizes),
+        "native",
+        algorithm,
+        codec,
+        round(plans.bytes_sent(spec, sent, max(sizes), algorithm, codec)),
+        call.frontend_attributes.map.get(REASON),
+        count,
+    )
+
+
+def _default_algorithm(attributes: dict[str, Any], size: int, client: Any) -> str:
+    group = tuple(attributes["devices"][: attributes["group_sizes"][0]])
+    selected = Native(backends.platform_of(client), (group,), attributes.get("transport"))
+    devices = [device for device in client.devices() if device.id in attributes["devices"]]
+    return planning.all_reduce_algorithm(devices, selected, size)
+
+
+def _describe_groups(sizes: Sequence[int]) -> str | None:
+    """A compiled program has no axis names."""
+    return f"{len(sizes)} x {' or '.join(map(str, sorted(set(sizes))))}" if sizes else None
+
+
+def _decode(config: str) -> dict[str, Any]:
+    with ir.Context():
+        attributes: Any = ir.Attribute.parse(config)
+        return {x.name: x.attr.value if hasattr(x.attr, "value") else [*x.attr] for x in attributes}

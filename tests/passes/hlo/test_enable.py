@@ -1,0 +1,185 @@
+"""`enable` takes the collectives of every kind of program, and says why it leaves the others."""
+
+import threading
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from enabling import assert_all_taken, compile_enabled, place, run_enabled
+from harness import (
+    assert_same_bits,
+    integers,
+    make_mesh,
+    native_calls,
+    needs_xla_collectives,
+    normal,
+    on_ranks,
+    shard_rows,
+)
+from jax import lax
+from jax.sharding import AxisType, Mesh
+from jax.sharding import PartitionSpec as P
+
+import jaxreduce as jr
+
+X, W = integers((8, 16), np.float32), integers((16, 12), np.float32, seed=1)
+
+
+def product_of_shards(mesh):
+    return jax.jit(lambda x, w: x @ w), place(X, mesh, None, "i"), place(W, mesh, "i")
+
+
+def is_ours(function, *args):
+    return bool(native_calls(function.lower(*args).compile()))
+
+
+@pytest.mark.jax_version
+@pytest.mark.kernels
+def test_automatic_sharding():
+    product, x, w = product_of_shards(make_mesh(i=4))
+    compiled = compile_enabled(product, x, w)
+    assert_all_taken(compiled)
+    assert_same_bits(np.asarray(compiled(x, w)), X @ W)
+
+
+def test_explicit_sharding():
+    mesh = make_mesh(i=2, j=2).update(axis_types=(AxisType.Explicit,) * 2)
+    x, w = place(X, mesh, "j", "i"), place(W, mesh, "i")
+    with jax.set_mesh(mesh):
+        compiled = compile_enabled(lambda x, w: jnp.dot(x, w, out_sharding=P()), x, w)
+    assert_all_taken(compiled)
+    assert_same_bits(np.asarray(compiled(x, w)), X @ W)
+
+
+def test_pmap():
+    devices, xs = list(make_mesh(i=3).devices), normal((3, 100))
+    total = jax.pmap(lambda x: lax.psum(x, "i"), "i", devices=devices)
+    assert_all_taken(compile_enabled(total, xs))
+    with jr.enable():
+        assert_same_bits(np.asarray(total(xs)), oracle.psum(xs))
+
+
+@pytest.mark.kernels
+def test_subgroups_of_a_permuted_mesh_add_in_their_own_order():
+    devices = make_mesh(i=6).devices[[4, 0, 5, 2, 1, 3]]
+    groups, xs = [[5, 0, 2], [1, 4, 3]], normal((6, 100))
+    ys, _ = run_enabled(
+        lambda x: lax.psum(x, "i", axis_index_groups=groups), xs, mesh=Mesh(devices, ("i",))
+    )
+    assert_same_bits(ys, oracle.in_groups(oracle.psum, xs, groups))
+
+
+@pytest.mark.kernels
+def test_loops_and_branches_beside_direct_calls():
+    def program(x):
+        def turn(y, n):
+            y = lax.cond(n % 2, lambda: lax.psum(y, "i"), lambda: lax.all_gather(y, "i")[1])
+            return (jr.psum(y, "i") + lax.psum(x, "i") + x) % 5, None
+
+        return lax.scan(turn, x, jnp.arange(4))[0]
+
+    expected = xs = integers((4, 64), np.float32)
+    for n in range(4):
+        expected = (4 * (expected.sum(0) if n % 2 else expected[1]) + xs.sum(0) + xs) % 5
+    assert_same_bits(run_enabled(program, xs)[0] + 0, expected + 0)
+
+
+def test_a_direct_call_keeps_its_options():
+    xs = normal((2, 64))
+    ys, _ = run_enabled(lambda x: [jr.psum(x, "i", compression="q4"), lax.psum(x, "i")], xs)
+    assert_same_bits(ys[0], oracle.compressed_psum(xs, 4))
+    assert_same_bits(ys[1], oracle.psum(xs))
+
+
+@needs_xla_collectives
+@pytest.mark.parametrize(
+    ("collective", "dtype", "operation", "reason"),
+    [
+        (lambda x: lax.pmax(x, "i"), np.float32, "pmax", "it is not a sum"),
+        (lambda x: lax.psum(x, "i"), np.int32, "psum", "the kernels add float32"),
+        (lambda x: lax.all_to_all(x, "i", 0, 0), np.float32, "all_to_all", "no kernel for it"),
+        (lambda x: lax.ppermute(x, "i", [(0, 1)]), np.float32, "ppermute", "no kernel for it"),
+    ],
+)
+def test_what_the_kernels_cannot_do_stays_xlas(collective, dtype, operation, reason):
+    mesh = make_mesh(i=2)
+    program, xs = jax.jit(on_ranks(collective, mesh)), shard_rows(integers((2, 2, 8), dtype), mesh)
+    compiled = compile_enabled(program, xs, implementation="native")
+    (row,) = jr.explain(compiled)
+    assert (row.operation, row.implementation) == (operation, "xla") and reason in row.reason
+    assert_same_bits(np.asarray(compiled(xs)), np.asarray(program(xs)))
+
+
+def test_options_that_xla_would_drop_are_reported():
+    mesh = make_mesh(i=12)
+    program, xs = on_ranks(lambda x: lax.psum(x, "i"), mesh), shard_rows(normal((12, 8)), mesh)
+    with pytest.raises(ValueError, match="implementation='native' can't be used.*2 to 8 ranks"):
+        compile_enabled(program, xs, implementation="native")
+    with pytest.warns(RuntimeWarning, match="without deterministic=True, because.*2 to 8 ranks"):
+        compile_enabled(program, xs, deterministic=True)
+
+
+def test_xla_can_be_asked_for():
+    (row,) = jr.explain(compile_enabled(*product_of_shards(make_mesh(i=2)), implementation="xla"))
+    assert (row.implementation, row.reason) == ("xla", "implementation='xla' was given")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"compression": "q9"}, "compression='q9' is not accepted"),
+        ({"compression": "q8", "where": "grads"}, "where='grads' is not accepted"),
+        ({"compression": "q8", "implementation": "xla"}, "take no options"),
+    ],
+)
+def test_bad_options_change_nothing(options, message):
+    with pytest.raises(ValueError, match=message):
+        jr.enable(**options)
+    assert not is_ours(*product_of_shards(make_mesh(i=2)))
+
+
+@pytest.mark.jax_version
+def test_blocks_nest_and_a_plain_call_lasts():
+    program, seen = product_of_shards(make_mesh(i=2)), []
+    with jr.enable():
+        with jr.disable():
+            assert not is_ours(*program)
+        assert is_ours(*program)
+    assert not is_ours(*program)
+    try:
+        jr.enable()
+        thread = threading.Thread(target=lambda: seen.append(is_ours(*program)))
+        thread.start()
+        thread.join()
+    finally:
+        jr.disable()
+    assert seen == [True] and not is_ours(*program)
+
+
+def test_a_jax_without_the_hook_gets_an_error_from_enable_alone(monkeypatch):
+    monkeypatch.delattr(jax.extend.xla, "register_hlo_module_transformation")
+    with pytest.raises(RuntimeError, match=r"needs jax 0\.1\d\.\d or later"):
+        jr.enable()
+    mesh, xs = make_mesh(i=2), normal((2, 8))
+    direct = jax.jit(on_ranks(lambda x: jr.psum(x, "i", implementation="native"), mesh))
+    assert_same_bits(np.asarray(direct(xs)), oracle.psum(xs))
+
+
+def test_gpus_need_a_later_jax_than_cpus(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    monkeypatch.setattr("jaxreduce._src.passes.hlo.api._may_use_gpus", lambda: True)
+    with pytest.raises(RuntimeError, match=r"needs jax 0\.11\.0 or later for GPU"):
+        jr.enable()
+
+
+def test_a_call_keeps_the_users_source_line():
+    product, x, w = product_of_shards(make_mesh(i=2))
+    (theirs,), (ours,) = jr.explain(product.lower(x, w)), jr.explain(compile_enabled(product, x, w))
+    assert (
+        ours.source
+        == theirs.source
+        == f"test_enable.py:{product_of_shards.__code__.co_firstlineno + 1}"
+    )

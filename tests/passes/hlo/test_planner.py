@@ -1,0 +1,86 @@
+"""What the pass leaves to XLA on machines of other kinds. The machines are plain data."""
+
+import types
+
+import pytest
+
+from jaxreduce._src.core.options import Options
+from jaxreduce._src.core.topology import Device, Gpu, PciLocation, Topology
+from jaxreduce._src.lowering import planning
+from jaxreduce._src.lowering.selection import Fallback, Native
+from jaxreduce._src.passes.hlo.planning import Operand, Planner, Request
+from jaxreduce._src.passes.hlo.settings import Settings
+from jaxreduce._src.runtime import backends, communicators, discovery
+from jaxreduce._src.runtime.tuning import Entry, Tuning
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@pytest.fixture
+def decide(monkeypatch):
+    monkeypatch.setattr(backends, "platform_of", lambda _: "cuda")
+    monkeypatch.setattr(planning, "for_platform", Native)
+    monkeypatch.setattr(planning, "all_reduce_algorithm", lambda *_: "two_shot")
+    monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
+
+    def decide(size, hosts, link="nvlink", operation="all_reduce", **options):
+        links = {str(i): link for i in range(len(hosts))}
+        gpus = [Gpu(bus, 132, 1, links, PciLocation(0, ["switch"])) for bus in links]
+        topology = Topology("cuda", {i: Device(0, hosts[i], gpu) for i, gpu in enumerate(gpus)})
+        monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
+        devices = [
+            types.SimpleNamespace(id=i, client=None, device_kind="H100") for i in topology.devices
+        ]
+        request = Request(
+            operation, [[*topology.devices]], [Operand([size // 4], "float32", "a gradient", "")]
+        )
+        return Planner(Settings.of(Options(**options), None), devices).decide(request)
+
+    return decide
+
+
+@pytest.mark.parametrize(("ranks", "limit"), [(2, 64 * MIB), (3, 32 * MIB), (8, 256 * KIB)])
+@pytest.mark.parametrize("operation", ["all_reduce", "reduce_scatter"])
+def test_large_sums_on_nvlink_stay_with_nccl(decide, ranks, limit, operation):
+    assert not isinstance(decide(limit, "a" * ranks, operation=operation), Fallback)
+    assert (
+        "NCCL is likely to be faster" in decide(2 * limit, "a" * ranks, operation=operation).reason
+    )
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"deterministic": True},
+        {"implementation": "native"},
+        {"algorithm": "two_shot"},
+        {"compression": "q8"},
+        {"operation": "all_gather"},
+        {"link": "same GPU"},
+    ],
+    ids=str,
+)
+def test_unless_something_says_otherwise(decide, given):
+    (launch,) = decide(64 * MIB, "a" * 8, **given)
+    assert isinstance(launch.selection, Native) and launch.codec == given.get("compression")
+
+
+def test_a_measurement_outranks_the_limit(decide, tmp_path, monkeypatch):
+    path = tmp_path / "tuning.json"
+    path.write_text(Tuning("H100", [Entry("psum", 8, 1, MIB, ["two_shot", "xla"])]).to_json())
+    monkeypatch.setenv("JAXREDUCE_TUNING", str(path))
+    assert not isinstance(decide(MIB, "a" * 8), Fallback)
+
+
+def test_a_sum_too_small_to_compress_is_still_under_the_limit(decide):
+    assert "NCCL is likely" in decide(512 * KIB, "a" * 8, compression="q8").reason
+
+
+def test_a_slow_link_gains_from_compression_sooner(decide):
+    assert [
+        decide(64 * KIB, "aa", link, compression="q8")[0].codec for link in ("nvlink", "pcie")
+    ] == [None, "q8"]
+
+
+def test_groups_that_span_hosts_stay_with_xla(decide):
+    assert decide(KIB, "aabb").reason == "the group spans hosts"

@@ -1,0 +1,44 @@
+"""A program computes the same with the pass and without it. SEEDS=first,last tries others."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+from enabling import compile_enabled
+from harness import ON_GPU, assert_same_bits, integers, make_mesh, needs_xla_collectives
+from random_programs import SIDE, Generator
+
+import jaxreduce as jr
+
+pytestmark = needs_xla_collectives
+
+EXPECTED_REASONS = (
+    "it is not a sum",
+    "the kernels add float32",
+    "there is no kernel",
+    "a group of one",
+)
+FIRST, LAST = map(int, os.environ.get("SEEDS", "0,11").split(","))
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(s, marks=[pytest.mark.jax_version] * (s < 3)) for s in range(FIRST, LAST + 1)],
+)
+def test_the_results_have_the_same_bits(seed):
+    make_mesh(i=2)
+    generator = Generator.on(jax.devices()[: 4 if ON_GPU else 8], seed)
+    first, rest = generator.manual(0), generator.program(6)
+    program = jax.jit(lambda x: rest(first(x) % 7 - 3), out_shardings=generator.sharding())
+    x = jax.device_put(integers((SIDE, SIDE), np.float32, seed), generator.sharding())
+
+    compiled = compile_enabled(program, x)
+    rows = jr.explain(compiled)
+    assert rows.share > 0
+    assert all(
+        row.reason.startswith(EXPECTED_REASONS) for row in rows if row.implementation == "xla"
+    ), rows
+    expected = np.asarray(program(x))
+    for _ in range(3):  # a GPU replays graphs from the second run on
+        assert_same_bits(np.asarray(compiled(x)), expected)
