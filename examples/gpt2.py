@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 MAX_RANKS = 8
+PROMPT = "Alan Turing theorized that computers would one day become"
 RANDOM_SHAPE = Shape(vocabulary=128)
 # Settings of config.json that select variants of GPT-2, which the model doesn't implement.
 REQUIRED_SETTINGS = {
@@ -134,17 +135,22 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--model", default="openai-community/gpt2", help="a name on Hugging Face, or a folder")
     add("--random-weights", action="store_true", help="download nothing, and write nonsense")
+    add = parser.add_argument
+    add("--ranks", type=positive, default=2, help="a divisor of the heads (default: %(default)s)")
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_model_arguments(parser)
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--prompt", default="Alan Turing theorized that computers would one day become")
+    add("--prompt", default=PROMPT)
     add("--perplexity", type=Path, metavar="FILE", help="score this UTF-8 text instead")
     add = parser.add_argument
     add("--tokens", type=positive, help="how many to write (default: 32) or score (default: all)")
-    add("--ranks", type=positive, default=2, help="a divisor of the heads (default: %(default)s)")
     add("--compression", choices=["q8", "q6", "q4"], help="of the blocks' sums")
     add("--compare", action="store_true", help="run on one device too, without compression")
     args = parser.parse_args(argv)
@@ -175,6 +181,14 @@ def load_or_exit(args: argparse.Namespace) -> tuple[Shape, Vocabulary, Weights]:
         )
 
 
+def check_prompt(tokens: list[int], count: int, shape: Shape) -> None:
+    if not 0 < len(tokens) <= shape.context - count:
+        sys.exit(
+            f"--prompt has {len(tokens)} tokens. It needs at least 1, and with --tokens {count} "
+            f"must fit in the context of {shape.context}."
+        )
+
+
 def pick_devices(ranks: int, shape: Shape) -> list[Any]:
     accepted = [n for n in range(1, MAX_RANKS + 1) if shape.heads % n == 0]
     if ranks not in accepted:
@@ -193,11 +207,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     tokens, count = vocabulary.encode(text), args.tokens or 32
     if args.perplexity and len(tokens) < 2:
         sys.exit(f"--perplexity {args.perplexity} has {len(tokens)} tokens; it needs at least 2.")
-    if not args.perplexity and not 0 < len(tokens) <= shape.context - count:
-        sys.exit(
-            f"--prompt has {len(tokens)} tokens. It needs at least 1, and with --tokens {count} "
-            f"must fit in the context of {shape.context}."
-        )
+    if not args.perplexity:
+        check_prompt(tokens, count, shape)
 
     devices = pick_devices(args.ranks, shape)
     print(f"{args.ranks} x {devices[0].device_kind}, compression {args.compression}")
