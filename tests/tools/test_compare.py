@@ -41,7 +41,7 @@ def test_it_prints_both_and_measures_the_codecs_error(capsys):
 def test_donated_arguments_survive(wrap):
     values = normal((2, 64))
     x, key = place(values, make_mesh(i=2), "i"), jax.random.key(0)
-    step = jax.jit(lambda x, key: (x + x.sum(0), jax.random.split(key)[0]), donate_argnums=(0, 1))
+    step = jax.jit(lambda x, key: (x * x.sum(), jax.random.split(key)[0]), donate_argnums=(0, 1))
     assert jr.compare(wrap(step), x, key).error == 0
     assert_same_bits(np.asarray(x), values)
     assert not key.is_deleted()

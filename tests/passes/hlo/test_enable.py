@@ -116,9 +116,9 @@ def test_what_the_kernels_cannot_do_stays_xlas(collective, dtype, operation, rea
 def test_options_that_xla_would_drop_are_reported():
     mesh = make_mesh(i=12)
     program, xs = on_ranks(lambda x: lax.psum(x, "i"), mesh), shard_rows(normal((12, 8)), mesh)
-    with pytest.raises(ValueError, match="implementation='native' can't be used.*2 to 8 ranks"):
+    with pytest.raises(ValueError, match=r"implementation='native' can't be used.*2 to 8 ranks"):
         compile_enabled(program, xs, implementation="native")
-    with pytest.warns(RuntimeWarning, match="without deterministic=True, because.*2 to 8 ranks"):
+    with pytest.warns(RuntimeWarning, match=r"without deterministic=True, because.*2 to 8 ranks"):
         compile_enabled(program, xs, deterministic=True)
 
 

@@ -26,6 +26,7 @@ def whole(x, mesh):
 
 def reasons(function, *args, **options):
     rows = jr.explain(compile_enabled(function, *args, compression="q8", **options))
+    rows = [row for row in rows if row.operation == "psum"]
     assert all(bool(row.codec) == row.reason.startswith("compressed") for row in rows), rows
     return sorted(row.reason for row in rows)
 
@@ -71,7 +72,7 @@ def test_gradients_are_compressed_and_the_loss_beside_them_is_not(mesh):
         lambda x: jnp.exp(x).sum(0).astype(jnp.float16),
         lambda x: jnp.einsum("bij,bij->ij", x, x),
         lambda x: jax.grad(
-            lambda y: jnp.sum(jax.checkpoint(lambda z: jnp.sin(z - z.mean(0)))(y) * y)
+            lambda y: jnp.sum(jax.checkpoint(lambda z: jnp.sin(z - z.mean(0)[None]))(y) * y)
         )(x)[:, 0],
     ],
     ids=["mean", "sum of exponentials", "sum of squares", "recomputed"],

@@ -4,10 +4,11 @@ XLA's scheduler hides its own collectives behind other work, but has no estimate
 custom call takes. So it puts a call right before its first user, even on another stream.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from jaxreduce._src.core import packing
-from jaxreduce._src.core.programs import PREFIX
+from jaxreduce._src.core.collectives import COLLECTIVES
+from jaxreduce._src.core.programs import PREFIX, PROLOGUE
 from jaxreduce._src.passes.hlo import finding, schema, shapes, streams
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
@@ -16,15 +17,45 @@ from jaxreduce._src.passes.hlo.schema import Message
 # bounds how far anything moves, and so how much longer a buffer lives.
 _SLOWDOWN = 8
 _NEVER_CROSSED = {*finding.CONTROL_FLOW, *finding.OPCODES, "async-start", "async-done"}
+_FREE = ("parameter", "constant", "bitcast", "get-tuple-element")
+_SUMS = {PREFIX + spec.name for spec in COLLECTIVES if spec.is_reduction}
 
 
 def overlap_direct_calls(module: Module) -> None:
     for computation in finding.own_computations(module):
         order = computation.instructions
+        for call in [x for x in order if x.custom_call_target in _SUMS]:
+            _hoist(computation, order, call)
         for call in [x for x in order if x.custom_call_target in finding.DIRECT_TARGETS]:
             _overlap(computation, order, call)
         if len(order) > len(computation.instructions):
             computation.arrange(order)
+
+
+def _hoist(computation: Computation, order: list[Message], call: Message) -> None:
+    """XLA lets sums pile up at the end. This one moves to where its operand is last touched.
+
+    Its result then takes the operand's place in memory.
+    """
+    at = next(position for position, x in enumerate(order) if x is call)
+    buffer = next(_buffers(computation, call))
+    needed, moved, start = _predecessors(call), [call], at
+    for instruction in reversed(order[:at]):
+        if instruction.opcode in _FREE or instruction.custom_call_target == PROLOGUE:
+            if instruction.id in needed:
+                needed |= _predecessors(instruction)
+                moved.insert(0, instruction)
+        elif instruction.id in needed or buffer in _buffers(computation, instruction):
+            break
+        start -= 1
+    ids = {x.id for x in moved}
+    order[start : at + 1] = [*moved, *(x for x in order[start:at] if x.id not in ids)]
+
+
+def _buffers(computation: Computation, instruction: Message) -> Iterator[int]:
+    """The ids of the instructions that wrote its operands."""
+    for operand in computation.operands(instruction):
+        yield from _buffers(computation, operand) if operand.opcode == "bitcast" else [operand.id]
 
 
 def _overlap(computation: Computation, order: list[Message], call: Message) -> None:

@@ -33,13 +33,14 @@ class Rewriter:
         self._edits: dict[Computation, dict[int, list[Message]]] = collections.defaultdict(dict)
         self._prologues: dict[bytes, None] = {}  # their attributes, in order
         self._readers = functools.cache(_readers_of_elements)
+        self._dones = functools.cache(streams.dones_by_start)
 
     def run(self, decide: Callable[[Request], Decision]) -> None:
         for number, site in enumerate(list(finding.sites(self._module))):
             reason = finding.why_not_understood(site, self._partitions)
             decision = Fallback(reason) if reason else decide(self._request(site))
             if isinstance(decision, Fallback):
-                site.collective.frontend_attributes.map[REASON] = decision.reason
+                self._leave(site, decision.reason)
             elif site.instruction.opcode == "async-start":
                 self._replace_within(site, decision, number)
             else:
@@ -63,6 +64,12 @@ class Rewriter:
         """A combined collective has that of its first part. The reader of each has its own."""
         reader = self._readers(site.computation).get((site.instruction.id, position))
         return (reader if reader and reader.metadata.op_name else site.collective).metadata
+
+    def _leave(self, site: Site, reason: str) -> None:
+        """If XLA makes a collective synchronous later, that has the async-done's attributes."""
+        done = self._dones(site.computation).get(site.instruction.id)
+        for instruction in filter(None, (site.collective, done)):
+            instruction.frontend_attributes.map[REASON] = reason
 
     def _replace(self, site: Site, launches: Sequence[Launch], number: int) -> None:
         instructions = self._calls(site, site.computation, site.operands, launches, number)

@@ -19,7 +19,11 @@ _NO_WORK = {
 
 
 def has_work(instructions: Sequence[Message]) -> bool:
-    return any(instruction.opcode not in _NO_WORK for instruction in instructions)
+    return any(x.opcode not in _NO_WORK and x.custom_call_target != PROLOGUE for x in instructions)
+
+
+def dones_by_start(computation: Computation) -> dict[int, Message]:
+    return {x.operand_ids[0]: x for x in computation.instructions if x.opcode == "async-done"}
 
 
 def new_body(computation: Computation, start: Message) -> Computation:
@@ -60,12 +64,11 @@ def arrange(module: Module) -> None:
 
 
 def _arrange(computation: Computation, communicates: Callable[[Message], bool]) -> None:
-    instructions = computation.instructions
-    dones = {x.operand_ids[0]: x for x in instructions if x.opcode == "async-done"}
+    dones = dones_by_start(computation)
     order: dict[int, Message] = {}
     windows: dict[int, list[Message]] = {}  # by the id of the start
     running = None
-    for instruction in instructions:
+    for instruction in computation.instructions:
         if instruction.id in order:
             continue
         if running and (communicates(instruction) or instruction.id == dones[running].id):

@@ -1,0 +1,128 @@
+"""What the pass makes of the programs of XLA's GPU compiler. They are compiled, and not run."""
+
+import re
+
+import absent_gpus
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from enabling import assert_all_taken, compile_enabled
+from harness import native_calls, xla_collectives
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxreduce as jr
+
+pytestmark = absent_gpus.needs_plugin
+
+WIDTH, LAYERS = 512, 3
+ROWS, COLUMNS, WHOLE = P("i"), P(None, "i"), P()
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    return Mesh(np.array(absent_gpus.pretend(monkeypatch)), ("i",))
+
+
+def array(mesh, spec, *shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=NamedSharding(mesh, spec))
+
+
+def model(mesh, up, down, batch, tokens=2048):
+    """The forward pass, the gradient, and their arguments."""
+
+    def forward(weights, x):
+        for first, second in weights:
+            x = lax.with_sharding_constraint(x + jnp.tanh(x @ first) @ second, x_type.sharding)
+        return x
+
+    weights = [(array(mesh, up, WIDTH, 4 * WIDTH), array(mesh, down, 4 * WIDTH, WIDTH))] * LAYERS
+    x_type = array(mesh, batch, tokens, WIDTH)
+    gradient = jax.jit(
+        jax.grad(lambda *args: jnp.sum(forward(*args) ** 2)),
+        out_shardings=jax.tree.map(lambda w: w.sharding, weights),
+    )
+    return jax.jit(forward), gradient, (weights, x_type)
+
+
+def schedule(compiled):
+    """A letter for each step of the entry: ( and ) start and end a call of ours on another stream,
+    c is a call on the main stream, and w is other work."""
+    letters = {
+        r"-start\(.*_xla_stream_annotation": "(",
+        r"-done\(.*_xla_stream_annotation": ")",
+        r'custom_call_target="jaxreduce_(?!gate)': "c",
+        r" fusion\(|cublas": "w",
+    }
+    entry = compiled.as_text().split("\nENTRY ")[1].split("\n}")[0]
+    return "".join(
+        next((letter for pattern, letter in letters.items() if re.search(pattern, line)), "")
+        for line in entry.splitlines()
+    )
+
+
+def assert_one_call_at_a_time(compiled):
+    """Also that none pays for another stream without overlapping anything."""
+    assert re.fullmatch(r"(w|c|\(w+\))*", schedule(compiled))
+
+
+def test_a_decode_step_stays_on_the_main_stream(mesh):
+    forward, _, args = model(mesh, COLUMNS, ROWS, WHOLE, tokens=8)
+    compiled = compile_enabled(forward, *args)
+    assert_all_taken(compiled)
+    assert schedule(compiled).replace("w", "") == "c" * LAYERS
+
+
+@pytest.mark.parametrize(
+    ("specs", "operations"),
+    [
+        ((COLUMNS, ROWS, WHOLE), {"psum"}),
+        ((WHOLE, WHOLE, ROWS), {"psum"}),
+        ((ROWS, COLUMNS, ROWS), {"all_gather", "psum_scatter"}),
+    ],
+    ids=["tensor", "data", "fsdp"],
+)
+def test_a_training_step_keeps_its_memory_and_its_overlap(mesh, specs, operations):
+    _, gradient, args = model(mesh, *specs, tokens=16384)
+    theirs, ours = gradient.lower(*args).compile(), compile_enabled(gradient, *args)
+    assert_all_taken(ours)
+    assert {row.operation for row in jr.explain(ours)} == operations
+    assert len(native_calls(ours)) == len(xla_collectives(theirs))
+    assert_one_call_at_a_time(ours)
+    overlapped = re.search(r"-start\(.*\n(?:(?!.*-done\().*\n)*.* fusion\(", theirs.as_text())
+    assert ("(" in schedule(ours)) == bool(overlapped)
+    memory = [compiled.memory_analysis().temp_size_in_bytes for compiled in (theirs, ours)]
+    assert memory[1] <= 1.05 * memory[0]
+
+
+def test_gradients_are_summed_where_they_lie(mesh):
+    _, gradient, args = model(mesh, WHOLE, WHOLE, ROWS)
+    compiled = compile_enabled(gradient, *args, deterministic=True)
+    assert native_calls(compiled) == ["combined_all_reduce"]
+    assert " concatenate(" not in compiled.as_text()
+
+
+def test_a_large_sum_stays_with_nccl(mesh):
+    x = array(mesh, ROWS, 4, 1 << 25)
+    (row,) = jr.explain(compile_enabled(lambda x: x.sum(0), x))
+    assert row.implementation == "xla" and "NCCL is likely to be faster" in row.reason
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_direct_calls_overlap_the_work_beside_them(mesh, enabled):
+    @jax.shard_map(mesh=mesh, in_specs=ROWS, out_specs=ROWS)
+    def program(x, w):
+        sums = []
+        for _ in range(LAYERS):
+            x = jnp.tanh(x @ w)
+            sums += [jr.psum(x, "i"), lax.psum(x * 2, "i") if enabled else x]
+        return sums
+
+    with jr.enable() if enabled else jr.disable():
+        x, w = array(mesh, ROWS, 8192, WIDTH), array(mesh, ROWS, 4 * WIDTH, WIDTH)
+        compiled = jax.jit(program).lower(x, w).compile()
+    assert native_calls(compiled).count("all_reduce") == LAYERS and not xla_collectives(compiled)
+    assert "(" in schedule(compiled)
+    assert_one_call_at_a_time(compiled)

@@ -1,0 +1,76 @@
+"""Compiles for four H100s on a machine that has none. It takes JAX's CUDA plugin, but no driver."""
+
+import functools
+import importlib.metadata
+
+import jax
+import pytest
+from jax.experimental import topologies
+
+from jaxreduce._src.core.programs import PROLOGUE
+from jaxreduce._src.core.topology import Device, Gpu, Topology
+from jaxreduce._src.lowering import planning
+from jaxreduce._src.runtime import backends, communicators, discovery
+
+needs_plugin = pytest.mark.skipif(
+    jax.default_backend() != "cpu"
+    or not any("cuda" in x for x in importlib.metadata.entry_points(group="jax_plugins").names),
+    reason="needs JAX's CUDA plugin and CPU devices, as in `make test-for-gpus`",
+)
+
+# XLA's GpuTargetConfigProto, with the figures of the H100 SXM's data sheet.
+_H100 = """
+platform_name: "CUDA"
+device_description_str: "H100"
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  name: "H100"
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  driver_version: "13.0.0"
+  runtime_version: "13.0.0"
+  device_interconnect_info { active_links: 18 }
+
+  core_count: 132
+  fpus_per_core: 128
+  clock_rate_ghz: 1.98
+  device_memory_size: 80000000000
+  memory_bandwidth: 3350000000000
+  l2_cache_size: 50000000
+
+  threads_per_warp: 32
+  threads_per_core_limit: 2048
+  registers_per_core_limit: 65536
+  shared_memory_per_core: 233472
+
+  threads_per_block_limit: 1024
+  registers_per_block_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448
+  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+}
+"""
+
+
+@functools.cache
+def _devices():
+    """XLA wants a handler for each target, though none will run. Any handler will do."""
+    targets = backends.load("cpu").targets
+    for name in {*targets, PROLOGUE}:
+        jax.ffi.register_ffi_target(name, targets["jaxreduce_all_reduce"]["execute"], "CUDA")
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=_H100, topology="1x1x4"
+    ).devices
+
+
+def pretend(monkeypatch):
+    """Returns the devices. jaxreduce then takes them for GPUs that NVLink joins."""
+    devices, extension = _devices(), backends.load("cpu")
+    links = {str(device.id): "nvlink" for device in devices}
+    topology = Topology("cuda", {int(bus): Device(gpu=Gpu(bus, 132, 1, links)) for bus in links})
+    monkeypatch.setattr(backends, "platform_of", lambda c: c.platform.replace("gpu", "cuda"))
+    monkeypatch.setattr(backends, "load", lambda _: extension)
+    monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
+    monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
+    monkeypatch.setattr(planning, "all_reduce_algorithm", lambda *_: "two_shot")
+    return devices
