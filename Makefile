@@ -35,8 +35,8 @@ WITH_GPU_PROGRAMS := -Ccmake.define.JAXREDUCE_CUDA=ON -Ccmake.define.JAXREDUCE_N
 # Some tests spend their time waiting for a timeout, so there is one more worker than cores.
 PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest -n $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8))) --dist worksteal
 
-.PHONY: demo quick test test-gpu test-emulator stress dist wheel bench bench-gpu gpu-programs lint \
-  format dependencies clean
+.PHONY: demo quick test test-gpu test-for-gpus test-emulator stress dist wheel bench bench-gpu \
+  gpu-programs lint format dependencies clean
 
 demo: $(VENV)/installed
 	$(ON_DEVICES) $(BIN)/python examples/train.py --compare
@@ -51,6 +51,10 @@ test: $(VENV)/installed
 
 test-gpu: $(VENV)/gpu-tests
 	$(ON_DEVICES) $(BIN)/pytest --gpu
+
+# What the pass makes of GPU programs, on a machine that has no GPU.
+test-for-gpus: $(VENV)/installed $(VENV)/plugin
+	PYTHONPATH=$(VENV)/plugin $(PYTEST) tests/passes/hlo/test_for_gpus.py
 
 # The CUDA code on the CPU, and the host code under sanitizers.
 test-emulator: $(VENV)/installed
@@ -78,6 +82,10 @@ bench-gpu: $(VENV)/gpu-programs
 	$(ON_DEVICES) $(BIN)/python benchmarks/norm.py
 	for ranks in 2 4 8; do \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/through_jax.py || exit; \
+	done
+	for ranks in 2 4; do \
+	  PYTHONPATH=examples NCCL_MAX_CTAS=32 \
+	    tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/whole_steps.py || exit; \
 	done
 	@echo "With PyTorch on the GPU installed, also run: $(BIN)/python benchmarks/matmul.py"
 
@@ -126,6 +134,12 @@ $(VENV)/gpu-programs: $(SOURCES) $(wildcard tests/native/*.c* tests/native/*.h b
 	$(call fetch_nvcc,ON)
 	$(INSTALL) $(WITH_GPU_PROGRAMS) -Ccmake.define.JAXREDUCE_PEERS=$(PEERS)
 	touch $@ $(VENV)/gpu-tests $(VENV)/installed
+
+# JAX's compiler for GPUs, without the CUDA libraries.
+$(VENV)/plugin: $(VENV)/dependencies
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+	  $(PIP) --no-deps --upgrade --target $@ jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version
+	touch $@
 
 # Only the headers of vLLM's and TensorRT-LLM's kernels are used.
 $(PEERS): | $(VENV)/dependencies

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -88,12 +89,14 @@ STEPS: dict[str, Callable[[Sequence[Any], int], Step]] = {
     "nnx": transformer,
 }
 HEADER = [
-    *("step", "XLA us", "ours us", "speedup", "error of the change"),
-    *("share", "compile time", "peak memory"),
+    *("step", "XLA us", "ours us", "speedup", "awaited: XLA us", "ours us", "speedup"),
+    *("error", "share", "compile time", "peak memory"),
 ]
+WARM_UP_LOOPS, LOOPS, STEPS_IN_A_LOOP = 1, 15, 10
 
 
 def timed_compile(step: Any, args: Sequence[Any]) -> tuple[Any, float]:
+    """An option that changes nothing keeps JAX from reusing the executable."""
     lowered = step.lower(*args)
     start = time.perf_counter()
     return lowered.compile({"xla_embed_ir_in_executable": False}), time.perf_counter() - start
@@ -122,23 +125,43 @@ def error_of_the_change(step: Any, args: Sequence[Any], enabled: Callable[[], An
         return float(np.linalg.norm(change() - expected) / np.linalg.norm(expected))
 
 
+def seconds_in_a_loop(versions: Sequence[Any], args: Sequence[Any]) -> list[float]:
+    """A step's median time where the host does not wait for each. The versions take turns."""
+    state, x = jax.device_put(args, may_alias=False)
+    times: list[list[float]] = [[] for _ in versions]
+    for _ in range(WARM_UP_LOOPS + LOOPS):
+        for step, samples in zip(versions, times, strict=True):
+            start = time.perf_counter()
+            for _ in range(STEPS_IN_A_LOOP):
+                result = step(state, x)
+                state = result[0] if step.donate_argnums else state
+            jax.block_until_ready(result)
+            samples.append((time.perf_counter() - start) / STEPS_IN_A_LOOP)
+    return [statistics.median(samples[WARM_UP_LOOPS:]) for samples in times]
+
+
+def timing(theirs: float, ours: float) -> list[float]:
+    return [round(theirs * 1e6), round(ours * 1e6), theirs / ours]
+
+
 def measure(name: str, shrink: int, options: dict[str, Any]) -> list[Any]:
     step, args, mesh = STEPS[name](jax.devices(), shrink)
     enabled = functools.partial(jr.enable, **options)
     with jax.set_mesh(mesh):
         error = error_of_the_change(step, args, enabled)  # this also autotunes for both
         with contextlib.redirect_stdout(io.StringIO()):
-            comparison = jr.compare(step, *args, **options)
+            awaited = jr.compare(step, *args, **options)
         theirs, their_seconds = timed_compile(step, args)
         with enabled():
             ours, seconds = timed_compile(step, args)
-    assert comparison.agrees and error < 0.25, (comparison.error, error)
+        looped = seconds_in_a_loop([theirs, ours], args)
+    jr.check()
+    assert awaited.agrees and error < 0.25, (awaited.error, error)
     three = ("psum", "psum_scatter", "all_gather")
     share = jr.Explanation(row for row in jr.explain(ours) if row.operation in three).share
     return [
-        *(name, round(comparison.xla_seconds * 1e6), round(comparison.seconds * 1e6)),
-        *(comparison.speedup, f"{error:.1e}", share),
-        *(seconds / their_seconds, peak_bytes(ours) / peak_bytes(theirs)),
+        *(name, *timing(*looped), *timing(awaited.xla_seconds, awaited.seconds)),
+        *(f"{error:.1e}", share, seconds / their_seconds, peak_bytes(ours) / peak_bytes(theirs)),
     ]
 
 

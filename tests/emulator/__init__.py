@@ -11,6 +11,7 @@ import jax
 from jax._src import compiler
 
 from jaxreduce._src.core.lowering_context import LoweringContext
+from jaxreduce._src.passes.hlo.compiling import Compilation
 from jaxreduce._src.runtime import backends
 
 from . import ordering
@@ -34,6 +35,11 @@ def install(build):
     @_around(compiler, "compile_or_get_cached")
     def compile_in_order(compile, backend, module, *args, **kwargs):
         return compile(backend, ordering.one_call_at_a_time(module), *args, **kwargs)
+
+    @_around(Compilation, "rewrite")
+    def rewrite_in_order(rewrite, compilation, module):
+        rewrite(compilation, module)
+        ordering.chain_scheduled_calls(module)
 
 
 def _import_as(name, path):

@@ -1,8 +1,12 @@
 """Gives a program's native calls the one order that a GPU's stream would.
 
 On CPUs, XLA runs independent calls at once, and in another order on each device. A prologue takes
-any operands, so each one is made to depend on the results of the call before it.
+any operands, so each one is made to depend on the results of the call before it. The calls that
+`jr.enable` adds to a scheduled program take no prologue, and are chained in HLO.
 """
+
+from copy import deepcopy
+from itertools import pairwise
 
 from jax.extend.mlir import ir
 
@@ -16,6 +20,43 @@ def one_call_at_a_time(module):
         _inline(functions["main"], functions)
         _chain(functions["main"].operation, [])
     return copy
+
+
+def chain_scheduled_calls(module):
+    with_calls = set()
+    for computation in module.reachable():
+        chain = [
+            x
+            for x in computation.instructions
+            if x.custom_call_target.startswith("jaxreduce_")
+            or with_calls.intersection(x.called_computation_ids)
+        ]
+        if chain:
+            with_calls.add(computation.proto.id)
+        computation.splice({y.id: [_after(x, y, computation)] for x, y in pairwise(chain)})
+
+
+def _after(earlier, instruction, home):
+    """XLA ignores control edges there, but runs a function only once all that it reads is ready."""
+    operands = [*home.operands(instruction), earlier]
+    body = home.module.new_computation([x.shape for x in operands], instruction.shape, "main")
+    *parameters, awaited = body.instructions
+    inner = deepcopy(instruction)
+    inner.operand_ids[:] = [x.id for x in parameters]
+    inner.ClearField("control_predecessor_ids")
+    body.complete([*_read(awaited, body), body.adopt(inner)])
+    ids = {"operand_ids": [x.id for x in operands], "called_computation_ids": [body.proto.id]}
+    call = home.make("call", instruction.shape, **ids)
+    call.id = instruction.id
+    return call
+
+
+def _read(value, body):
+    if not value.shape.tuple_shapes:
+        yield body.make("copy", value.shape, operand_ids=[value.id])
+    for i, shape in enumerate(value.shape.tuple_shapes):
+        yield (part := body.make("get-tuple-element", shape, operand_ids=[value.id], tuple_index=i))
+        yield from _read(part, body)
 
 
 def _blocks(op):

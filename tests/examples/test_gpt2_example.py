@@ -8,12 +8,13 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from harness import compile_checked, make_mesh, native_calls
+from harness import compile_checked, make_mesh, native_calls, needs_xla_collectives
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 sys.path.insert(0, str(EXAMPLES))
 
 import gpt2  # noqa: E402
+import gpt2_jit  # noqa: E402
 from gpt2_model import Model, Shape, random_weights  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("default_modes")]
@@ -128,6 +129,17 @@ def test_random_weights(monkeypatch, capsys):
     assert "\nCaf?" in output
     assert "the same text" in output
     assert number_after("at most", output) < 1e-4
+
+
+@needs_xla_collectives
+def test_automatic_sharding_writes_what_numpy_does(folder, capsys):
+    tokens = list(b"Hello")
+    for _ in range(3):
+        tokens.append(numpy_logits(tokens)[-1].argmax())
+    gpt2_jit.main(["--model", ".", "--ranks", "2", "--prompt", "Hello", "--tokens", "3"])
+    output = capsys.readouterr().out
+    assert output.startswith("".join(map(chr, tokens)))
+    assert "native kernels send" in output and number_after("native kernels send", output) >= 95
 
 
 def test_as_a_script(folder):

@@ -91,6 +91,27 @@ def test_a_peer_that_never_calls_is_named(warm):
     run_python(code, JAXREDUCE_TIMEOUT="2" if ON_GPU else "1")
 
 
+def test_a_collective_that_enable_took_fails_in_the_same_way():
+    make_mesh(i=2)
+    code = f"""{OPERATIONS}
+        def sums(x):
+            return sum(lax.psum([x / 4, x[:1, :1] / 4], "i"))
+
+        def scatter(x):
+            return jnp.resize(lax.psum_scatter(x[:2, :3] / 2, "i"), x.shape)
+
+        jr.enable()
+        for operation in (operations := [sums, scatter]):
+            step = compiled(lambda x, calls: [lax.cond(calls, operation, jnp.negative, x)])
+            assert not xla_collectives(step.lower(xs, np.array([True, True])).compile())
+            for _ in range(3):
+                assert (np.asarray(step(xs, np.array([True, True]))[0]) == 1).all()
+            assert_fails(step, operation, 1, r"rank 1 \\(device 1\\) did not arrive")
+            jr.release()
+    """
+    run_python(code, JAXREDUCE_TIMEOUT="2" if ON_GPU else "1")
+
+
 def test_a_peer_in_a_different_call_is_named():
     make_mesh(i=2)
     code = f"""{OPERATIONS}

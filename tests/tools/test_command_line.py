@@ -74,7 +74,7 @@ def test_bad_flags_for_a_cluster(refusal, command, old, new, message):
 @pytest.mark.parametrize(
     ("command", "status", "message"),
     [
-        ("", 2, "required: {doctor,bench}"),
+        ("", 2, "required: {run,doctor,bench}"),
         ("bench --ranks -2", 2, "--ranks: '-2' is not"),
         ("bench --ranks 9999", 1, "not 9999"),
         ("bench --sizes 0", 2, "--sizes: '0' is not a size"),

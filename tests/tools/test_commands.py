@@ -30,7 +30,7 @@ def test_doctor():
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
     for case in cases.CASES:
         assert re.search(rf"^ok +{case.name} .*native", result.stdout, re.MULTILINE)
-    for name in ("matmul, psum, matmul", "psum in a scan", "psum on a 2-D mesh"):
+    for name in ("matmul, psum, matmul", "psum in a scan", "psum on a 2-D mesh", "enable"):
         assert re.search(rf"^(ok +{name} +native|skip {name} +needs)", result.stdout, re.MULTILINE)
     assert "All checks passed" in result.stdout
 

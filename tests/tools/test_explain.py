@@ -38,9 +38,10 @@ def test_a_row_and_its_table():
     )
     assert str(rows).splitlines() == [
         "source              operation  shape            group  implementation  algorithm  codec"
-        "  bytes sent  reason",
+        "  bytes sent  count  reason",
         f"{source}  psum       bfloat16[8,128]  i (4)  native          two_shot   q4   "
-        "         864",
+        "         864      1",
+        "In a run, native kernels send 100% of a rank's 864 bytes.",
     ]
 
 
@@ -109,7 +110,7 @@ def test_the_rows_are_the_plans_that_lowering_emits(ranks, caplog):
     caplog.set_level("DEBUG", "jaxreduce")
     jax.jit(on_ranks(function, make_mesh(i=ranks))).lower(*arguments)
     plans = [record.args[-1] for record in caplog.records if record.name == "jaxreduce"]
-    assert [dataclasses.astuple(row)[4:] for row in explain(function, *arguments)] == [
+    assert [dataclasses.astuple(row)[4:-1] for row in explain(function, *arguments)] == [
         (plan.implementation(x), x.algorithm, x.codec, x.bytes_sent, plan.reason(x))
         for plan in plans
         for x in plan.launches

@@ -30,15 +30,18 @@ __global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
   SimpleProtocol protocol(common.comm, common.tile * Wire::kGeometry.packet_bytes);
   bool ok = protocol.Open();
   for (Tile tile(common); ok && tile; ++tile) {
-    const ManyArrays<Wire> operands(params, tile);
-    Shots<Wire, kRanks, ManyArrays<Wire>, NoHooks> shots(common, protocol, hooks, tile, operands);
-    ok = shots.template Run<kOperation>();
+    auto run = [&]<class Operands>(const Operands& operands) {
+      Shots<Wire, kRanks, Operands, NoHooks> shots(common, protocol, hooks, tile, operands);
+      return shots.template Run<kOperation>();
+    };
+    const TileInArray<Wire> regular(params, tile);
+    ok = regular ? run(regular) : run(TileAnywhere<Wire>(params, tile));
   }
   if (ok) {
     protocol.Close();
   } else {
     PoisonSegments(params, kOperation == Operation::kReduceScatter ? 1 : common.comm.ranks,
-                   ManyArrays<Wire>::kUnitVectors);
+                   kUnitVectors<Wire>);
   }
 }
 
@@ -98,29 +101,27 @@ std::optional<Plan> PlanAlone(const Array& array, const CommShape& shape) {
   return plan;
 }
 
-}  // namespace
-
-// EXPERIMENT{
-__global__ void Arrive(const __grid_constant__ DeviceComm comm) {
+// A large kernel that waits for a late rank holds SMs, which the work that it overlaps could use.
+// This one holds a warp instead. If it fails, the next kernel fills the results with NaN.
+__global__ void AwaitPeers(const __grid_constant__ DeviceComm comm) {
   SimpleProtocol protocol(comm, 0);
   if (protocol.Open() && protocol.Exchange()) protocol.Close();
 }
-// }EXPERIMENT
-void LaunchCombined(std::span<const Array> arrays, const CommShape& given, const DeviceComm& comm,
+
+// It costs a round trip. Where ranks share a GPU, the late rank itself is waiting for those SMs.
+bool IsWorthAwaiting(std::span<const Array> arrays, const CommShape& shape) {
+  int64_t bytes = 0;
+  for (const Array& array : arrays) bytes += array.collective.bytes();
+  return bytes >= (shape.local ? 1 << 20 : 32 << 20);
+}
+
+}  // namespace
+
+void LaunchCombined(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
                     Stream stream) {
-  // EXPERIMENT{
-  CommShape shape = given;
-  auto knob = [](const char* name) {
-    const char* v = getenv(name);
-    return v ? atoi(v) : 0;
-  };
-  int64_t total = 0;
-  for (auto& a : arrays) total += a.collective.bytes();
-  if (total >= 1 << 20) {
-    if (knob("JR_BLOCKS")) shape.layout.blocks = std::min(shape.layout.blocks, knob("JR_BLOCKS"));
-    if (knob("JR_ARRIVE")) kKernel<Arrive>.Enqueue(comm, stream, {.grid = 1, .block = kWarp});
+  if (IsWorthAwaiting(arrays, shape)) {
+    kKernel<AwaitPeers>.Enqueue(comm, stream, {.grid = 1, .block = kWarp});
   }
-  // }EXPERIMENT
   if (const auto plan = arrays.size() == 1 ? PlanAlone(arrays[0], shape) : std::nullopt) {
     return Launch(arrays[0].collective, *plan, comm, arrays[0].input, arrays[0].output, stream);
   }

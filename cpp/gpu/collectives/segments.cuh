@@ -83,67 +83,84 @@ inline __device__ __noinline__ void StoreAnywhere(const CombinedParams& params, 
   }
 }
 
-// One tile of every chunk, with the members of OneArray. Most tiles lie within one large array, and
-// are searched for only once.
 template <class Wire>
-class ManyArrays {
+inline constexpr int kUnitVectors = sizeof(typename Wire::Unit) / sizeof(Vector);
+
+// One tile of every chunk, with the members of OneArray. This kind is searched for only once, and
+// is true if the tile lies within one array and is aligned there. Most tiles of large arrays do.
+template <class Wire>
+class TileInArray {
  public:
   using Unit = typename Wire::Unit;
-  static constexpr int kUnitVectors = sizeof(Unit) / sizeof(Vector);
 
-  __device__ ManyArrays(const CombinedParams& params, const Tile& tile)
-      : params_(params), first_(tile.begin() * kUnitVectors) {
+  __device__ TileInArray(const CombinedParams& params, const Tile& tile)
+      : rank_(params.common.comm.rank) {
     const int last_rank = params.common.comm.ranks - 1;
-    const Place last = Locate(params, last_rank, first_);
+    const Place last = Locate(params, last_rank, tile.begin() * kUnitVectors<Wire>);
     const int64_t offset = last.offset - last_rank * last.stride;
     input_ = last.segment->input + offset;
     output_ = last.segment->output + offset;
-    const bool aligned = IsAligned(input_) && IsAligned(output_) && last.stride % kVectorBytes == 0;
-    const bool whole = last.rest >= int64_t{tile.size()} * kUnitVectors * kVectorBytes;
-    stride_ = aligned && whole ? last.stride : kIrregular;
+    stride_ = last.stride;
+    fits_ = IsAligned(input_) && IsAligned(output_) && stride_ % kVectorBytes == 0 &&
+            last.rest >= int64_t{tile.size()} * int64_t{sizeof(Unit)};
   }
 
-  __device__ Unit Load(int p, uint32_t i) const { return Wire::Load(Chunk{*this, p}, i); }
+  __device__ explicit operator bool() const { return fits_; }
+
+  __device__ Unit Load(int p, uint32_t i) const { return Wire::Load(input_ + p * stride_, i); }
 
   __device__ void Store(int p, uint32_t i, int lanes, const Unit& unit) const {
-    Wire::Store(Chunk{*this, p}, i, lanes, unit);
+    Wire::Store(output_ + p * stride_, i, lanes, unit);
   }
 
   __device__ Unit LoadOwnOr(bool own, const void* slot, uint32_t i) const {
-    const int rank = params_.common.comm.rank;
-    if (own && stride_ == kIrregular) return LoadAnywhere(params_, rank, first_ + i);
-    return LoadSlot(own ? input_ + rank * stride_ : slot, i);
+    return LoadSlot(own ? input_ + rank_ * stride_ : slot, i);
   }
 
  private:
-  static constexpr int64_t kIrregular = 0;
+  int rank_;
+  const std::byte* input_;
+  std::byte* output_;
+  int64_t stride_;
+  bool fits_;
+};
 
+// The same for any tile. It searches for each vector.
+template <class Wire>
+class TileAnywhere {
+ public:
+  using Unit = typename Wire::Unit;
+
+  __device__ TileAnywhere(const CombinedParams& params, const Tile& tile)
+      : params_(params), first_(tile.begin()) {}
+
+  __device__ Unit Load(int p, uint32_t i) const {
+    return Wire::Load(Chunk{params_, p}, first_ + i);
+  }
+
+  __device__ void Store(int p, uint32_t i, int lanes, const Unit& unit) const {
+    Wire::Store(Chunk{params_, p}, first_ + i, lanes, unit);
+  }
+
+  __device__ Unit LoadOwnOr(bool own, const void* slot, uint32_t i) const {
+    return own ? Load(params_.common.comm.rank, i) : LoadSlot(slot, i);
+  }
+
+ private:
   struct Chunk {
-    const ManyArrays& tile;
+    const CombinedParams& params;
     int p;
 
-    __device__ Vector Load(int64_t vector) const {
-      if (tile.stride_ == kIrregular) return LoadAnywhere(tile.params_, p, tile.first_ + vector);
-      return gpu::LoadOperand(tile.input_ + p * tile.stride_, vector);
+    friend __device__ Vector LoadOperand(Chunk chunk, int64_t vector) {
+      return LoadAnywhere(chunk.params, chunk.p, vector);
     }
-
-    __device__ void Store(int64_t vector, Vector value) const {
-      if (tile.stride_ == kIrregular)
-        return StoreAnywhere(tile.params_, p, tile.first_ + vector, value);
-      gpu::StoreOperand(tile.output_ + p * tile.stride_, vector, value);
-    }
-
-    friend __device__ Vector LoadOperand(Chunk chunk, int64_t vector) { return chunk.Load(vector); }
     friend __device__ void StoreOperand(Chunk chunk, int64_t vector, Vector value) {
-      chunk.Store(vector, value);
+      StoreAnywhere(chunk.params, chunk.p, vector, value);
     }
   };
 
   const CombinedParams& params_;
-  const int64_t first_;  // the tile's first vector
-  const std::byte* input_;
-  std::byte* output_;
-  int64_t stride_;
+  const int64_t first_;  // the tile's first unit
 };
 
 }  // namespace jaxreduce::gpu

@@ -78,9 +78,7 @@ struct Quantized {
   // No cache coalesces the stores, so the warp exchanges vectors through shared memory first.
   template <class Operand>
   __device__ static void Store(Operand operand, int64_t i, int lanes, const Unit& unit) {
-    constexpr int kRun = 4;  // vectors that a thread exchanges at once
-    __shared__ Vector staging[kGeometry.threads / kWarp][kWarp * kRun];
-    Vector* ours = staging[(threadIdx.y * blockDim.x + threadIdx.x) / kWarp];
+    Vector* ours = WarpsStaging();
     auto at = [&](int k) -> Vector& { return ours[k ^ (k >> 3 & (kRun - 1))]; };  // across banks
     const int lane = threadIdx.x % kWarp;
     const uint32_t mask = ~0u >> (kWarp - lanes);
@@ -155,6 +153,13 @@ struct Quantized {
   };
 
  private:
+  static constexpr int kRun = 4;  // vectors that a thread exchanges at once
+
+  __device__ static Vector* WarpsStaging() {
+    __shared__ Vector staging[kGeometry.threads / kWarp][kWarp * kRun];
+    return staging[(threadIdx.y * blockDim.x + threadIdx.x) / kWarp];
+  }
+
   __device__ static Unit Narrow(const float (&values)[Codec::kValues]) {
     Unit unit;
     JR_UNROLL for (int v = 0; v < kVectors; ++v) {

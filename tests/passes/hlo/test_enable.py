@@ -87,6 +87,18 @@ def test_loops_and_branches_beside_direct_calls():
     assert_same_bits(run_enabled(program, xs)[0] + 0, expected + 0)
 
 
+@pytest.mark.kernels
+def test_many_independent_calls_of_both_kinds():
+    def chain(x):
+        return lax.psum(lax.all_gather(x * 2, "i").sum(0) + jr.psum(x, "i"), "i")
+
+    xs = [integers((4, 5000 + 8 * i), np.float32, seed=i) for i in range(8)]
+    _, compiled = run_enabled(lambda xs: [*map(chain, xs)], xs)
+    for _ in range(10):
+        for x, y in zip(xs, compiled(shard_rows(xs, make_mesh(i=4))), strict=True):
+            assert_same_bits(np.asarray(y), 12 * oracle.psum(x))
+
+
 def test_a_direct_call_keeps_its_options():
     xs = normal((2, 64))
     ys, _ = run_enabled(lambda x: [jr.psum(x, "i", compression="q4"), lax.psum(x, "i")], xs)

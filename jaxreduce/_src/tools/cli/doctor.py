@@ -13,10 +13,11 @@ import jax
 import jaxreduce as jr
 from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.passes.hlo import compiling
 from jaxreduce._src.runtime import backends, discovery, peer_access, tuning
 from jaxreduce._src.tools.cli import cases, first_runs
 from jaxreduce._src.tools.cli.cases import Case, Variant
-from jaxreduce._src.tools.cli.runner import Runner, xla_collectives_run
+from jaxreduce._src.tools.cli.runner import Runner, outcome_of, xla_collectives_run
 
 SIZES = (4 << 10, 1 << 20)  # one for each protocol
 
@@ -58,6 +59,11 @@ def run() -> int:
                 report.say(topic, "needs two devices", "skip")
             else:
                 report.check(topic, functools.partial(_operation, case, variant, ranks))
+    obstacle = "needs two devices" if ranks == 1 else compiling.why_no_hook(jax.default_backend())
+    if obstacle:
+        report.say("enable", obstacle, "skip")
+    else:
+        report.check("enable", functools.partial(_enabled, ranks))
     if ranks > 1 and _xla_collectives_run():
         report.check("mixed with lax", functools.partial(_mixed, ranks))
     else:
@@ -155,7 +161,16 @@ def _operation(case: Case, variant: Variant, ranks: int) -> str:
         runner = Runner(case, ranks, size)
         function, row = runner.ours(variant)
         runner.check(function, variant.tolerance)
-    return f"{row.implementation}: {row.reason}" if row.reason else row.implementation
+    return outcome_of(row)
+
+
+def _enabled(ranks: int) -> str:
+    """`lax.psum`, which the pass replaces in the compiled program."""
+    runner = Runner(cases.PSUM, ranks, SIZES[0])
+    with jr.enable():
+        runner.check(runner.case.theirs)
+        (row,) = jr.explain(runner.compiled(runner.case.theirs))
+    return outcome_of(row)
 
 
 def _mixed(ranks: int) -> str:

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
-from jaxreduce._src.tools.cli.runner import WrongResultError
+from jaxreduce._src.tools.cli.runner import WrongResultError, outcome_of
 
 AXES = ("rows", "columns")
 _WIDTH = 256
@@ -99,7 +99,7 @@ def check(program: Program, ranks: int) -> str:
         for shard in result.addressable_shards:
             if not np.array_equal(shard.data, expected[shard.index]):
                 raise WrongResultError(f"run {run} is wrong on device {shard.device.id}")
-    return f"{row.implementation}: {row.reason}" if row.reason else row.implementation
+    return outcome_of(row)
 
 
 def _jit(program: Program, mesh: Mesh, implementation: Any) -> Any:

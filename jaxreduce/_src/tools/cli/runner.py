@@ -33,6 +33,10 @@ def xla_collectives_run() -> bool:
     return all(gpu.devices == 1 for gpu in gpus.values())
 
 
+def outcome_of(row: jr.Row) -> str:
+    return f"{row.implementation}: {row.reason}" if row.reason else row.implementation
+
+
 class Runner:
     def __init__(self, case: Case, ranks: int, size: int) -> None:
         # Every process has to take part in a program, so with several, all their groups run.
@@ -55,6 +59,9 @@ class Runner:
             function = functools.partial(function, implementation=None)
         (row,) = jr.explain(self._program(function, 1), *self._operands)
         return function, row
+
+    def compiled(self, function: Function) -> Any:
+        return self._program(function, 1).lower(*self._operands).compile()
 
     def check(self, function: Function, tolerance: float = 0) -> None:
         result = jax.block_until_ready(self._program(function, 1)(*self._operands)[0])
