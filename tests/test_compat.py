@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import pytest
 from harness import make_mesh, normal, on_ranks
@@ -17,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from swapping import equations
 
 import jaxreduce as jr
-from jaxreduce._src import compat
+from jaxreduce._src import compat, compiler_compat
 from jaxreduce._src.core.collectives import COLLECTIVES
 
 pytestmark = pytest.mark.jax_version
@@ -83,6 +84,19 @@ def test_every_function_of_compat_works():
         sys.setprofile(None)
     ours = {name for name, f in functions.items() if f.__module__ == compat.__name__}
     assert {name for name in ours - called if name[0] != "_"} == at_import
+
+
+def test_the_hooks_in_the_compiler_follow_enable():
+    """tests/passes/hlo/test_enable_caches.py covers those in the persistent cache."""
+    lowered = jax.jit(on_ranks(lambda x: lax.psum(x, "i"), make_mesh(i=2))).lower(normal((2, 8)))
+    with jr.enable():
+        assert jr.explain(lowered.compile()).share == 1
+    assert jr.explain(lowered.compile()).share == 0
+
+    options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=2)
+    for name in ("one", "two"):
+        compiler_compat.disable_xla_pass(options, name)
+    assert options.executable_build_options.debug_options.xla_disable_hlo_passes == "one,two"
 
 
 def test_the_derivative_rules_are_where_the_swap_looks():

@@ -35,16 +35,17 @@ def output_of(page, folder, more=""):
 
 @pytest.mark.slow
 def test_the_readme_takes_a_gradient_step_with_a_native_sum(tmp_path):
-    check = "from harness import *; compile_checked(step, weights, batch)"
-    _, row, *printed = output_of(README, tmp_path, check).splitlines()
-    assert re.search(r"psum +float32\[32\] +data \(\d+\) +native", row)
-    weights = [float(number) for number in re.findall(r"[\d.]+", " ".join(printed))]
+    check = "assert 'all-reduce(' not in step.lower(weights, batch).compile().as_text()"
+    printed, tables = output_of(README, tmp_path, check).split("]", 1)
+    weights = [float(number) for number in re.findall(r"[\d.]+", printed)]
     assert weights == pytest.approx([0.02] * 32)
+    assert re.search(r"psum +float32\[32\] +1 x \d+ +native", tables)
+    assert "agrees" in tables
 
 
 @pytest.mark.slow
 def test_explain_prints_what_the_manual_shows(tmp_path):
-    assert output_of(INSPECTING, tmp_path) == blocks(INSPECTING, "text")[0]
+    assert output_of(INSPECTING, tmp_path) == "".join(blocks(INSPECTING, "text")[:2])
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ This page is generated from the docstrings by `make_api.py`. The examples use
 [support matrix](support.md) says where each function is native."""
 
 SECTIONS = {
+    "Whole programs": "enable disable compare Comparison",
     "Whole functions": "swap_psum Transfer explain Explanation Row",
     "Collectives": "psum pmean pvary psum_scatter all_gather barrier",
     "Matmuls": "all_gather_matmul matmul_psum_scatter async_input_matmul",

@@ -24,6 +24,7 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
+from jaxreduce._src.passes.hlo import shapes
 
 X, W = integers((8, 16), np.float32), integers((16, 12), np.float32, seed=1)
 
@@ -132,6 +133,16 @@ def test_options_that_xla_would_drop_are_reported():
         compile_enabled(program, xs, implementation="native")
     with pytest.warns(RuntimeWarning, match=r"without deterministic=True, because.*2 to 8 ranks"):
         compile_enabled(program, xs, deterministic=True)
+
+
+def test_so_are_those_of_a_sum_in_an_unknown_form(monkeypatch):
+    monkeypatch.setattr(shapes, "why_not_plain", lambda _: "its shape is new")
+    program = product_of_shards(make_mesh(i=2))
+    with pytest.raises(ValueError, match="can't be used here, because its shape is new"):
+        compile_enabled(*program, implementation="native")
+    with pytest.warns(RuntimeWarning, match="without deterministic=True, because its shape is new"):
+        (row,) = jr.explain(compile_enabled(*program, deterministic=True))
+    assert (row.implementation, row.reason) == ("xla", "its shape is new")
 
 
 def test_xla_can_be_asked_for():

@@ -38,7 +38,7 @@ def enable(
         of floats has to stay XLA's.
       algorithm: as in `psum`. A launch for several arrays is always two-shot.
       implementation: "native" also takes the collectives for which XLA is likely to be faster, and
-        makes it an error if the kernels can't run on the devices. "xla" takes none.
+        makes it an error if a gather or a sum of floats has to stay XLA's. "xla" takes none.
 
     Raises:
       RuntimeError: if the installed jax can't run a pass. GPUs need jax 0.11 or later.

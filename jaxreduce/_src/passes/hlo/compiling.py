@@ -61,8 +61,8 @@ class Compilation:
     def replay(self, note: bytes) -> None:
         """Decides again for a stored program, which also sets up its communicators."""
         self.requests, self.decisions = [], []
-        for operation, groups, operands in json.loads(note):
-            self._decide(Request(operation, groups, [Operand(*x) for x in operands]))
+        for operation, groups, operands, obstacle in json.loads(note):
+            self._decide(Request(operation, groups, [Operand(*x) for x in operands], obstacle))
 
     def key_suffix(self) -> str:
         """Tells apart the executables that one program has under different decisions."""

@@ -84,8 +84,6 @@ def why_not_understood(site: Site, partitions: int) -> str | None:
     covered = sorted(member for group in members for member in group) == list(range(partitions))
     if not (collective.use_global_device_ids and covered):
         return "its groups are not given as a partition of the devices"
-    if site.spec.is_reduction and not is_sum(site.computation.module, collective):
-        return "it is not a sum"
     if len(operands) != len(site.results):
         return "it does not have one result for each operand"
     for operand, result in zip(operands, site.results, strict=True):

@@ -47,6 +47,7 @@ class Request(NamedTuple):
     operation: str  # the name of a CollectiveSpec
     groups: Sequence[Sequence[int]]  # of positions among the program's devices
     operands: Sequence[Operand]
+    obstacle: str | None = None  # why the kernels might compute something else than XLA would
 
     @property
     def spec(self) -> CollectiveSpec:
@@ -67,8 +68,12 @@ class Planner:
         """Also sets up the communicators that it needs, together with the other processes."""
         if not request.operands or len(request.groups) == len(self.devices):
             return planning.ONE_RANK
-        groups = [tuple(self.devices[i].id for i in group) for group in request.groups]
-        launches = self._launches(request, groups)
+        if request.obstacle:
+            options = self.settings.options
+            launches = [Launch(Fallback(request.obstacle), options, codec=options.compression)]
+        else:
+            groups = [tuple(self.devices[i].id for i in group) for group in request.groups]
+            launches = self._launches(request, groups)
         for launch in launches:
             if isinstance(fallback := launch.selection, Fallback):
                 self._report(request, launch, fallback)

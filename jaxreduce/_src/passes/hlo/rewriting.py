@@ -37,9 +37,9 @@ class Rewriter:
 
     def run(self, decide: Callable[[Request], Decision]) -> None:
         for number, site in enumerate(list(finding.sites(self._module))):
-            reason = finding.why_not_understood(site, self._partitions)
-            decision = Fallback(reason) if reason else decide(self._request(site))
-            if isinstance(decision, Fallback):
+            if site.spec.is_reduction and not finding.is_sum(self._module, site.collective):
+                self._leave(site, "it is not a sum")
+            elif isinstance(decision := decide(self._request(site)), Fallback):
                 self._leave(site, decision.reason)
             elif site.instruction.opcode == "async-start":
                 self._replace_within(site, decision, number)
@@ -58,7 +58,8 @@ class Rewriter:
                 role = self._provenance.role(operand, metadata)
                 source = self._module.source(metadata)
             operands.append(Operand(x.shape, x.dtype.name, role.value, source))
-        return Request(site.spec.name, groups.members(site.collective), operands)
+        obstacle = finding.why_not_understood(site, self._partitions)
+        return Request(site.spec.name, groups.members(site.collective), operands, obstacle)
 
     def _metadata(self, site: Site, position: int) -> Message:
         """A combined collective has that of its first part. The reader of each has its own."""
