@@ -7,7 +7,7 @@ The model and its step know nothing of jaxreduce. XLA inserts their collectives,
 import argparse
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -81,7 +81,7 @@ def make_mesh(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.reshape(devices, (-1, columns)), (DATA, MODEL))
 
 
-def build(shape: Shape, mesh: Mesh) -> tuple[Callable[..., Any], Any]:
+def build(shape: Shape, mesh: Mesh) -> tuple[jax.stages.Wrapped, Any]:
     """The jitted step, which runs under `jax.set_mesh(mesh)`, and its first state."""
 
     def create() -> tuple[Transformer, nnx.Optimizer]:

@@ -161,7 +161,7 @@ def _to_host(x: Any) -> np.ndarray:
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
     distinct = {str(shard.index): shard.data for shard in x.addressable_shards}
-    return np.concatenate([np.ravel(data) for data in distinct.values()] or [[]])
+    return np.concatenate([np.ravel(data) for data in distinct.values()] or [np.empty(0)])
 
 
 def _distance(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:

@@ -124,8 +124,8 @@ def _walk(jaxpr: Jaxpr, context: LoweringContext) -> Iterator[Row]:
 
 def _repeated(row: Row, around: JaxprEqn) -> Row:
     times = None if around.primitive.name in ("while", "cond") else around.params.get("length", 1)
-    is_known = isinstance(times, int) and row.count is not None
-    return dataclasses.replace(row, count=row.count * times if is_known else None)
+    count = row.count * times if isinstance(times, int) and row.count is not None else None
+    return dataclasses.replace(row, count=count)
 
 
 def _enter(params: dict[str, Any], context: LoweringContext) -> LoweringContext:

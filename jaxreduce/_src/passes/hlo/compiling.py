@@ -139,7 +139,8 @@ def _obstacle(options: Any) -> str | None:
 
 def _identity(module: ir.Module, devices: Sequence[Any], chosen: settings.Settings | None) -> str:
     """Through the token, this is part of the persistent cache's key. All processes agree on it."""
-    facts = [__version__, str(module.operation.attributes["sym_name"]), [d.id for d in devices]]
+    name = str(module.operation.attributes["sym_name"])
+    facts: list[object] = [__version__, name, [d.id for d in devices]]
     if chosen and callable(chosen.where):  # it sees source lines, which JAX's key leaves out
         facts += [chosen.options.given(), module.operation.get_asm(enable_debug_info=True)]
     elif chosen:
@@ -172,7 +173,8 @@ def _with_token(module: ir.Module, token: str) -> ir.Module:
         for name in attributes:
             copy.operation.attributes[name] = attributes[name]
         name = "mhlo.frontend_attributes"
-        others = {x.name: x.attr for x in attributes[name]} if name in attributes else {}
+        present: Any = attributes[name] if name in attributes else ()  # noqa: SIM401, it has no get
+        others = {x.name: x.attr for x in present}
         copy.operation.attributes[name] = ir.DictAttr.get(
             others | {_TOKEN: ir.StringAttr.get(token)}
         )

@@ -74,7 +74,7 @@ def _site_at(computation: Computation, instruction: Message) -> Site | None:
         inner = wrapper.root
         positions = [positions[operand.parameter_number] for operand in wrapper.operands(inner)]
     spec = SPECS.get(inner.opcode)
-    return spec and Site(spec, computation, instruction, inner, positions)
+    return Site(spec, computation, instruction, inner, positions) if spec else None
 
 
 def why_not_understood(site: Site, partitions: int) -> str | None:

@@ -94,7 +94,8 @@ class Rewriter:
         number: int,
     ) -> list[Message]:
         """Instructions for `home`, of which the last has the collective's result."""
-        calls, elements = [], {}
+        calls: list[Message] = []
+        elements: dict[int, tuple[int, int]] = {}  # by operand: its call, and its index there
         for launch in launches:
             assert isinstance(launch.selection, Native)
             given = [operands[i] for i in launch.operands]
