@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -40,11 +41,11 @@ class Mlps:
 
     def __call__(self, devices: Sequence[Any], shrink: int) -> Step:
         mesh = Mesh(np.array(devices), ("i",))
-        width, random = self.width // shrink, np.random.default_rng(0)
+        width, keys = self.width // shrink, map(jax.random.key, itertools.count())
 
         def place(rows: int, columns: int, spec: P) -> jax.Array:
-            values = random.standard_normal((rows, columns), np.float32) / rows**0.5
-            return jax.device_put(values.astype(jnp.bfloat16), NamedSharding(mesh, spec))
+            values = jax.random.normal(next(keys), (rows, columns), jnp.bfloat16) / rows**0.5
+            return jax.device_put(values, NamedSharding(mesh, spec))
 
         weights = [
             (place(width, 4 * width, self.up), place(4 * width, width, self.down))
@@ -93,13 +94,24 @@ HEADER = [
     *("error", "share", "compile time", "peak memory"),
 ]
 WARM_UP_LOOPS, LOOPS, STEPS_IN_A_LOOP = 1, 15, 10
+SECONDS_OF_COMPILING, COMPILATIONS = 3, itertools.count()
 
 
-def timed_compile(step: Any, args: Sequence[Any]) -> tuple[Any, float]:
-    """An option that changes nothing keeps JAX from reusing the executable."""
-    lowered = step.lower(*args)
-    start = time.perf_counter()
-    return lowered.compile({"xla_embed_ir_in_executable": False}), time.perf_counter() - start
+def compile_in_turns(lowered: Any, enabled: Callable[[], Any]) -> tuple[list[Any], list[float]]:
+    """XLA's program and ours, and the shortest time in which each compiled."""
+    rounds, deadline = list[Any](), time.perf_counter() + SECONDS_OF_COMPILING
+    while time.perf_counter() < deadline:
+        rounds.append([timed_compile(lowered, mode) for mode in (jr.disable, enabled)])
+    versions = [compiled for compiled, _ in rounds[-1]]
+    return versions, [min(seconds for _, seconds in side) for side in zip(*rounds, strict=True)]
+
+
+def timed_compile(lowered: Any, mode: Callable[[], Any]) -> tuple[Any, float]:
+    """A new value of an option that changes nothing keeps JAX from reusing an executable."""
+    with mode():
+        start = time.perf_counter()
+        compiled = lowered.compile({"xla_dump_max_hlo_modules": next(COMPILATIONS)})
+        return compiled, time.perf_counter() - start
 
 
 def peak_bytes(compiled: Any) -> int:
@@ -114,11 +126,11 @@ def flat(tree: Any) -> np.ndarray:
 
 def error_of_the_change(step: Any, args: Sequence[Any], enabled: Callable[[], Any]) -> float:
     """A training step moves the weights only a little, so a wrong move could hide in them."""
+    size = sum(x.size for x in jax.tree.leaves(args[0]))
 
     def change() -> np.ndarray:
         after = flat(step(*jax.device_put(args, may_alias=False)))
-        before = flat(args[0])
-        return after if len(after) < len(before) else after[: len(before)] - before
+        return after if len(after) < size else after[:size] - flat(args[0])
 
     expected = change()
     with enabled():
@@ -151,9 +163,7 @@ def measure(name: str, shrink: int, options: dict[str, Any]) -> list[Any]:
         error = error_of_the_change(step, args, enabled)  # this also autotunes for both
         with contextlib.redirect_stdout(io.StringIO()):
             awaited = jr.compare(step, *args, **options)
-        theirs, their_seconds = timed_compile(step, args)
-        with enabled():
-            ours, seconds = timed_compile(step, args)
+        (theirs, ours), (their_seconds, seconds) = compile_in_turns(step.lower(*args), enabled)
         looped = seconds_in_a_loop([theirs, ours], args)
     jr.check()
     assert awaited.agrees and error < 0.25, (awaited.error, error)

@@ -36,5 +36,6 @@ def test_the_nnx_transformer_learns_on_our_kernels(load, capsys):
 def test_the_benchmark_checks_a_step_and_its_share(load, monkeypatch):
     benchmark = load("whole_steps")
     monkeypatch.setattr(benchmark, "LOOPS", 1)
+    monkeypatch.setattr(benchmark, "SECONDS_OF_COMPILING", 0.1)
     row = dict(zip(benchmark.HEADER, benchmark.measure("fsdp", 64, {}), strict=True))
     assert row["share"] == 1 and float(row["error"]) < 0.05

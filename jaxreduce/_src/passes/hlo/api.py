@@ -1,5 +1,6 @@
 """`enable` and `disable`."""
 
+import functools
 import importlib.metadata
 from contextlib import AbstractContextManager, ExitStack
 
@@ -71,8 +72,12 @@ def checked_settings(options: Options, where: Where) -> Settings:
 
 def _may_use_gpus() -> bool:
     """As far as that can be told before JAX has started its devices."""
-    plugins = importlib.metadata.entry_points(group="jax_plugins").names
-    return jax.config.values["jax_platforms"] != "cpu" and any("cuda" in name for name in plugins)
+    return jax.config.values["jax_platforms"] != "cpu" and _has_cuda_plugin()
+
+
+@functools.cache
+def _has_cuda_plugin() -> bool:
+    return any("cuda" in x for x in importlib.metadata.entry_points(group="jax_plugins").names)
 
 
 def _change_to(new: Settings | None) -> AbstractContextManager[object]:
