@@ -10,7 +10,7 @@
 namespace jaxreduce::gpu {
 
 // Grows that memory on the current GPU in advance. The driver keeps it. `enqueue` launches a kernel
-// that does nothing, and whose argument is as large as a collective's.
+// that does nothing, and whose argument is as large as any collective's.
 void ReserveGraphMemory(int ranks_per_gpu, const std::function<void(Stream)>& enqueue);
 
 }  // namespace jaxreduce::gpu

@@ -101,27 +101,20 @@ std::optional<Plan> PlanAlone(const Array& array, const CommShape& shape) {
   return plan;
 }
 
-// A large kernel that waits for a late rank holds SMs, which the work that it overlaps could use.
-// This one holds a warp instead. If it fails, the next kernel fills the results with NaN.
-__global__ void AwaitPeers(const __grid_constant__ DeviceComm comm) {
-  SimpleProtocol protocol(comm, 0);
-  if (protocol.Open() && protocol.Exchange()) protocol.Close();
-}
-
-// It costs a round trip. Where ranks share a GPU, the late rank itself is waiting for those SMs.
-bool IsWorthAwaiting(std::span<const Array> arrays, const CommShape& shape) {
-  int64_t bytes = 0;
-  for (const Array& array : arrays) bytes += array.collective.bytes();
-  return bytes >= (shape.local ? 1 << 20 : 32 << 20);
+// These calls overlap other work, which can use the SMs that they leave. A pair of ranks sends only
+// half of a scattered or gathered array, and needs fewer.
+CommShape WithFewerBlocks(CommShape shape, const Collective& c) {
+  if (shape.ranks == 2 && c.traits().is_chunked()) {
+    shape.layout.blocks = std::min<int>(shape.layout.blocks, c.traits().is_reduction ? 24 : 16);
+  }
+  return shape;
 }
 
 }  // namespace
 
-void LaunchCombined(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
+void LaunchCombined(std::span<const Array> arrays, const CommShape& whole, const DeviceComm& comm,
                     Stream stream) {
-  if (IsWorthAwaiting(arrays, shape)) {
-    kKernel<AwaitPeers>.Enqueue(comm, stream, {.grid = 1, .block = kWarp});
-  }
+  const CommShape shape = WithFewerBlocks(whole, arrays[0].collective);
   if (const auto plan = arrays.size() == 1 ? PlanAlone(arrays[0], shape) : std::nullopt) {
     return Launch(arrays[0].collective, *plan, comm, arrays[0].input, arrays[0].output, stream);
   }

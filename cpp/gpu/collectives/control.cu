@@ -3,7 +3,7 @@
 #include <set>
 
 #include "gpu/collectives/control.h"
-#include "gpu/collectives/params.h"
+#include "gpu/collectives/segments.cuh"
 #include "gpu/protocol/simple.cuh"
 #include "platform/graph_memory.h"
 #include "platform/launch.h"
@@ -26,7 +26,7 @@ __global__ void Barrier(const __grid_constant__ DeviceComm comm) {
 
 __global__ void BeginRun(BeginRunParams params) { *params.current_run = params.run; }
 
-__global__ void DoNothing(KernelParams) {}
+__global__ void DoNothing(const __grid_constant__ CombinedParams) {}
 
 void EnqueueNothing(Stream stream) {
   kKernel<DoNothing>.Enqueue({}, stream, {.grid = 1, .block = 1});
