@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import pytest
 from harness import make_mesh, normal, on_ranks
 from jax import lax
+from jax._src import compiler
 from jax._src.sharding_impls import GSPMDSharding
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -97,6 +98,18 @@ def test_the_hooks_in_the_compiler_follow_enable():
     for name in ("one", "two"):
         compiler_compat.disable_xla_pass(options, name)
     assert options.executable_build_options.debug_options.xla_disable_hlo_passes == "one,two"
+
+
+def test_a_function_that_lost_a_parameter_is_not_hooked(monkeypatch):
+    def compile(backend, computation, compile_options):
+        pass
+
+    monkeypatch.setattr(compiler, "compile_or_get_cached", compile)
+    monkeypatch.setattr(compat, "_import_errors", [])
+    compiler_compat.around_compiling(None)
+    assert compiler.compile_or_get_cached is compile
+    with pytest.raises(RuntimeError, match=f"jax {jax.__version__}.*executable_devices"):
+        jr.enable()
 
 
 def test_the_derivative_rules_are_where_the_swap_looks():

@@ -1,10 +1,33 @@
 """The hooks in JAX's compiler and its caches. These are private too; see compat.py."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from jaxreduce._src import compat
+
+
+def _wrap(module: Any, name: str, hook: Callable[..., Any], *parameters: str) -> None:
+    """`hook` gets a function that goes on with another first one of `parameters`, and their values.
+
+    They go by name, because JAX adds and removes others. If one is gone, nothing is wrapped.
+    """
+    function = getattr(module, name)
+    signature = inspect.signature(function)
+    if missing := set(parameters) - set(signature.parameters):
+        raise AttributeError(f"{name} has no parameter {min(missing)}")
+
+    @functools.wraps(function)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+
+        def go_on(first: Any) -> Any:
+            return function(**given | {parameters[0]: first})
+
+        return hook(go_on, *(given[parameter] for parameter in parameters))
+
+    setattr(module, name, hooked)
 
 
 def around_compiling(hook: Callable[..., Any]) -> None:
@@ -12,16 +35,11 @@ def around_compiling(hook: Callable[..., Any]) -> None:
     with compat.deferring_errors():
         from jax._src import compiler
 
-        compile: Any = compiler.compile_or_get_cached
+        def compile(go_on: Any, module: Any, devices: Any, options: Any) -> Any:
+            return hook(module, list(devices), options, go_on)
 
-        @functools.wraps(compile)
-        def hooked(backend: Any, module: Any, devices: Any, options: Any, *args: Any) -> Any:
-            def finish(module: Any) -> Any:
-                return compile(backend, module, devices, options, *args)
-
-            return hook(module, list(devices.flat), options, finish)
-
-        vars(compiler).update(compile_or_get_cached=hooked)
+        parameters = "computation", "executable_devices", "compile_options"
+        _wrap(compiler, "compile_or_get_cached", compile, *parameters)
 
 
 def around_persistent_cache(on_read: Callable[..., Any], on_write: Callable[..., None]) -> None:
@@ -32,26 +50,18 @@ def around_persistent_cache(on_read: Callable[..., Any], on_write: Callable[...,
     with compat.deferring_errors():
         from jax._src import compilation_cache as cache
 
-        read, write, open_cache = (
-            cache.get_executable_and_time,
-            cache.put_executable_and_time,
-            cache._get_cache,
-        )
+        open_cache = cache._get_cache
 
-        @functools.wraps(read)
-        def hooked_read(key: str, options: Any, backend: Any, *args: Any) -> Any:
+        def read(go_on: Any, key: str, backend: Any) -> Any:
             stored = open_cache(backend)
-            found = stored and on_read(key, stored, lambda key: read(key, options, backend, *args))
-            return found or (None, None)
+            return (stored and on_read(key, stored, go_on)) or (None, None)
 
-        @functools.wraps(write)
-        def hooked_write(key: str, name: str, executable: Any, backend: Any, *args: Any) -> None:
+        def write(go_on: Any, key: str, backend: Any) -> None:
             if stored := open_cache(backend):
-                on_write(key, stored, lambda key: write(key, name, executable, backend, *args))
+                on_write(key, stored, go_on)
 
-        vars(cache).update(
-            get_executable_and_time=hooked_read, put_executable_and_time=hooked_write
-        )
+        _wrap(cache, "get_executable_and_time", read, "cache_key", "backend")
+        _wrap(cache, "put_executable_and_time", write, "cache_key", "backend")
 
 
 def recompile_when_changed(state: Callable[[], object]) -> None:
