@@ -35,8 +35,8 @@ WITH_GPU_PROGRAMS := -Ccmake.define.JAXREDUCE_CUDA=ON -Ccmake.define.JAXREDUCE_N
 # Some tests spend their time waiting for a timeout, so there is one more worker than cores.
 PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest -n $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8))) --dist worksteal
 
-.PHONY: demo quick test test-gpu test-for-gpus test-emulator stress dist wheel bench bench-gpu \
-  gpu-programs lint format dependencies clean
+.PHONY: demo quick test test-gpu test-for-gpus test-emulator stress endurance dist wheel bench \
+  bench-gpu gpu-programs lint format dependencies clean
 
 demo: $(VENV)/installed
 	$(ON_DEVICES) $(BIN)/python examples/train.py --compare
@@ -61,6 +61,9 @@ test-emulator: $(VENV)/installed
 	$(MAKE) -C tests/emulator PYTHON=$(abspath $(BIN))/python BUILD=$(abspath $(VENV))/emulator \
 	  HEADERS=$(abspath $(VENV))/headers $(EMULATOR_TARGETS)
 
+endurance: $(VENV)/gpu-tests
+	$(VENV)/build/tests/native/endurance
+
 stress: $(VENV)/installed
 	PYTHONPATH=tests:tests/support $(ON_DEVICES) $(BIN)/python tests/support/stress.py $(STRESS_FLAGS)
 
@@ -83,10 +86,10 @@ bench-gpu: $(VENV)/gpu-programs
 	for ranks in 2 4 8; do \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/through_jax.py || exit; \
 	done
-	for ranks in 2 4; do \
+	for ranks in 2 4; do for name in nccl whole_steps; do \
 	  PYTHONPATH=examples NCCL_MAX_CTAS=32 \
-	    tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/whole_steps.py || exit; \
-	done
+	    tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/$$name.py || exit; \
+	done; done
 	@echo "With PyTorch on the GPU installed, also run: $(BIN)/python benchmarks/matmul.py"
 
 # Compiles all the CUDA code, which needs no GPU.

@@ -1,5 +1,5 @@
-// Our all-reduce beside vLLM's and TensorRT-LLM's, and through host memory. The ranks share one
-// GPU.
+// Our all-reduce beside vLLM's and TensorRT-LLM's; our collectives beside the memory's limit; and
+// the all-reduce through host memory. The ranks share one GPU.
 #include <cmath>
 #include <cstdio>
 
@@ -15,16 +15,25 @@ constexpr Data kData{.seed = 1, .integers = true};  // the peers don't all sum i
 
 int CallsFor(int64_t bytes) { return bytes <= 1 << 20 ? 200 : 40; }
 
+double Ours(Rig& rig, const Collective& c) {
+  return CheckedMicroseconds(rig, c, kData, CallsFor(c.bytes()),
+                             [&](int rank) { rig.Run(rank, c); });
+}
+
 void Summarize(const char* peers, const std::vector<double>& speedups) {
   double log_sum = 0;
   for (double speedup : speedups) log_sum += std::log(speedup);
-  std::printf("over the best %s: geometric mean %.3fx, least %.3fx\n", peers,
-              std::exp(log_sum / speedups.size()), std::ranges::min(speedups));
+  std::printf("%s: geometric mean %.3fx, least %.3fx\n", peers, std::exp(log_sum / speedups.size()),
+              std::ranges::min(speedups));
 }
 
+struct Speedups {
+  std::vector<double> over_all, over_staging, when_staging;
+};
+
 template <int kRanks>
-void AgainstPeers(std::vector<double>& speedups, std::vector<double>& with_registered) {
-  Rig rig(kRanks, kMaxBytes);
+void AgainstPeers(Speedups& speedups) {
+  Rig rig(kRanks, kMaxBytes), staging(kRanks, kMaxBytes, {.allows_direct = false});
   Vllm<kRanks> vllm(rig, kMaxBytes);
   TensorRtLlm<kRanks> tensorrt(rig);
   for (int64_t bytes : kSizes) {
@@ -32,7 +41,7 @@ void AgainstPeers(std::vector<double>& speedups, std::vector<double>& with_regis
     auto time = [&](auto enqueue) {
       return CheckedMicroseconds(rig, collective, kData, CallsFor(bytes), enqueue);
     };
-    const double ours = time([&](int rank) { rig.Run(rank, collective); });
+    const double ours = Ours(rig, collective), ours_staged = Ours(staging, collective);
     double staged = INFINITY, registered = INFINITY, lamport = NAN;
     for (int stages : {1, 2}) {
       staged = std::fmin(staged, time([&](int rank) {
@@ -42,11 +51,39 @@ void AgainstPeers(std::vector<double>& speedups, std::vector<double>& with_regis
       registered = std::fmin(registered, time([&](int rank) { vllm.Run(rank, bytes, stages); }));
     }
     if (bytes <= tensorrt.kMaxBytes) lamport = time([&](int rank) { tensorrt.Run(rank, bytes); });
-    speedups.push_back(std::fmin(staged, lamport) / ours);
-    with_registered.push_back(std::fmin(speedups.back(), registered / ours));
-    std::printf("%5d %8ld %6d %9.2f %9.2f %12.2f %7.2fx %15.2f\n", kRanks, bytes >> 10,
-                MakePlan(collective, rig.shape()).blocks, ours, staged, lamport, speedups.back(),
-                registered);
+    const double best_staging = std::fmin(staged, lamport);
+    speedups.over_all.push_back(std::fmin(best_staging, registered) / ours);
+    speedups.over_staging.push_back(best_staging / ours);
+    speedups.when_staging.push_back(best_staging / ours_staged);
+    std::printf("%5d %8ld %9.2f %9.2f %9.2f %10.2f %12.2f %7.2fx\n", kRanks, bytes >> 10, ours,
+                ours_staged, staged, registered, lamport, speedups.over_all.back());
+  }
+}
+
+// The bytes that a copy far larger than the L2 cache reads and writes in a microsecond.
+double MemoryRate() {
+  constexpr int64_t kBytes = 1 << 30;
+  Rig rig(2, kBytes);
+  return 2 * kBytes / Microseconds(rig, 5, [&](int rank) {
+           if (rank > 0) return;
+           Check(cudaMemcpyAsync(rig.output(0), rig.input(0), kBytes, cudaMemcpyDefault,
+                                 rig.stream(0)),
+                 "can't copy");
+         });
+}
+
+// The limit is the time to read every rank's operand and write every rank's result at that rate.
+void AgainstTheLimit(int ranks, double rate) {
+  Rig rig(ranks, kMaxBytes);
+  for (int64_t bytes : kSizes) {
+    std::printf("%5d %8ld", ranks, bytes >> 10);
+    for (Operation operation : kOperations) {
+      const Collective c{.dtype = Dtype::kBFloat16, .count = bytes / 2, .operation = operation};
+      const double time = Ours(rig, c);
+      const double limit = 2.0 * ranks * (c.operand_count(ranks) + c.result_count(ranks)) / rate;
+      std::printf(" %10.2f %4.0f%%", time, 100 * limit / time);
+    }
+    std::printf("\n");
   }
 }
 
@@ -72,13 +109,19 @@ int main() {
   using namespace jaxreduce::gpu;
   ConfigureDriver();
   PrintConditions();
-  std::printf("ranks      KiB blocks jaxreduce      vLLM TensorRT-LLM  speedup vLLM registered\n");
-  std::vector<double> speedups, with_registered;
-  AgainstPeers<2>(speedups, with_registered);
-  AgainstPeers<4>(speedups, with_registered);
-  AgainstPeers<8>(speedups, with_registered);
-  Summarize("peer that stages its input", speedups);
-  Summarize("of all peers", with_registered);
+  std::printf("ranks      KiB jaxreduce    staged      vLLM registered TensorRT-LLM  speedup\n");
+  Speedups speedups;
+  AgainstPeers<2>(speedups);
+  AgainstPeers<4>(speedups);
+  AgainstPeers<8>(speedups);
+  Summarize("over the best of all peers", speedups.over_all);
+  Summarize("over the best peer that stages", speedups.over_staging);
+  Summarize("the same when we stage too", speedups.when_staging);
+
+  const double rate = MemoryRate();
+  std::printf("\nShares of the memory's limit, which is %.0f GB/s\n", rate / 1e3);
+  std::printf("ranks      KiB       all-reduce   reduce-scatter       all-gather\n");
+  for (int ranks : {2, 4, 8}) AgainstTheLimit(ranks, rate);
 
   std::printf("\nWorkspaces in pinned host memory\n");
   std::printf("ranks      KiB  algorithm  jaxreduce GB/s each way\n");

@@ -1,6 +1,8 @@
-// How much of its collective a collective matmul hides: 4 ranks on one GPU, through host memory.
+// How much of its collective a collective matmul hides, with 4 ranks on one GPU, and what a
+// neighbouring kernel costs a matmul.
 #include <cstdio>
 #include <cstring>
+#include <thread>
 
 #include "gpu/fused/collective_matmul.h"
 #include "timer.h"
@@ -9,7 +11,10 @@ namespace jaxreduce::gpu {
 namespace {
 
 constexpr int kRanks = 4;
-constexpr int kTurns = 9;
+constexpr int kRuns = 5, kTurns = 7;
+
+// A GPU that multiplies without a pause lowers its clock, by an amount that keeps changing.
+void Rest() { std::this_thread::sleep_for(std::chrono::milliseconds(60)); }
 
 Memory Random(int64_t count, int rank, uint32_t seed) {
   Memory memory = Allocate(2 * count, Placement::kDevice, "a matrix");
@@ -24,12 +29,13 @@ std::vector<std::byte> Take(void* buffer, int64_t bytes) {
   return copy;
 }
 
-void Measure(Operation operation, int m, int k, int n) {
+void Measure(const char* link_name, const CommunicatorOptions& link, Operation operation, int m,
+             int k, int n) {
   const bool gathers = operation == Operation::kAllGather;
   const Collective collective{
       .dtype = Dtype::kBFloat16, .count = int64_t{m} * (gathers ? k : n), .operation = operation};
   const int64_t chunk = collective.count / kRanks;
-  Rig rig(kRanks, kVectorBytes, {.transport = &kPinnedHost});
+  Rig rig(kRanks, kVectorBytes, link);
   std::vector<Memory> a, b, d, chunks, counts;
   for (int rank = 0; rank < kRanks; ++rank) {
     a.push_back(Random(int64_t{m} * k, rank, 1));
@@ -53,12 +59,15 @@ void Measure(Operation operation, int m, int k, int n) {
   auto overlapped = [&](int r) {
     const DeviceComm device_comm = rig.comm().DeviceCommOf(r, 1, rig.timeout);
     auto* words = reinterpret_cast<uint32_t*>(counts[r].get());
-    gathers ? LaunchAllGatherMatmul(rig.shape(), device_comm, product(r), chunks[r].get(), words,
-                                    rig.stream(r))
-            : LaunchMatmulReduceScatter(rig.shape(), device_comm, product(r), Compression::kNone,
-                                        chunks[r].get(), words, rig.stream(r));
+    gathers ? LaunchAllGatherMatmul(rig.shape(), device_comm, product(r), {}, chunks[r].get(),
+                                    words, rig.stream(r))
+            : LaunchMatmulReduceScatter(rig.shape(), device_comm, product(r), {}, chunks[r].get(),
+                                        words, rig.stream(r));
   };
-  auto time = [&](auto enqueue) { return Microseconds(rig, 1, enqueue, 3) / 1e3; };
+  auto time = [&](auto enqueue) {
+    Rest();
+    return Microseconds(rig, 1, enqueue, 1) / 1e3;
+  };
   auto take_results = [&] {
     std::vector<std::vector<std::byte>> results;
     for (int r = 0; r < kRanks; ++r) {
@@ -74,20 +83,58 @@ void Measure(Operation operation, int m, int k, int n) {
   Microseconds(rig, 1, overlapped, 1);  // once, over zeros: a second run could live off the first
   if (take_results() != expected) throw Error("the overlapped result differs");
 
-  // The sides take turns, because the GPU's clock follows its recent load.
-  std::vector<double> samples[4];
-  for (int turn = 0; turn < kTurns; ++turn) {
-    samples[0].push_back(time(move));
-    samples[1].push_back(time(multiply));
-    samples[2].push_back(time(in_turn));
-    samples[3].push_back(time(overlapped));
+  std::vector<double> moving, alone, apart, together, hidden;
+  for (int run = 0; run < kRuns; ++run) {
+    std::vector<double> samples[4];
+    for (int turn = 0; turn < kTurns; ++turn) {
+      samples[0].push_back(time(move));
+      samples[1].push_back(time(multiply));
+      samples[2].push_back(time(in_turn));
+      samples[3].push_back(time(overlapped));
+    }
+    moving.push_back(Median(samples[0]));
+    alone.push_back(Median(samples[1]));
+    apart.push_back(Median(samples[2]));
+    together.push_back(Median(samples[3]));
+    hidden.push_back(100 * (apart.back() - together.back()) / moving.back());
   }
-  const double link = Median(samples[0]), alone = Median(samples[1]), apart = Median(samples[2]),
-               together = Median(samples[3]);
   rig.comm().ThrowIfFailed();
-  std::printf("%-19s %5d %5d %5d %10.2f %7.2f %7.2f %10.2f %6.0f%%\n",
-              gathers ? "all_gather_matmul" : "matmul_psum_scatter", m, k, n, link, alone, apart,
-              together, 100 * (apart - together) / link);
+  std::printf("%-19s %-6s %10.2f %7.2f %7.2f %10.2f %5.0f%% (%.0f to %.0f)\n",
+              gathers ? "all_gather_matmul" : "matmul_psum_scatter", link_name, Median(moving),
+              Median(alone), Median(apart), Median(together), Median(hidden),
+              std::ranges::min(hidden), std::ranges::max(hidden));
+}
+
+// As a kernel of NCCL's would, a long all-reduce holds 16 SMs while a matmul uses the whole GPU.
+void BesideANeighbour() {
+  constexpr int kSize = 8192;
+  const Collective sum{Dtype::kBFloat16, 128 << 20};
+  Rig neighbour(2, sum.bytes(), {.transport = &kPinnedHost}, SmCount(0) / 8), own(2, kVectorBytes);
+  const Memory a = Random(kSize * kSize, 0, 1), b = Random(kSize * kSize, 0, 2),
+               d = Random(kSize * kSize, 0, 3);
+  auto time = [&](bool has_neighbour, int spare) {
+    const sm90::Gemm gemm =
+        PlanMatmul({Dtype::kBFloat16, kSize, kSize, kSize, false, a.get(), b.get(), d.get()},
+                   SmShares{.spare = spare}.LeftForGemm(SmCount(0)));
+    std::vector<double> times;
+    for (int turn = 0; turn < kTurns; ++turn) {
+      Rest();
+      for (int rank = 0; has_neighbour && rank < 2; ++rank) neighbour.Run(rank, sum);
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+      const auto start = std::chrono::steady_clock::now();
+      LaunchGemm(gemm, own.stream(0));
+      Check(cudaStreamSynchronize(own.stream(0)), "a kernel failed");
+      times.push_back(
+          std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
+              .count());
+      Check(cudaDeviceSynchronize(), "a kernel failed");
+    }
+    return Median(times);
+  };
+  std::printf("\nA matmul of size %d on the whole GPU\nspare SMs   alone beside 16 blocks\n",
+              kSize);
+  for (int spare : {0, 16, 32})
+    std::printf("%9d %7.2f %16.2f\n", spare, time(false, spare), time(true, spare));
 }
 
 }  // namespace
@@ -99,8 +146,12 @@ int main() {
   ConfigureDriver();
   if (!IsSm90(0)) throw Error("this GPU is not sm_90");
   PrintConditions("milliseconds");
-  std::printf(
-      "                        M     K     N collective product in turn overlapped hidden\n");
-  Measure(Operation::kAllGather, 8192, 4096, 28672);
-  Measure(Operation::kReduceScatter, 16384, 28672, 4096);
+  std::printf("                    link   collective product in turn overlapped hidden\n");
+  const std::pair<const char*, CommunicatorOptions> links[] = {
+      {"host", {.transport = &kPinnedHost}}, {"staged", {.allows_direct = false}}, {"direct", {}}};
+  for (const auto& [name, link] : links) {
+    Measure(name, link, Operation::kAllGather, 8192, 4096, 28672);
+    Measure(name, link, Operation::kReduceScatter, 16384, 28672, 4096);
+  }
+  BesideANeighbour();
 }

@@ -17,14 +17,14 @@ CALLS = 1000
 SIZES = [4 << 10, 64 << 10, 1 << 20]
 
 
-def bare_microseconds(ranks: int) -> list[float]:
-    command = [resources.files("jaxreduce") / "_bin" / "chain", ranks, CALLS, *SIZES]
-    return list(map(float, subprocess.check_output(list(map(str, command)), timeout=60).split()))
+def bare_microseconds(ranks: int, calls: int) -> np.ndarray:
+    command = [resources.files("jaxreduce") / "_bin" / "chain", ranks, calls, *SIZES]
+    return np.array(subprocess.check_output(list(map(str, command)), timeout=60).split(), float)
 
 
-def jax_microseconds(mesh: Mesh, size: int) -> float:
+def jax_microseconds(mesh: Mesh, size: int, calls: int) -> float:
     def chain(x: jax.Array) -> jax.Array:
-        for _ in range(CALLS):
+        for _ in range(calls):
             x = jr.pmean(x, "i", implementation="native")  # a sum would overflow
         return x
 
@@ -39,7 +39,7 @@ def jax_microseconds(mesh: Mesh, size: int) -> float:
         run(x).block_until_ready()
         times.append(time.perf_counter() - start)
     assert (np.asarray(run(x)).reshape(values.shape) == values.mean(0)).all()
-    return statistics.median(times[4:]) / CALLS * 1e6  # the first runs compile and record graphs
+    return statistics.median(times[4:]) / calls * 1e6  # the first runs compile and record graphs
 
 
 def main() -> None:
@@ -47,10 +47,17 @@ def main() -> None:
     print(
         f"{mesh.size} x {mesh.devices[0].device_kind}; {CALLS} chained calls; microseconds per call"
     )
-    print("     KiB    bare through JAX   added")
-    for size, bare in zip(SIZES, bare_microseconds(mesh.size), strict=True):
-        through = jax_microseconds(mesh, size)
-        print(f"{size >> 10:8} {bare:7.2f} {through:11.2f} {through - bare:7.2f}")
+
+    def added(calls: int) -> tuple[np.ndarray, np.ndarray]:
+        bare = bare_microseconds(mesh.size, calls)
+        return bare, np.array([jax_microseconds(mesh, size, calls) for size in SIZES]) - bare
+
+    # Two lengths tell what a call adds from what the start and the end of a program add.
+    (bare, long), (_, short) = added(CALLS), added(CALLS // 4)
+    per_call = (4 * long - short) / 3
+    print("     KiB    bare   added  by a call  by the program, in all")
+    for size, *times in zip(SIZES, bare, long, per_call, (long - per_call) * CALLS, strict=True):
+        print("{:8} {:7.2f} {:7.2f} {:10.2f} {:23.0f}".format(size >> 10, *times))
 
 
 if __name__ == "__main__":

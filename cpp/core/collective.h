@@ -14,7 +14,8 @@ namespace jaxreduce {
 
 inline constexpr int kMaxRanks = 8;
 
-enum class Algorithm { kAuto, kOneShot, kTwoShot };
+// kDirect has the chunks of two-shot, and moves them straight from buffer to buffer.
+enum class Algorithm { kAuto, kOneShot, kTwoShot, kDirect };
 
 enum class Operation { kAllReduce, kReduceScatter, kAllGather };
 inline constexpr Operation kOperations[] = {Operation::kAllReduce, Operation::kReduceScatter,
@@ -69,7 +70,8 @@ struct Collective {
   Compression compression = Compression::kNone;
   Operation operation = Operation::kAllReduce;
   ReduceOp reduce_op = ReduceOp::kSum;
-  bool has_nan = true;  // whether a value with all bits set is NaN, and so can report a failure
+  bool has_nan = true;    // whether a value with all bits set is NaN, and so can report a failure
+  bool in_place = false;  // whether an all-reduce writes its result over its operand
 
   OperationTraits traits() const { return TraitsOf(operation); }
   int64_t bytes() const { return count * SizeOf(dtype); }

@@ -1,5 +1,5 @@
-// Memory that jaxreduce allocates itself. Peers never touch XLA's buffers, which move between runs.
-// Each function works on the current GPU, and returns when it is done.
+// Memory that jaxreduce allocates itself. Each function works on the current GPU, and returns when
+// it is done.
 #pragma once
 
 #include <array>

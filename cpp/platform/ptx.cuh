@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cuda/atomic>
 
 #include "platform/portable.h"
 
@@ -27,6 +28,13 @@ __device__ inline Vector LoadRelaxed(const Vector* source) {
                : "memory");
   return BitCast<Vector>(halves);
 }
+
+// The order of a signal that follows only accesses that have finished: those of earlier kernels,
+// and loads whose values have been used. It needs no fence. To the emulator it is a release.
+inline constexpr cuda::memory_order kAfterFinishedAccesses = cuda::memory_order_relaxed;
+
+// Returns when the thread's earlier stores have arrived, on whichever GPU.
+__device__ inline void FenceSystem() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
 // Drops a line from the L2 cache without writing it back. To the memory model this is a store.
 __device__ inline void DiscardLine(void* line) {

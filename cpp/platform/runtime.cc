@@ -15,11 +15,9 @@ namespace {
 // runtime bypasses them, and would disagree with XLA where one GPU is presented as several.
 const std::vector<int>& GpusByOrdinal() {
   static const std::vector<int> gpus = [] {
-    void* driver = dlopen("libcuda.so.1", RTLD_NOW);
-    if (driver == nullptr) throw Error("can't load the CUDA driver: ", dlerror());
+    const auto get_count = DriverFunction<int(int*)>("cuDeviceGetCount");
+    const auto get_gpu = DriverFunction<int(int*, int)>("cuDeviceGet");
     int count = GpuCount();  // this also starts the driver
-    const auto get_count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
-    const auto get_gpu = reinterpret_cast<int (*)(int*, int)>(dlsym(driver, "cuDeviceGet"));
     if (get_count(&count) != 0) throw Error("the CUDA driver can't count its devices");
     std::vector<int> found(count);
     for (int ordinal = 0; ordinal < count; ++ordinal) {
@@ -50,6 +48,13 @@ int Attribute(int gpu, cudaDeviceAttr attribute) {
 }
 
 }  // namespace
+
+void* DriverSymbol(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  void* symbol = driver ? dlsym(driver, name) : nullptr;
+  if (symbol == nullptr) throw Error("can't load the CUDA driver: ", dlerror());
+  return symbol;
+}
 
 int GpuCount() {
   int count = 0;

@@ -11,6 +11,13 @@ namespace jaxreduce::gpu {
 
 using Stream = cudaStream_t;
 
+void* DriverSymbol(const char* name);
+
+template <class Function>
+Function* DriverFunction(const char* name) {
+  return reinterpret_cast<Function*>(DriverSymbol(name));
+}
+
 // The GPUs that this process can see. If the driver is too old, the error says which one is needed.
 int GpuCount();
 

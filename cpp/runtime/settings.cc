@@ -35,4 +35,14 @@ int64_t WorkspaceBytes() {
                        "a whole number of bytes from 65536 to 1073741824");
 }
 
+bool AllowsDirect() { return Read("JAXREDUCE_DIRECT", 1, 0, 1, "0 or 1"); }
+
+int MatmulTransferSms() {
+  return Read("JAXREDUCE_MATMUL_TRANSFER_SMS", 0, 1, 36, "a whole number from 1 to 36");
+}
+
+int MatmulSpareSms() {
+  return Read("JAXREDUCE_MATMUL_SPARE_SMS", 0, 0, 1024, "a whole number from 0 to 1024");
+}
+
 }  // namespace jaxreduce

@@ -12,4 +12,13 @@ std::chrono::nanoseconds Timeout();
 // JAXREDUCE_WORKSPACE_BYTES: the size of a workspace. A rank has one in each of its communicators.
 int64_t WorkspaceBytes();
 
+// JAXREDUCE_DIRECT: whether the ranks of one process may touch each other's buffers.
+bool AllowsDirect();
+
+// JAXREDUCE_MATMUL_TRANSFER_SMS: the SMs of a collective matmul that move data. 0 is the default.
+int MatmulTransferSms();
+
+// JAXREDUCE_MATMUL_SPARE_SMS: the SMs that a matmul leaves to other kernels, such as NCCL's.
+int MatmulSpareSms();
+
 }  // namespace jaxreduce

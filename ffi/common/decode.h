@@ -63,10 +63,14 @@ inline Dtype DecodeDtype(ffi::DataType dtype) {
   throw Error("a native call takes float32, float16 or bfloat16, not ", dtype);
 }
 
-inline Algorithm DecodeAlgorithm(std::string_view name) {
+// In programs that earlier versions stored, a gather or a matmul does not name one.
+inline Algorithm DecodeAlgorithm(const ffi::Dictionary& attributes) {
+  if (!attributes.contains("algorithm")) return Algorithm::kAuto;
+  const auto name = Attribute<std::string_view>(attributes, "algorithm");
   if (name == "auto") return Algorithm::kAuto;
   if (name == "one_shot") return Algorithm::kOneShot;
   if (name == "two_shot") return Algorithm::kTwoShot;
+  if (name == "direct") return Algorithm::kDirect;
   throw Error("a native call has the unknown algorithm '", name, "'");
 }
 
@@ -81,10 +85,12 @@ inline Compression DecodeCompression(std::string_view name) {
 // All of a collective but its count.
 inline Collective DecodeOptions(Operation operation, const ffi::Dictionary& attributes,
                                 ffi::DataType dtype) {
-  Collective c{.dtype = Dtype::kByte, .count = 0, .operation = operation};
+  Collective c{.dtype = Dtype::kByte,
+               .count = 0,
+               .algorithm = DecodeAlgorithm(attributes),
+               .operation = operation};
   if (c.traits().is_reduction) {
     c.dtype = DecodeDtype(dtype);
-    c.algorithm = DecodeAlgorithm(Attribute<std::string_view>(attributes, "algorithm"));
     c.compression = DecodeCompression(Attribute<std::string_view>(attributes, "compression"));
     c.reduce_op = Attribute<bool>(attributes, "mean") ? ReduceOp::kMean : ReduceOp::kSum;
   } else {
@@ -132,8 +138,9 @@ inline std::vector<Array> DecodeArrays(Operation operation, int ranks,
     if (options.traits().is_reduction && input.element_type() != dtype) {
       throw Error("a native call sums both ", dtype, " and ", input.element_type());
     }
-    arrays.push_back(
-        {WithCount(options, ranks, input, output), input.untyped_data(), output.untyped_data()});
+    Collective collective = WithCount(options, ranks, input, output);
+    collective.in_place = input.untyped_data() == output.untyped_data();
+    arrays.push_back({collective, input.untyped_data(), output.untyped_data()});
   }
   return arrays;
 }

@@ -8,6 +8,7 @@
 #include "ffi/common/call_site.h"
 #include "gpu/collectives/launch_guard.h"
 #include "gpu/comm/registry.h"
+#include "gpu/fused/collective_matmul.h"
 #include "gpu/gemm/async_input.h"
 #include "platform/launch.h"
 #include "platform/runtime.h"
@@ -29,6 +30,7 @@ struct GpuCallSite : CallSite {
   static inline ffi::TypeId id = {};
 
   LaunchGuard guard;  // holds a communicator for each of `groups`
+  const SmShares matmul_sms;
 
  private:
   std::vector<std::shared_ptr<Communicator>> OpenCommunicators(const ffi::Dictionary& attributes) {

@@ -11,7 +11,7 @@
 #include <tuple>
 #include <vector>
 
-#include "gpu/collectives/plan.h"
+#include "gpu/collectives/launch.h"
 #include "gpu/comm/host_barrier.h"
 #include "gpu/comm/registry.h"
 #include "gpu/transport/topology.h"
@@ -32,22 +32,38 @@ auto DescribeGpu(int device) {
   return std::tuple(BusOf(gpu), SmCount(gpu), DevicesOn(gpu), interconnects);
 }
 
+Operation OperationNamed(const std::string& target) {
+  for (Operation operation : kOperations) {
+    if (target == TraitsOf(operation).target) return operation;
+  }
+  throw Error("there is no collective ", target);
+}
+
 // The plan depends on the bytes, and not on the dtype.
-const char* DefaultAlgorithm(int64_t bytes, int64_t norm_rows, const std::string& transport,
-                             int ranks, int ranks_per_gpu, int sms, bool one_context) {
+const char* DefaultAlgorithm(const std::string& target, int64_t bytes, int64_t norm_rows,
+                             bool in_place, const std::string& transport, int ranks,
+                             int ranks_per_gpu, int sms, bool one_context, bool prefers_direct) {
   const bool local = one_context && FindTransport(transport).in_gpu_memory();
-  const CommShape shape =
+  CommShape shape =
       CommShape::Of(std::vector(ranks, GpuShare{ranks_per_gpu, sms}), WorkspaceBytes(), local);
-  const int64_t vectors = CeilDiv(bytes, kVectorBytes);
-  const Collective sum{Dtype::kFloat32, vectors * kVectorBytes / SizeOf(Dtype::kFloat32)};
+  shape.direct_gpus[0] = shape.has_fast_reads = prefers_direct;
+  Collective c{.dtype = Dtype::kFloat32,
+               .count = 0,
+               .operation = OperationNamed(target),
+               .in_place = in_place};
+  const int chunks = c.traits().is_chunked() ? ranks : 1;
+  const int64_t vectors = RoundUp(CeilDiv(bytes, kVectorBytes), chunks);
+  c.count = vectors * kVectorBytes / SizeOf(c.dtype);
   const auto fused =
-      norm_rows ? MakeFusedPlan(sum, norm_rows, vectors / norm_rows, shape) : std::nullopt;
-  const Algorithm algorithm = fused ? fused->algorithm : MakePlan(sum, shape).algorithm;
+      norm_rows ? MakeFusedPlan(c, norm_rows, vectors / norm_rows, shape) : std::nullopt;
+  const Algorithm algorithm = fused ? fused->algorithm : MakePlan(c, shape).algorithm;
   switch (algorithm) {
     case Algorithm::kOneShot:
       return "one_shot";
     case Algorithm::kTwoShot:
       return "two_shot";
+    case Algorithm::kDirect:
+      return "direct";
     case Algorithm::kAuto:
       break;
   }
@@ -73,8 +89,11 @@ nb::list Communicators() {
 void ExportCommunicators(nb::module_& module) {
   module.def("communicators", Communicators);
   module.def("host_barriers", HostBarrierCount);
-  module.def("default_algorithm", DefaultAlgorithm, "bytes"_a, "norm_rows"_a, "transport"_a,
-             "ranks"_a, "ranks_per_gpu"_a, "sms"_a, "one_context"_a);
+  module.def("default_algorithm", DefaultAlgorithm, "target"_a, "bytes"_a, "norm_rows"_a,
+             "in_place"_a, "transport"_a, "ranks"_a, "ranks_per_gpu"_a, "sms"_a, "one_context"_a,
+             "prefers_direct"_a);
+  module.def("allows_direct", AllowsDirect);
+  module.def("direct_launches", DirectLaunches);
 
   // Each of these may wait for a GPU.
   auto def = [&](const char* name, auto function) {

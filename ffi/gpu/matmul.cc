@@ -53,6 +53,7 @@ ffi::Error AllGatherMatmul(GpuCallSite* site, ffi::RunId run, int32_t device,
   auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
     RequireSm90(device);
     LaunchAllGatherMatmul(shape, comm, DecodeGemm(attributes, *gathered, b, *d),
+                          {.algorithm = DecodeAlgorithm(attributes), .sms = site->matmul_sms},
                           chunk.untyped_data(), DecodeCounts(*counts), stream);
   };
   return LaunchOnRank(*site, run, device, stream, launch);
@@ -67,7 +68,9 @@ ffi::Error MatmulReduceScatter(GpuCallSite* site, ffi::RunId run, int32_t device
     RequireSm90(device);
     LaunchMatmulReduceScatter(
         shape, comm, DecodeGemm(attributes, a, b, *d),
-        DecodeCompression(Attribute<std::string_view>(attributes, "compression")),
+        {DecodeAlgorithm(attributes),
+         DecodeCompression(Attribute<std::string_view>(attributes, "compression")),
+         site->matmul_sms},
         chunk->untyped_data(), DecodeCounts(*counts), stream);
   };
   return LaunchOnRank(*site, run, device, stream, launch);
@@ -85,7 +88,8 @@ ffi::Error AsyncInputMatmul(GpuCallSite* site, ffi::RunId, int32_t device,
     const int chunk_rows = args.m / signals.element_count();
     sm90::LaunchGemm(
         PlanAsyncInputMatmul(args, DescribeSignals(signals.typed_data(), chunk_rows, site->timeout),
-                             Attribute<int32_t>(attributes, "pivot"), SmCount(gpu)),
+                             Attribute<int32_t>(attributes, "pivot"),
+                             site->matmul_sms.LeftForGemm(SmCount(gpu))),
         stream);
   });
 }

@@ -14,7 +14,7 @@ export CMAKE_GENERATOR ?= $(if $(shell PATH="$(PATH)" command -v ninja),Ninja,Un
 export JAXREDUCE_WORKSPACE_BYTES ?= 2097152
 RUN := timeout 300
 SANITIZED_PROTOCOLS := epochs_wrap host_memory first_call_with_a_late_rank peer_in_a_later_run \
-  two_calls_at_once barrier_traps
+  gathers_keep_every_bit one_rank_cannot_lend late_rank_touches_nothing two_calls_at_once barrier_traps
 DEADLOCKS := library_after_a_sum graph_of_a_loops_body another_group_still_loads
 
 # $(call build,FOLDER,SANITIZERS,TARGETS)
@@ -42,8 +42,10 @@ python: module
 	  $(INTERPRETER) -m pytest $(PYTEST_ARGS)
 
 mutants: module
-	EMULATOR_SMS=16 $(RUN) $(OUT)/plain/protocols_without_sync random_delays \
-	  | grep 'expected no wrong value'
+	EMULATOR_SMS=16 $(RUN) $(OUT)/plain/simple_without_sync random_delays | grep 'no wrong value'
+	$(RUN) $(OUT)/plain/gather_without_low_bits gathers_keep_every_bit | grep 'the same bits'
+	$(RUN) $(OUT)/plain/direct_without_waiting direct_calls_in_a_row | grep 'no wrong value'
+	$(RUN) $(OUT)/plain/direct_without_abort late_rank_touches_nothing | grep 'no write after'
 	$(RUN) $(OUT)/plain/host_without_wait job_waits_for_a_slow_slice | grep 'expected a finished'
 	for test in $(DEADLOCKS); do EMULATOR_DRIVER_LOCK=1 JAXREDUCE_TIMEOUT=0.5 \
 	  $(RUN) $(OUT)/plain/guard_for_a_shared_gpu_only $$test | grep 'did not arrive' || exit; done

@@ -70,6 +70,22 @@ def test_tuning_never_takes_the_rank_order_away():
     assert select(ranks, machine(), tuning=tuning, algorithm="one_shot").algorithm == "one_shot"
 
 
+def test_between_processes_direct_becomes_two_shot_with_a_warning():
+    ranks = [(0, 1, 2, 3)]
+    assert select(ranks, machine(), tuning=tuned("direct", "one_shot")).algorithm == "one_shot"
+    launch = Launch(select(ranks, machine(), algorithm="direct"), Options())
+    with pytest.warns(RuntimeWarning, match="because a group spans several processes"):
+        assert launch.accept().algorithm == "two_shot"
+
+
+def test_direct_is_the_default_on_nvlink_but_not_on_pcie():
+    topology = machine(lambda *pair: "pcie" if 3 in pair else "nvlink")
+    devices = {i: Device(gpu=device.gpu) for i, device in topology.devices.items()}
+    assert Topology("cuda", devices).prefers_direct((0, 1, 2))
+    assert not Topology("cuda", devices).prefers_direct((2, 3))
+    assert select([(2, 3)], Topology("cuda", devices), algorithm="direct").algorithm == "direct"
+
+
 def test_a_group_that_spans_hosts_is_native_within_each():
     topology = machine(hosts="abab")
     selected = select([(0, 1, 2, 3)], topology)

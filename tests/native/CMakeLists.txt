@@ -10,13 +10,15 @@ add_library(rig OBJECT rig.cu)
 target_include_directories(rig PUBLIC . "${PROJECT_SOURCE_DIR}/cpp")
 target_compile_options(rig PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-O0>")  # only the kernels need speed
 
-add_executable(protocols protocols.cc)
-target_link_libraries(protocols PRIVATE rig ${kernels})
+foreach(name protocols endurance)
+  add_executable(${name} ${name}.cc)
+  target_link_libraries(${name} PRIVATE rig ${kernels})
+endforeach()
 add_executable(bounds bounds.cc)
 target_link_libraries(bounds PRIVATE rig gpu)
 add_library(nvtx_recorder MODULE nvtx_recorder.cc)
 target_include_directories(nvtx_recorder SYSTEM PRIVATE "${NVTX_DIR}/include")
-install(TARGETS protocols bounds nvtx_recorder DESTINATION jaxreduce/_bin)
+install(TARGETS protocols endurance bounds nvtx_recorder DESTINATION jaxreduce/_bin)
 
 # test_ptx.py reads the PTX that the product's kernels were built from.
 set(kept "${CMAKE_CURRENT_BINARY_DIR}/ptx")

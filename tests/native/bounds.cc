@@ -68,10 +68,16 @@ void Collectives() {
           const int unit_bytes = GeometryOf({dtype, 0, {}, codec}).unit_bytes;
           const int64_t count = units * unit_bytes / SizeOf(dtype);
           RunCollective(rig, {dtype, count, Algorithm::kTwoShot, codec});
-          RunCollective(rig, {dtype, ranks * count, {}, codec, Operation::kReduceScatter});
+          RunCollective(
+              rig, {dtype, ranks * count, Algorithm::kTwoShot, codec, Operation::kReduceScatter});
           if (codec != Compression::kNone) continue;
           RunCollective(rig, {dtype, count, Algorithm::kOneShot});
-          RunCollective(rig, {dtype, ranks * count, {}, codec, Operation::kAllGather});
+          RunCollective(rig, {dtype, count, Algorithm::kDirect});
+          RunCollective(
+              rig, {dtype, ranks * count, Algorithm::kDirect, codec, Operation::kReduceScatter});
+          for (Algorithm algorithm : {Algorithm::kTwoShot, Algorithm::kDirect}) {
+            RunCollective(rig, {dtype, ranks * count, algorithm, codec, Operation::kAllGather});
+          }
         }
       }
     }
@@ -161,13 +167,14 @@ void CollectiveMatmuls() {
     const Buffers sent(ranks, 2L * rows * k), received(ranks, 2L * rows * n),
         counts(ranks, 4 * kMaxProgressCounts);
     OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
-      LaunchAllGatherMatmul(rig.shape(), device_comm, matrices.Of(r, false), sent.At(r),
+      LaunchAllGatherMatmul(rig.shape(), device_comm, matrices.Of(r, false), {}, sent.At(r),
                             counts.At<uint32_t>(r), rig.stream(r));
     });
     for (Compression codec : Compressions()) {
       OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
-        LaunchMatmulReduceScatter(rig.shape(), device_comm, matrices.Of(r, true), codec,
-                                  received.At(r), counts.At<uint32_t>(r), rig.stream(r));
+        LaunchMatmulReduceScatter(rig.shape(), device_comm, matrices.Of(r, true),
+                                  {.compression = codec}, received.At(r), counts.At<uint32_t>(r),
+                                  rig.stream(r));
       });
     }
   }

@@ -1,10 +1,10 @@
 // Tests of the signalling that need more control than JAX gives. tests/native/test_protocols.py
 // runs this.
-#include <random>
+#include <set>
 #include <string>
 #include <thread>
 
-#include "rig.h"
+#include "random_calls.h"
 #include "runner.h"
 
 namespace jaxreduce::gpu {
@@ -16,16 +16,31 @@ using namespace std::chrono_literals;
 constexpr int64_t kMaxBytes = kEmulated ? 512 << 10 : 8 << 20;
 constexpr auto kShortTimeout = kEmulated ? 500ms : 100ms;
 
-// A call for each kernel, when there are four ranks.
-const Collective kEveryKernel[] = {
-    {Dtype::kBFloat16, 2048, Algorithm::kOneShot},
-    {Dtype::kFloat32, 8192, Algorithm::kTwoShot},
-    {Dtype::kFloat16, kMaxBytes / 2, Algorithm::kOneShot},
-    {Dtype::kFloat32, kMaxBytes / 4, Algorithm::kTwoShot},
-    {Dtype::kBFloat16, kMaxBytes / 8, Algorithm::kAuto, Compression::kQ6},
-    {.dtype = Dtype::kFloat32, .count = 8192, .operation = Operation::kReduceScatter},
-    {.dtype = Dtype::kFloat32, .count = kMaxBytes / 8, .operation = Operation::kReduceScatter},
-    {.dtype = Dtype::kFloat16, .count = kMaxBytes / 8, .operation = Operation::kAllGather}};
+Collective Of(Operation operation, int64_t bytes, Algorithm algorithm) {
+  return {Dtype::kFloat32, bytes / 4, algorithm, Compression::kNone, operation};
+}
+
+// A call for each kernel of the direct protocol, and for every kernel, when there are four ranks.
+const std::vector<Collective> kDirectKernels = {
+    Of(Operation::kAllReduce, kMaxBytes, Algorithm::kDirect),
+    Of(Operation::kReduceScatter, kMaxBytes / 2, Algorithm::kDirect),
+    Of(Operation::kAllGather, kMaxBytes / 4, Algorithm::kDirect)};
+
+const std::vector<Collective> kEveryKernel = [] {
+  std::vector<Collective> calls = {
+      {Dtype::kBFloat16, 2048, Algorithm::kOneShot},
+      {.dtype = Dtype::kFloat16,
+       .count = kMaxBytes / 2,
+       .algorithm = Algorithm::kOneShot,
+       .in_place = true},
+      {Dtype::kBFloat16, kMaxBytes / 8, Algorithm::kAuto, Compression::kQ6}};
+  for (Operation operation : kOperations) {
+    for (int64_t bytes : {int64_t{32} << 10, kMaxBytes})
+      calls.push_back(Of(operation, bytes, Algorithm::kTwoShot));
+  }
+  calls.insert(calls.end(), kDirectKernels.begin(), kDirectKernels.end());
+  return calls;
+}();
 
 // How many values a rank gets back.
 uint64_t Results(const Collective& c) { return c.result_count(4); }
@@ -40,30 +55,10 @@ void ExpectFailure(Rig& rig, const std::string& words) {
   ExpectError([&] { rig.comm().ThrowIfFailed(); }, words);
 }
 
-void CheckedCall(Rig& rig, int rank, const Collective& collective, uint32_t seed) {
-  rig.Fill(rank, collective, {seed});
-  rig.Run(rank, collective, seed);
-  rig.Verify(rank, collective, {seed});
-}
-
-// Mostly small, so that there can be many.
-Collective RandomCollective(std::mt19937& random, int ranks) {
-  Collective c{static_cast<Dtype>(random() % 3), 0, static_cast<Algorithm>(random() % 3)};
-  if (random() % 2) c.operation = static_cast<Operation>(random() % 3);
-  if (c.operation != Operation::kAllGather && random() % 3 == 0) {
-    c.compression = kCodecs[random() % std::size(kCodecs)];
-  }
-  const int64_t step =
-      GeometryOf(c).unit_bytes * (c.operation == Operation::kAllReduce ? 1 : ranks);
-  const int64_t most = kMaxBytes >> (random() % 16 ? 3 + random() % 14 : 0);
-  c.count = (1 + random() % std::max<int64_t>(most / step, 1)) * step / SizeOf(c.dtype);
-  return c;
-}
-
 void RandomCalls(Rig& rig, int calls) {
   std::mt19937 random(rig.ranks());
   for (int call = 0; call < calls; ++call) {
-    const Collective collective = RandomCollective(random, rig.ranks());
+    const Collective collective = RandomCollective(random, rig.shape(), kMaxBytes);
     const bool barrier = random() % 16 == 0;
     for (int rank = 0; rank < rig.ranks(); ++rank) {
       CheckedCall(rig, rank, collective, call);
@@ -97,6 +92,83 @@ void SmallWorkspaces() {
     for (int ranks : {2, 7, 8}) {
       Rig rig(ranks, kMaxBytes, {.workspace_bytes = bytes});
       RandomCalls(rig, 40);
+    }
+  }
+}
+
+void TheListHasEveryKernel() {
+  const Rig rig(4, kVectorBytes);
+  std::set<CollectiveKernel> kernels;
+  for (const Collective& c : kEveryKernel) kernels.insert(MakePlan(c, rig.shape()).kernel);
+  Expect(kernels.size() == kEveryKernel.size(), "a different kernel for each call");
+}
+
+// Each word is one of those that the low-latency protocol reserves, or is next to them.
+void GathersKeepEveryBit() {
+  constexpr int kRanks = 3, kWords = 1024;
+  Rig rig(kRanks, kMaxBytes);
+  std::mt19937 random;
+  for (int call = 0; call < 4; ++call) {
+    std::vector<uint32_t> all(kRanks * kWords), gathered(all.size());
+    for (uint32_t& word : all) word = ~(random() % 4);
+    for (int rank = 0; rank < kRanks; ++rank)
+      Copy(rig.input(rank), &all[rank * kWords], 4 * kWords);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      rig.Run(rank, Of(Operation::kAllGather, 4 * all.size(), Algorithm::kAuto));
+    }
+    ExpectAllRight(rig);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      Copy(gathered.data(), rig.output(rank), 4 * all.size());
+      Expect(gathered == all, "the same bits");
+    }
+  }
+}
+
+// Each rank overwrites its buffers as soon as its call has ended.
+void DirectCallsInARow() {
+  Rig rig(4, kMaxBytes);
+  const int64_t lent = DirectLaunches().first;
+  constexpr int kCalls = 30;
+  for (int call = 0; call < kCalls; ++call) {
+    for (int rank = 0; rank < 4; ++rank) CheckedCall(rig, rank, kDirectKernels[call % 3], call);
+  }
+  ExpectAllRight(rig);
+  Expect(DirectLaunches().first == lent + 4 * kCalls, "every launch to lend its buffers");
+}
+
+void OneRankCannotLend() {
+  for (bool output : {false, true}) {
+    Rig rig(4, kMaxBytes);
+    rig.Move(2, output, Allocate(kMaxBytes, Placement::kPinnedHost, "a buffer"));
+    const int64_t refused = DirectLaunches().second;
+    for (const Collective& collective : kDirectKernels) {
+      for (int rank = 0; rank < 4; ++rank) CheckedCall(rig, rank, collective, 1);
+    }
+    ExpectAllRight(rig);
+    Expect(DirectLaunches().second == refused + 3, "one rank to refuse in each call");
+    RandomCalls(rig, 20);
+  }
+}
+
+// It comes around the time that its peers give up, and at last long after that.
+void LateRankTouchesNothing() {
+  constexpr int kTries = kEmulated ? 2 : 24;
+  for (const Collective& collective : kDirectKernels) {
+    for (int i = 0; i <= kTries; ++i) {
+      Rig rig(4, kMaxBytes);
+      rig.timeout = 20ms;
+      rig.Fill(2, collective, {1});
+      for (int rank : {0, 1, 3}) CheckedCall(rig, rank, collective, 1);
+      i < kTries ? std::this_thread::sleep_for(19ms + 6000us * i / kTries)
+                 : Check(cudaDeviceSynchronize(), "a kernel failed");
+      rig.Run(2, collective, 1);
+      rig.Verify(2, collective, {1});
+      const Tally tally = rig.TakeTally();
+      Expect(tally.wrong == 0, "right values or NaN");
+      // Verify has left a wrong value everywhere.
+      for (int rank : {0, 1, 3}) rig.Verify(rank, collective, {1});
+      Expect(rig.TakeTally().wrong == 3 * Results(collective), "no write after a call's end");
+      Expect(i < kTries || tally.nans == 4 * Results(collective), "only NaN");
     }
   }
 }
@@ -181,6 +253,11 @@ int main(int argc, char** argv) {
                               {"epochs_wrap", EpochsWrap},
                               {"host_memory", HostMemory},
                               {"small_workspaces", SmallWorkspaces},
+                              {"the_list_has_every_kernel", TheListHasEveryKernel},
+                              {"gathers_keep_every_bit", GathersKeepEveryBit},
+                              {"direct_calls_in_a_row", DirectCallsInARow},
+                              {"one_rank_cannot_lend", OneRankCannotLend},
+                              {"late_rank_touches_nothing", LateRankTouchesNothing},
                               {"first_call_with_a_late_rank", FirstCallWithALateRank},
                               {"peer_never_calls", PeerNeverCalls},
                               {"peer_in_a_different_call", PeerInADifferentCall},

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <numeric>
@@ -56,8 +57,9 @@ void Compare(const Collective& c, Data data, int rank, int ranks, void* output, 
 
 class Rig {
  public:
-  Rig(int ranks, int64_t max_bytes, const CommunicatorOptions& options = {})
-      : comm_(Ordinals(ranks), std::vector(ranks, Member{0, {ranks, SmCount(0)}}), options),
+  Rig(int ranks, int64_t max_bytes, const CommunicatorOptions& options = {}, int ranks_on_gpu = 0)
+      : comm_(Ordinals(ranks),
+              std::vector(ranks, Member{0, {std::max(ranks, ranks_on_gpu), SmCount(0)}}), options),
         tally_(Allocate(sizeof(Tally), Placement::kDevice, "a tally")),
         streams_(ranks) {
     PrepareGpus(comm_);
@@ -79,13 +81,17 @@ class Rig {
   void* input(int rank) const { return inputs_[rank].get(); }
   void* output(int rank) const { return outputs_[rank].get(); }
 
+  void Move(int rank, bool output, Memory to) {
+    (output ? outputs_ : inputs_)[rank] = std::move(to);
+  }
+
   // These enqueue on the rank's stream.
   void Fill(int rank, const Collective& c, Data data) {
-    Generate(c.dtype, data, rank, c.count, input(rank), stream(rank));
+    Generate(c.dtype, data, rank, c.count, Operand(rank, c), stream(rank));
   }
 
   void Run(int rank, const Collective& c, uint32_t tag = 1) {
-    Run(rank, c, input(rank), output(rank), tag);
+    Run(rank, c, Operand(rank, c), output(rank), tag);
   }
 
   void Run(int rank, const Collective& c, const void* from, void* to, uint32_t tag = 1) {
@@ -109,6 +115,10 @@ class Rig {
   std::chrono::nanoseconds timeout = std::chrono::seconds(kEmulated ? 60 : 5);
 
  private:
+  void* Operand(int rank, const Collective& c) const {
+    return c.in_place ? output(rank) : input(rank);
+  }
+
   static Devices Ordinals(int ranks) {
     Devices devices(ranks);
     std::iota(devices.begin(), devices.end(), 0);

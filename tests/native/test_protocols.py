@@ -24,6 +24,12 @@ def test_protocols():
 
 
 @needs_gpu
+def test_a_short_endurance_run():
+    output = subprocess.check_output([built("endurance"), "100000"], text=True, timeout=300)
+    assert output.startswith("No wrong bit in 100")
+
+
+@needs_gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_finds_nothing_but_a_planted_overrun():
     def memcheck(*arguments):

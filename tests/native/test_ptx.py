@@ -34,7 +34,14 @@ def test_signals_are_system_scope(functions):
     ("kernel", "instructions"),
     [
         *((name, ["st.release.sys", "ld.acquire.sys"]) for name in ("Simple", "Barrier")),
-        *((f"LowLatency{name}", ["st.relaxed.sys"]) for name in ("OneShot", "TwoShot", "Norm")),
+        *(
+            (f"LowLatency{name}", ["st.relaxed.sys"])
+            for name in ("OneShot", "TwoShot", "Gather", "Norm")
+        ),
+        *(
+            (name, ["st.relaxed.sys", "st.release.sys", "ld.acquire.sys"])
+            for name in ("Direct", "CombinedDirect")
+        ),
     ],
 )
 def test_every_kernel_signals(kernel, instructions, functions):

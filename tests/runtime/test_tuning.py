@@ -10,6 +10,7 @@ import oracle
 import pytest
 from harness import (
     NATIVE,
+    ON_CUDA,
     any_bits,
     assert_same_bits,
     make_mesh,
@@ -48,11 +49,17 @@ def test_the_nearest_size_decides(tune, encoding):
     assert chosen(jr.psum, 17_000) == chosen(jr.all_gather, 8) == ("xla", None)
 
 
+def test_version_2_may_rank_the_direct_algorithm(tune):
+    tune(VERSION_1.replace('"version": 1', '"version": 2').replace('"xla"', '"direct"'))
+    assert chosen(jr.psum, 17_000) == chosen(jr.all_gather, 8) == ("native", "direct")
+
+
 def test_other_calls_are_left_alone(tune):
     untuned = chosen(jr.psum, 2**18, ranks=2)
     tune()
     assert chosen(jr.psum, 2**18, ranks=2) == untuned
-    for options in (NATIVE, {"algorithm": "two_shot"}, {"compression": "q8"}):
+    assert chosen(jr.psum, 2**18, **NATIVE) == ("native", "direct" if ON_CUDA else "two_shot")
+    for options in ({"algorithm": "two_shot"}, {"compression": "q8"}):
         assert chosen(jr.psum, 2**18, **options) == ("native", "two_shot")
 
 
@@ -79,7 +86,7 @@ def test_a_deterministic_call_keeps_its_bits(tune):
         ('"format": "jaxreduce tuning",', "", 'lacks "format"'),
         ('"version": 1,', "", "the key 'version' is missing"),
         ('"version": 1', '"version": 1.0', "version is 1.0, not a positive integer"),
-        ('"version": 1', '"version": 2', "version 2, and this release reads 1"),
+        ('"version": 1', '"version": 3', "version 3, and this release reads up to 2"),
         ('"bytes": 1048576', '"bytes": "1M"', "in entry 2, bytes is '1M'"),
         ('"bytes": 1048576', '"bytes": 4096', "in entry 2, it contradicts"),
         ('"bytes": 1048576', '"size": 1048576', "in entry 2, the key 'size' is not one of"),

@@ -72,5 +72,6 @@ def pretend(monkeypatch):
     monkeypatch.setattr(backends, "load", lambda _: extension)
     monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
     monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
-    monkeypatch.setattr(planning, "all_reduce_algorithm", lambda *_: "two_shot")
+    monkeypatch.setattr(planning, "algorithm", lambda *_, **__: "two_shot")
+    monkeypatch.setattr(planning, "bulk_algorithm", lambda *_: "two_shot")
     return devices

@@ -27,7 +27,7 @@ def nccl_version():
 
 
 DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16]
-ALGORITHMS = ["one_shot", "two_shot"]
+ALGORITHMS = ["one_shot", "two_shot", "direct"]
 ON_GPU = jax.default_backend() == "gpu"
 ON_CUDA = ON_GPU or "JAXREDUCE_EMULATOR" in os.environ
 

@@ -40,8 +40,9 @@ class Call:
         order = dice.sample(range(ranks), ranks)
         groups = [order[first : first + size] for first in range(0, ranks, size)]
         options = dice.choice([{}, {}, {"compression": dice.choice(["q8", "q6", "q4"])}])
-        if not options and operation not in ("psum_scatter", "all_gather"):
-            options = {"algorithm": dice.choice([None, "one_shot", "two_shot"])}
+        if not options:
+            one_shot = [] if operation in ("psum_scatter", "all_gather") else ["one_shot"]
+            options = {"algorithm": dice.choice([None, "two_shot", "direct", *one_shot])}
         length = round(largest ** dice.random())
         if operation == "norm":
             groups, length = [list(range(ranks))], min(-(-length // 32) * 32, 4096)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from cluster import on_hosts, run_processes
-from harness import make_mesh, needs_xla_collectives
+from harness import ON_CUDA, make_mesh, needs_xla_collectives
 
 import jaxreduce as jr
 from jaxreduce._src.runtime import tuning
@@ -67,6 +67,7 @@ def test_save_adds_to_a_tuning_file(tmp_path):
     psum, gather = tuning.read(path).entries
     assert (psum.key, gather.key) == (("psum", 2, 1, 4096), ("all_gather", 2, 1, 4096))
     assert {"one_shot", "two_shot"} <= set(psum.ranking)
+    assert ("direct" in psum.ranking) == ("direct" in gather.ranking) == ON_CUDA
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
+#include "gpu/collectives/direct.cuh"
 #include "gpu/collectives/kernels.h"
+#include "gpu/collectives/low_latency_two_shot.cuh"
 #include "gpu/collectives/two_shot.cuh"
 
 namespace jaxreduce::gpu {
@@ -6,10 +8,17 @@ namespace jaxreduce::gpu {
 // A gather adds nothing, so the kernel of one format moves the bytes of any dtype.
 template <>
 CollectiveKernel FindKernel<Operation::kAllGather>(const KernelKey& key) {
-  // The low-latency protocol reserves a bit pattern, which arbitrary bytes cannot spare.
-  if (key.protocol != Protocol::kSimple || key.compression != Compression::kNone) return nullptr;
-  return WithUnrolledRanks(key.ranks, []<class Ranks>(Ranks) -> CollectiveKernel {
-    return &kKernel<SimpleTwoShot<Operation::kAllGather, Plain<Float32>, Ranks::value>>;
+  if (key.compression != Compression::kNone) return nullptr;
+  return WithUnrolledRanks(key.ranks, [&]<class Ranks>(Ranks) -> CollectiveKernel {
+    switch (key.protocol) {
+      case Protocol::kLowLatency:
+        return &kKernel<LowLatencyGather<Ranks::value>>;
+      case Protocol::kSimple:
+        return &kKernel<SimpleTwoShot<Operation::kAllGather, Plain<Float32>, Ranks::value>>;
+      case Protocol::kDirect:
+        return &kKernel<Direct<Operation::kAllGather, Float32, Ranks::value>>;
+    }
+    ThrowUnsupported("protocol", key.protocol);
   });
 }
 

@@ -1,3 +1,4 @@
+#include "gpu/collectives/direct.cuh"
 #include "gpu/collectives/kernels.h"
 #include "gpu/collectives/low_latency_two_shot.cuh"
 #include "gpu/collectives/one_shot.cuh"
@@ -8,18 +9,20 @@ namespace {
 
 template <class Format, int kRanks>
 CollectiveKernel PlainAllReduce(const KernelKey& key) {
-  const bool low_latency = key.protocol == Protocol::kLowLatency;
-  switch (key.algorithm) {
-    case Algorithm::kOneShot:
-      return low_latency ? &kKernel<LowLatencyOneShot<Format, kRanks>>
-                         : &kKernel<SimpleOneShot<Format, kRanks>>;
-    case Algorithm::kTwoShot:
-      return low_latency ? &kKernel<LowLatencyTwoShot<Operation::kAllReduce, Format, kRanks>>
-                         : &kKernel<SimpleTwoShot<Operation::kAllReduce, Plain<Format>, kRanks>>;
-    case Algorithm::kAuto:
-      break;
+  using enum Operation;
+  const bool one_shot = key.algorithm == Algorithm::kOneShot;
+  switch (key.protocol) {
+    case Protocol::kLowLatency:
+      return one_shot ? &kKernel<LowLatencyOneShot<Format, kRanks>>
+                      : &kKernel<LowLatencyTwoShot<kAllReduce, Format, kRanks>>;
+    case Protocol::kSimple:
+      return one_shot ? &kKernel<SimpleOneShot<Format, kRanks>>
+                      : &kKernel<SimpleTwoShot<kAllReduce, Plain<Format>, kRanks>>;
+    case Protocol::kDirect:
+      return one_shot ? FindKernel<kReduceScatter>(key)
+                      : &kKernel<Direct<kAllReduce, Format, kRanks>>;
   }
-  ThrowUnsupported("algorithm", key.algorithm);
+  ThrowUnsupported("protocol", key.protocol);
 }
 
 // These kernels are long, and take a few ranks at a time whatever their number. Only two ranks are

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "gpu/collectives/combined.h"
+#include "gpu/collectives/direct_segments.cuh"
 #include "gpu/collectives/kernels.h"
 #include "gpu/collectives/launch.h"
 #include "gpu/collectives/segments.cuh"
@@ -22,42 +23,70 @@ __device__ __noinline__ void PoisonSegments(const CombinedParams& params, int ch
   }
 }
 
-template <Operation kOperation, class Wire, int kRanks>
-__global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
-    CombinedTwoShot(const __grid_constant__ CombinedParams params) {
+template <Operation kOperation>
+__device__ int OutputChunks(const CombinedParams& params) {
+  return kOperation == Operation::kReduceScatter ? 1 : params.common.comm.ranks;
+}
+
+// with_operands(tile, run) calls run(operands) for a tile, and returns its result.
+template <Operation kOperation, class Wire, int kRanks, class WithOperands>
+__device__ void StageSegments(const CombinedParams& params, WithOperands with_operands) {
   const KernelParams& common = params.common;
   NoHooks hooks;
   SimpleProtocol protocol(common.comm, common.tile * Wire::kGeometry.packet_bytes);
   bool ok = protocol.Open();
   for (Tile tile(common); ok && tile; ++tile) {
-    auto run = [&]<class Operands>(const Operands& operands) {
+    ok = with_operands(tile, [&]<class Operands>(const Operands& operands) {
       Shots<Wire, kRanks, Operands, NoHooks> shots(common, protocol, hooks, tile, operands);
       return shots.template Run<kOperation>();
-    };
-    const TileInArray<Wire> regular(params, tile);
-    ok = regular ? run(regular) : run(TileAnywhere<Wire>(params, tile));
+    });
   }
   if (ok) {
     protocol.Close();
   } else {
-    PoisonSegments(params, kOperation == Operation::kReduceScatter ? 1 : common.comm.ranks,
-                   kUnitVectors<Wire>);
+    PoisonSegments(params, OutputChunks<kOperation>(params), kUnitVectors<Wire>);
   }
+}
+
+template <Operation kOperation, class Wire, int kRanks>
+__global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
+    CombinedTwoShot(const __grid_constant__ CombinedParams params) {
+  StageSegments<kOperation, Wire, kRanks>(params, [&](const Tile& tile, auto run) {
+    const TileInArray<Wire> regular(params, tile);
+    return regular ? run(regular) : run(TileAnywhere<Wire>(params, tile));
+  });
+}
+
+template <Operation kOperation, class Format, int kRanks>
+__global__ void __launch_bounds__(kDirectThreads, 1)
+    CombinedDirect(const __grid_constant__ CombinedParams params) {
+  auto poison = [&] { PoisonSegments(params, OutputChunks<kOperation>(params), 1); };
+  if (TrySegmentsDirectly<kOperation, Format, kRanks>(params, poison)) [[likely]]
+    return;
+  StageSegments<kOperation, Plain<Format>, kRanks>(params, [&](const Tile& tile, auto run) {
+    return run(TileAnywhere<Plain<Format>>(params, tile));
+  });
 }
 
 using CombinedKernel = const Kernel<CombinedParams>*;
 
+template <Operation kOperation, class Format, int kRanks>
+CombinedKernel PlainKernel(const Plan& plan) {
+  return plan.is_direct() ? &kKernel<CombinedDirect<kOperation, Format, kRanks>>
+                          : &kKernel<CombinedTwoShot<kOperation, Plain<Format>, kRanks>>;
+}
+
 template <Operation kOperation>
-CombinedKernel FindCombinedKernel(const Collective& c, int ranks) {
+CombinedKernel FindCombinedKernel(const Collective& c, const Plan& plan, int ranks) {
   if constexpr (!TraitsOf(kOperation).is_reduction) {
-    return WithUnrolledRanks(ranks, []<class Ranks>(Ranks) -> CombinedKernel {
-      return &kKernel<CombinedTwoShot<kOperation, Plain<Float32>, Ranks::value>>;
+    return WithUnrolledRanks(ranks, [&]<class Ranks>(Ranks) {
+      return PlainKernel<kOperation, Float32, Ranks::value>(plan);
     });
   } else {
     return WithFormatAndRanks(
         c.dtype, ranks, [&]<class Format, class Ranks>(Format, Ranks) -> CombinedKernel {
           if (c.compression == Compression::kNone) {
-            return &kKernel<CombinedTwoShot<kOperation, Plain<Format>, Ranks::value>>;
+            return PlainKernel<kOperation, Format, Ranks::value>(plan);
           }
           return WithCodec(c.compression, []<class Codec>(Codec) -> CombinedKernel {
             return &kKernel<CombinedTwoShot<kOperation, Quantized<Format, Codec>, kMaxRanks>>;
@@ -80,10 +109,10 @@ void LaunchSegments(std::span<const Array> arrays, const CommShape& shape, const
         static_cast<const std::byte*>(array.input), static_cast<std::byte*>(array.output),
         params.is_chunked ? bytes / shape.ranks : bytes, length * unit_bytes / kVectorBytes};
   }
-  const Plan plan = MakeTwoShotPlan(c, length, shape);
-  params.common = ParamsOf(c, plan, comm);
+  const Plan plan = MakeCombinedPlan(c, arrays.size(), length, shape);
+  params.common = ParamsOf(c, plan, comm, arrays);
   const CombinedKernel kernel = WithOperation(c.operation, [&]<class Known>(Known) {
-    return FindCombinedKernel<Known::value>(c, shape.ranks);
+    return FindCombinedKernel<Known::value>(c, plan, shape.ranks);
   });
   kernel->Enqueue(params, stream,
                   {.grid = plan.blocks, .block = dim3(plan.threads, plan.thread_groups)});
@@ -95,9 +124,7 @@ std::optional<Plan> PlanAlone(const Array& array, const CommShape& shape) {
   const int chunks = c.traits().is_chunked() ? shape.ranks : 1;
   if (c.bytes() % (chunks * GeometryOf(c).unit_bytes) != 0) return {};
   const Plan plan = MakePlan(c, shape);
-  const bool chunks_overlap =
-      plan.algorithm == Algorithm::kTwoShot && plan.chunks.length * shape.ranks > plan.chunks.total;
-  if (chunks_overlap && array.input == array.output) return {};
+  if (c.in_place && !plan.CanBeInPlace(shape.ranks)) return {};
   return plan;
 }
 

@@ -9,8 +9,6 @@
 
 namespace jaxreduce::gpu {
 
-inline constexpr int kArraysPerLaunch = 112;  // a kernel's argument has at most 4 KiB
-
 // An all-reduce may be in place. It is two-shot, unless there is one array of whole units.
 void LaunchCombined(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
                     Stream stream);

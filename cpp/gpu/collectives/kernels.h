@@ -8,7 +8,7 @@
 
 namespace jaxreduce::gpu {
 
-enum class Protocol { kLowLatency, kSimple };
+enum class Protocol { kLowLatency, kSimple, kDirect };
 
 // What a kernel is compiled for, apart from its operation.
 struct KernelKey {
@@ -24,6 +24,8 @@ using CollectiveKernel = const Kernel<KernelParams>*;
 // Null if there is no such kernel. Each operation defines this in the .cu file of its name.
 template <Operation kOperation>
 CollectiveKernel FindKernel(const KernelKey& key);
+template <>
+CollectiveKernel FindKernel<Operation::kReduceScatter>(const KernelKey& key);
 
 // Returns visit(UnrolledRanks(ranks)), with the argument as a std::integral_constant.
 template <class Visit>

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <span>
+#include <utility>
+
 #include "core/collective.h"
 #include "gpu/collectives/plan.h"
 #include "platform/runtime.h"
@@ -7,11 +10,14 @@
 namespace jaxreduce::gpu {
 
 // All of a kernel's argument but its buffers and its overlap.
-KernelParams ParamsOf(const Collective& collective, const Plan& plan,
-                      const DeviceComm& device_comm);
+KernelParams ParamsOf(const Collective& collective, const Plan& plan, const DeviceComm& device_comm,
+                      std::span<const Array> arrays);
+
+// How many launches of this process have lent their buffers, and how many have had to refuse.
+std::pair<int64_t, int64_t> DirectLaunches();
 
 // This only enqueues a kernel, so a graph can capture it. The buffers must be aligned to 16 bytes.
-// They must not overlap, but an all-reduce can be in place if the plan's chunks do not overlap.
+// They must not overlap, but an all-reduce can be in place if the plan says so.
 void Launch(const Collective& collective, const Plan& plan, const DeviceComm& device_comm,
             const void* input, void* output, Stream stream, const Overlap& overlap = {});
 

@@ -1,4 +1,4 @@
-// Two-shot all-reduce and reduce-scatter on the low-latency protocol. See two_shot.cuh.
+// Two-shot all-reduce and its two halves on the low-latency protocol. See two_shot.cuh.
 #pragma once
 
 #include "gpu/collectives/tiles.cuh"
@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
   const bool active = threadIdx.x < params.tile && i < params.length;
   Vector vectors[kRanks] = {};
   JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-    if (active && InGroup<kRanks>(p, ranks)) vectors[p] = input[params.starts[p] + i];
+    const uint32_t start = kGathers ? params.starts[p] : p * params.length;
+    if (active && InGroup<kRanks>(p, ranks)) vectors[p] = input[start + i];
   }
   if (protocol.Open() && active) {
     protocol.Exchange(0, vectors);
@@ -38,6 +39,26 @@ __global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
   if (!protocol.Close()) [[unlikely]] {
     Poison(params, kGathers ? ranks : 1);
   }
+}
+
+template <int kRanks>
+__global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
+    LowLatencyGather(const __grid_constant__ KernelParams params) {
+  LowLatencyProtocol<kRanks> protocol(params.comm);
+  const int ranks = params.comm.ranks;
+  const uint32_t i = blockIdx.x * params.tile + threadIdx.x;
+  const bool active = threadIdx.x < params.tile && i < params.length;
+  const Vector ours = active ? static_cast<const Vector*>(params.input)[i] : Vector{};
+  if (protocol.Open() && active) {
+    Vector vectors[kRanks];
+    protocol.Gather(ours, vectors);
+    auto* output = static_cast<Vector*>(params.output);
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      if (InGroup<kRanks>(p, ranks)) output[p * uint32_t(params.length) + i] = vectors[p];
+    }
+  }
+  if (!protocol.Close()) [[unlikely]]
+    Poison(params, ranks);
 }
 
 }  // namespace jaxreduce::gpu

@@ -20,6 +20,14 @@ class OverlapHooks {
     if (Feeds()) BeginProducing(overlap_.progress, threadIdx.x == 0, Worker());
   }
 
+  // Whether a GEMM reads the output, or writes the input, while this kernel runs.
+  __device__ bool Feeds() const {
+    return kOperation == Operation::kAllGather && overlap_.progress.counts;
+  }
+  __device__ bool Follows() const {
+    return kOperation == Operation::kReduceScatter && overlap_.progress.counts;
+  }
+
   __device__ void Before(const Tile& tile) {
     if (Follows()) {
       const int rows = (tile.begin() + tile.size() - 1) / overlap_.row_units + 1;
@@ -52,12 +60,6 @@ class OverlapHooks {
  private:
   static constexpr float kLongestPassCycles = 1 << 24;  // far below where the count wraps around
 
-  __device__ bool Feeds() const {
-    return kOperation == Operation::kAllGather && overlap_.progress.counts;
-  }
-  __device__ bool Follows() const {
-    return kOperation == Operation::kReduceScatter && overlap_.progress.counts;
-  }
   __device__ static uint32_t Cycles() { return clock64(); }
   __device__ static int Worker() { return threadIdx.y * gridDim.x + blockIdx.x; }  // as in Tile
 

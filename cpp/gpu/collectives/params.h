@@ -19,6 +19,10 @@ struct Geometry {
 
 inline constexpr Geometry kPlainGeometry = {kVectorBytes, kVectorBytes, kMaxThreads};
 
+// A block of the direct protocol, and how many loads each of its threads has in flight.
+inline constexpr int kDirectThreads = 512;
+inline constexpr int kDirectDepth = 8;
+
 constexpr Geometry GeometryOf(CodecTraits codec, int value_bytes) {
   return {codec.values * value_bytes, codec.wire_bytes, 640};
 }
@@ -51,6 +55,7 @@ struct KernelParams {
   uint32_t tile;   // how much of each chunk a thread group handles in a round
   bool has_nan;
   bool discards;
+  bool lends;  // on the direct protocol: whether the peers can touch this rank's buffers
   Divisor divisor;
   DeviceComm comm;
   int64_t starts[kMaxRanks];  // of the ranks' chunks

@@ -13,16 +13,28 @@ constexpr int64_t kLeastInFlight = 2 * kMiB;   // from each rank, for NVLink to 
 
 constexpr int64_t kChunkAlignment = kLineBytes / kVectorBytes;
 
-Algorithm ChooseAlgorithm(const Collective& collective, const CommShape& comm) {
+// Whether a call that does not take the low-latency protocol takes the direct one. A codec needs
+// somewhere to put its codes.
+bool IsDirect(const Collective& collective, const CommShape& comm) {
+  if (comm.direct_gpus.none() || collective.compression != Compression::kNone) return false;
+  if (collective.algorithm == Algorithm::kOneShot && collective.in_place) return false;
+  return collective.algorithm == Algorithm::kDirect ||
+         (collective.algorithm != Algorithm::kTwoShot && comm.has_fast_reads);
+}
+
+Algorithm ChooseShots(const Collective& collective, const CommShape& comm) {
   if (collective.traits().is_chunked() || collective.compression != Compression::kNone) {
     return Algorithm::kTwoShot;
   }
-  if (collective.algorithm != Algorithm::kAuto) return collective.algorithm;
+  if (collective.algorithm != Algorithm::kAuto) {
+    return collective.algorithm == Algorithm::kOneShot ? Algorithm::kOneShot : Algorithm::kTwoShot;
+  }
   // Between GPUs, a second trip costs more than the extra bytes until the input is this large.
   // Ranks on one GPU share one L2 cache, where the extra bytes cost more.
   const int ranks = comm.ranks;
   const int64_t between_gpus = ranks == 2 ? INT64_MAX : ranks <= 4 ? 512 * kKiB : 256 * kKiB;
-  const int64_t on_one_gpu = ranks == 2 ? 512 * kKiB : ranks <= 4 ? 256 * kKiB : 96 * kKiB;
+  const int64_t pair = IsDirect(collective, comm) ? 3 * kMiB : 576 * kKiB;
+  const int64_t on_one_gpu = ranks == 2 ? pair : ranks <= 4 ? 288 * kKiB : 96 * kKiB;
   const bool is_small = collective.bytes() < (comm.local ? on_one_gpu : between_gpus);
   return is_small ? Algorithm::kOneShot : Algorithm::kTwoShot;
 }
@@ -36,6 +48,13 @@ CollectiveKernel KernelFor(const Collective& c, const CommShape& comm, const Pla
 
 // The time is all latency, so it uses as many blocks as can have four warps of work each.
 bool PlanLowLatency(const Collective& collective, const CommShape& comm, Plan& plan) {
+  if (IsDirect(collective, comm)) {
+    if (collective.algorithm == Algorithm::kDirect) return false;
+    // On one GPU a trip is short, and two shots with their slots soon cost more than its fences.
+    const bool has_two_trips =
+        plan.algorithm == Algorithm::kTwoShot && !collective.traits().is_chunked();
+    if (comm.local && has_two_trips && collective.bytes() > 192 * kKiB) return false;
+  }
   const int64_t length = plan.chunks.length;
   const int64_t max_blocks = comm.layout.low_latency_blocks;
   const int64_t max_threads = LowLatencyThreads(comm.ranks);
@@ -52,11 +71,16 @@ bool PlanLowLatency(const Collective& collective, const CommShape& comm, Plan& p
   return true;
 }
 
+// The longest tile that the Simple protocol's buffers hold.
+int64_t LongestTile(const Geometry& geometry, const CommShape& comm) {
+  const int64_t slot_bytes = RoundDown(comm.layout.simple_buffer_bytes / comm.ranks, kLineBytes);
+  return RoundDown(slot_bytes / geometry.packet_bytes, kWarp);
+}
+
 void PlanSimple(const Collective& collective, const CommShape& comm, int blocks, Plan& plan) {
   plan.kernel = KernelFor(collective, comm, plan, Protocol::kSimple);
   if (!plan.kernel) throw Error(collective.traits().target, " has no kernel for these options");
   const Geometry geometry = GeometryOf(collective);
-  const Layout& layout = comm.layout;
   const int64_t channels = blocks * kMaxThreadGroups;
   const int64_t length = plan.chunks.length;
   const int ranks = comm.ranks;
@@ -66,8 +90,7 @@ void PlanSimple(const Collective& collective, const CommShape& comm, int blocks,
   auto tile_for = [&](int64_t bytes) {
     return CeilDiv(bytes, channels * (ranks - 1) * geometry.packet_bytes);
   };
-  const int64_t slot_bytes = RoundDown(layout.simple_buffer_bytes / ranks, kLineBytes);
-  const int64_t room = RoundDown(slot_bytes / geometry.packet_bytes, kWarp);
+  const int64_t room = LongestTile(geometry, comm);
   // Every thread group gets the same number of rounds, or the last round would leave most of them
   // idle.
   const int64_t share = CeilDiv(length, channels);
@@ -91,42 +114,72 @@ void PlanSimple(const Collective& collective, const CommShape& comm, int blocks,
   plan.discards = comm.local && rounds > 1 && 2 * ranks * in_flight > kUsableL2Bytes;
 }
 
-Chunks Divide(const Collective& collective, Algorithm algorithm, int unit_bytes, int ranks) {
+void MakeDirect(const Collective& collective, const CommShape& comm, Plan& plan) {
+  if (plan.algorithm == Algorithm::kTwoShot) plan.algorithm = Algorithm::kDirect;
+  plan.kernel = KernelFor(collective, comm, plan, Protocol::kDirect);
+  plan.direct_gpus = comm.direct_gpus;
+  plan.threads = std::min(plan.threads, kDirectThreads / plan.thread_groups);
+}
+
+// A tile is what a block loads at once, so that the blocks sweep over the buffers side by side.
+void PlanDirect(const Collective& collective, const CommShape& comm, Plan& plan) {
+  const int loads = collective.traits().is_reduction ? UnrolledRanks(comm.ranks) : 1;
+  const int64_t longest =
+      std::min<int64_t>(kDirectThreads * kDirectDepth / loads, LongestTile(kPlainGeometry, comm));
+  const int64_t share = CeilDiv(plan.chunks.length, comm.layout.blocks);
+  plan.tile = RoundUp(CeilDiv(share, CeilDiv(share, longest)), kWarp);
+  plan.blocks = std::min<int64_t>(comm.layout.blocks, CeilDiv(plan.chunks.length, plan.tile));
+  plan.thread_groups = 1;
+  plan.threads = plan.tile;
+  MakeDirect(collective, comm, plan);
+}
+
+// A plan that has only its algorithm and its chunks.
+Plan Divided(const Collective& collective, const CommShape& comm, Algorithm shots) {
+  const int unit_bytes = GeometryOf(collective).unit_bytes;
   const bool exact = collective.traits().is_chunked();
-  if (collective.bytes() % (unit_bytes * (exact ? ranks : 1)) != 0) {
+  if (collective.bytes() % (unit_bytes * (exact ? comm.ranks : 1)) != 0) {
     throw Error("a call on ", collective.bytes(), " bytes is not made of ", unit_bytes,
                 "-byte units");
   }
-  return Chunks::Cover(collective.bytes() / unit_bytes,
-                       algorithm == Algorithm::kTwoShot ? ranks : 1, exact ? 1 : kChunkAlignment);
+  Plan plan{};
+  plan.algorithm = shots;
+  const int chunks = plan.algorithm == Algorithm::kTwoShot ? comm.ranks : 1;
+  plan.chunks = Chunks::Cover(collective.bytes() / unit_bytes, chunks, exact ? 1 : kChunkAlignment);
+  return plan;
 }
 
 }  // namespace
 
 Plan MakePlan(const Collective& collective, const CommShape& comm) {
-  Plan plan{};
-  plan.algorithm = ChooseAlgorithm(collective, comm);
-  plan.chunks = Divide(collective, plan.algorithm, GeometryOf(collective).unit_bytes, comm.ranks);
-  if (!PlanLowLatency(collective, comm, plan))
+  Plan plan = Divided(collective, comm, ChooseShots(collective, comm));
+  if (PlanLowLatency(collective, comm, plan)) return plan;
+  if (IsDirect(collective, comm)) {
+    // In one-shot, a rank would overwrite what its peers are reading.
+    if (collective.in_place) plan = Divided(collective, comm, Algorithm::kTwoShot);
+    PlanDirect(collective, comm, plan);
+  } else {
     PlanSimple(collective, comm, comm.layout.blocks, plan);
+  }
   return plan;
 }
 
-Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm) {
-  // On a whole GPU, an eighth of the SMs fills NVLink. On a share of one, two blocks are the fewest
-  // that keep the GEMM's pairs of SMs intact.
-  const int blocks = std::min(comm.sms >= 64 ? 16 : 2, comm.layout.blocks);
-  Plan plan = MakePlan(collective, comm);
+Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm, int blocks) {
+  Plan plan = Divided(collective, comm, Algorithm::kTwoShot);
   PlanSimple(collective, comm, blocks, plan);
   plan.blocks = blocks;
+  if (IsDirect(collective, comm)) MakeDirect(collective, comm, plan);
   return plan;
 }
 
-Plan MakeTwoShotPlan(const Collective& collective, int64_t length, const CommShape& comm) {
+Plan MakeCombinedPlan(const Collective& collective, int arrays, int64_t length,
+                      const CommShape& comm) {
   Plan plan{};
   plan.algorithm = Algorithm::kTwoShot;
   plan.chunks = {length * comm.ranks, length};
-  PlanSimple(collective, comm, comm.layout.blocks, plan);
+  IsDirect(collective, comm) && arrays <= comm.layout.announced_arrays
+      ? PlanDirect(collective, comm, plan)
+      : PlanSimple(collective, comm, comm.layout.blocks, plan);
   return plan;
 }
 
@@ -137,7 +190,8 @@ std::optional<FusedPlan> MakeFusedPlan(const Collective& collective, int64_t row
   if (collective.compression != Compression::kNone || max_blocks == 0) return {};
   const int64_t block_rows = CeilDiv(rows, max_blocks);
   const int64_t size = block_rows * row_vectors, slots = block_rows * RoundUp(row_vectors, kWarp);
-  Algorithm algorithm = ChooseAlgorithm(collective, comm);
+  if (collective.algorithm == Algorithm::kDirect && IsDirect(collective, comm)) return {};
+  Algorithm algorithm = ChooseShots(collective, comm);
   if (collective.algorithm == Algorithm::kAuto && size > max_threads) {
     algorithm = Algorithm::kTwoShot;
   }

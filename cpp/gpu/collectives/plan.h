@@ -19,17 +19,26 @@ struct Plan {
   int thread_groups;  // in a block
   int threads;        // in a thread group
   uint32_t tile;
-  bool discards;  // see SimpleProtocol::Discard
+  bool discards;       // see SimpleProtocol::Discard
+  GpuSet direct_gpus;  // none unless the kernel tries the direct protocol
+
+  bool is_direct() const { return direct_gpus.any(); }
+
+  // For an all-reduce. No thread may read what another has overwritten with a sum.
+  bool CanBeInPlace(int ranks) const {
+    return algorithm == Algorithm::kOneShot ? !is_direct() : chunks.length * ranks <= chunks.total;
+  }
 };
 
 // Throws unless the array, and each chunk of a scatter or gather, is a whole number of units.
 Plan MakePlan(const Collective& collective, const CommShape& comm);
 
-// The same for a kernel that runs beside a matmul, on few SMs.
-Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm);
+// The same for a kernel that runs beside a matmul, on exactly this many blocks.
+Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm, int blocks);
 
-// The shape of a two-shot launch on the Simple protocol, with chunks of `length` units.
-Plan MakeTwoShotPlan(const Collective& collective, int64_t length, const CommShape& comm);
+// The shape of a two-shot launch for several arrays, whose chunks have `length` units together.
+Plan MakeCombinedPlan(const Collective& collective, int arrays, int64_t length,
+                      const CommShape& comm);
 
 // For a low-latency all-reduce whose blocks each end up with whole rows.
 struct FusedPlan {

@@ -1,3 +1,4 @@
+#include "gpu/collectives/direct.cuh"
 #include "gpu/collectives/kernels.h"
 #include "gpu/collectives/low_latency_two_shot.cuh"
 #include "gpu/collectives/two_shot.cuh"
@@ -12,6 +13,8 @@ CollectiveKernel PlainReduceScatter(const KernelKey& key) {
       return &kKernel<LowLatencyTwoShot<Operation::kReduceScatter, Format, kRanks>>;
     case Protocol::kSimple:
       return &kKernel<SimpleTwoShot<Operation::kReduceScatter, Plain<Format>, kRanks>>;
+    case Protocol::kDirect:
+      return &kKernel<Direct<Operation::kReduceScatter, Format, kRanks>>;
   }
   ThrowUnsupported("protocol", key.protocol);
 }

@@ -57,30 +57,35 @@ __device__ inline bool IsAligned(const std::byte* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
 }
 
+// These two take a vector at any address, of which only the first `rest` bytes exist.
+__device__ inline Vector LoadBytes(const std::byte* source, int64_t rest) {
+  if (rest >= kVectorBytes && IsAligned(source)) return LoadOperand(source, 0);
+  uint32_t words[4] = {};
+  JR_UNROLL for (int b = 0; b < kVectorBytes; ++b) {
+    if (b < rest) words[b / 4] |= static_cast<uint32_t>(source[b]) << b % 4 * 8;
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+__device__ inline void StoreBytes(std::byte* target, int64_t rest, Vector value) {
+  if (rest >= kVectorBytes && IsAligned(target)) return StoreOperand(target, 0, value);
+  const uint32_t words[] = {value.x, value.y, value.z, value.w};
+  JR_UNROLL for (int b = 0; b < kVectorBytes; ++b) {
+    if (b < rest) target[b] = static_cast<std::byte>(words[b / 4] >> b % 4 * 8);
+  }
+}
+
 // These two take any vector, at the price of a search.
 inline __device__ __noinline__ Vector LoadAnywhere(const CombinedParams& params, int p,
                                                    int64_t vector) {
   const Place place = Locate(params, p, vector);
-  if (place.rest <= 0) return {};
-  const std::byte* source = place.segment->input + place.offset;
-  if (place.rest >= kVectorBytes && IsAligned(source)) return LoadOperand(source, 0);
-  uint32_t words[4] = {};
-  JR_UNROLL for (int b = 0; b < kVectorBytes; ++b) {
-    if (b < place.rest) words[b / 4] |= static_cast<uint32_t>(source[b]) << b % 4 * 8;
-  }
-  return {words[0], words[1], words[2], words[3]};
+  return place.rest > 0 ? LoadBytes(place.segment->input + place.offset, place.rest) : Vector{};
 }
 
 inline __device__ __noinline__ void StoreAnywhere(const CombinedParams& params, int p,
                                                   int64_t vector, Vector value) {
   const Place place = Locate(params, p, vector);
-  if (place.rest <= 0) return;
-  std::byte* target = place.segment->output + place.offset;
-  if (place.rest >= kVectorBytes && IsAligned(target)) return StoreOperand(target, 0, value);
-  const uint32_t words[] = {value.x, value.y, value.z, value.w};
-  JR_UNROLL for (int b = 0; b < kVectorBytes; ++b) {
-    if (b < place.rest) target[b] = static_cast<std::byte>(words[b / 4] >> b % 4 * 8);
-  }
+  if (place.rest > 0) StoreBytes(place.segment->output + place.offset, place.rest, value);
 }
 
 template <class Wire>

@@ -179,10 +179,9 @@ class Shots {
   const Operands& operands_;
 };
 
+// A whole call on one array.
 template <Operation kOperation, class Wire, int kRanks>
-__global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
-    SimpleTwoShot(const __grid_constant__ KernelParams params) {
-  OverlapHooks<kOperation> hooks(params);
+__device__ __forceinline__ void Stage(const KernelParams& params, OverlapHooks<kOperation>& hooks) {
   SimpleProtocol protocol(params.comm, params.tile * Wire::kGeometry.packet_bytes);
   bool ok = protocol.Open();
   for (Tile tile(params); ok && tile; ++tile) {
@@ -199,6 +198,13 @@ __global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
     Poison(params, kOperation == Operation::kReduceScatter ? 1 : params.comm.ranks,
            sizeof(typename Wire::Unit) / sizeof(Vector));
   }
+}
+
+template <Operation kOperation, class Wire, int kRanks>
+__global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
+    SimpleTwoShot(const __grid_constant__ KernelParams params) {
+  OverlapHooks<kOperation> hooks(params);
+  Stage<kOperation, Wire, kRanks>(params, hooks);
   hooks.End();
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "gpu/transport/probe.h"
+#include "gpu/transport/topology.h"
 #include "platform/runtime.h"
 
 namespace jaxreduce::gpu {
@@ -17,7 +18,17 @@ CommShape ShapeOf(const std::vector<Member>& members, const CommunicatorOptions&
     shares.push_back(member.share);
     local &= member.gpu == members.front().gpu && member.gpu != Member::kInAnotherProcess;
   }
-  return CommShape::Of(shares, options.workspace_bytes, local);
+  CommShape shape = CommShape::Of(shares, options.workspace_bytes, local);
+  auto is_own = [](const Member& member) { return member.gpu != Member::kInAnotherProcess; };
+  if (options.allows_direct && options.transport->in_gpu_memory() &&
+      std::ranges::all_of(members, is_own)) {
+    shape.has_fast_reads = true;
+    for (const Member& from : members) {
+      shape.direct_gpus.set(from.gpu);
+      for (const Member& to : members) shape.has_fast_reads &= IsFasterThanPcie(from.gpu, to.gpu);
+    }
+  }
+  return shape;
 }
 
 template <class T>
@@ -75,10 +86,13 @@ DeviceComm Communicator::DeviceCommOf(int rank, uint32_t site,
                          .layout = layout(),
                          .site = site,
                          .failures = failures(),
-                         .timeout_ns = static_cast<uint64_t>(timeout.count())};
+                         .timeout_ns = static_cast<uint64_t>(timeout.count()),
+                         .all_channel_states = {}};
   for (int peer = 0; peer < ranks(); ++peer) {
     device_comm.workspaces[peer] =
         IsOwn(peer) ? ranks_[peer].workspace.get() : imports_.at({gpu(rank), peer});
+    device_comm.all_channel_states[peer] =
+        reinterpret_cast<ChannelState*>(ranks_[peer].channel_states.get());
   }
   if (own.loopback) device_comm.workspaces[rank] = own.loopback.get();
   return device_comm;

@@ -21,6 +21,7 @@ namespace jaxreduce::gpu {
 struct CommunicatorOptions {
   const Transport* transport = &PeerTransport();
   int64_t workspace_bytes = WorkspaceBytes();
+  bool allows_direct = AllowsDirect();
   uint32_t first_epoch = 0;
 };
 

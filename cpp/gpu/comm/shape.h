@@ -7,6 +7,7 @@
 #include <span>
 
 #include "gpu/comm/workspace.h"
+#include "platform/reach.h"
 
 namespace jaxreduce::gpu {
 
@@ -21,6 +22,8 @@ struct CommShape {
   int sms;     // how many SMs of its GPU a rank may occupy
   bool local;  // whether a peer's workspace is as near as a rank's own memory
   Layout layout;
+  GpuSet direct_gpus = {};      // the ranks' GPUs if they may touch each other's buffers, or none
+  bool has_fast_reads = false;  // PCIe carries a read from a peer far more slowly than a write
 
   // `shares` has an entry for each rank.
   static CommShape Of(std::span<const GpuShare> shares, int64_t workspace_bytes, bool local) {

@@ -1,6 +1,7 @@
-// The layout of a workspace, which is the only memory that a rank's peers write to. In order:
+// The layout of a workspace, which is the memory that a rank's peers may always write to. In order:
 //
 //   a signal pad for each channel
+//   two buffers for the direct protocol's announcements for each channel
 //   the abort flag
 //   two buffers of the low-latency protocol for each block
 //   two buffers of the Simple protocol for each channel
@@ -20,12 +21,19 @@
 
 namespace jaxreduce::gpu {
 
-inline constexpr int kMaxThreadGroups = 2;   // in a block
-inline constexpr int kLowLatencyStages = 2;  // the shots of two-shot
+inline constexpr int kMaxThreadGroups = 2;    // in a block
+inline constexpr int kLowLatencyStages = 2;   // the shots of two-shot
+inline constexpr int kArraysPerLaunch = 112;  // a kernel's argument has at most 4 KiB
 
-// The latest signals of each peer, for even and for odd epochs.
 struct alignas(kLineBytes) SignalPad {
-  uint64_t signals[2][kMaxRanks];
+  uint64_t signals[2][kMaxRanks];  // the latest of each peer, for even and for odd epochs
+  uint64_t left[kMaxRanks];        // the direct call that each peer has left last
+};
+
+// What a rank announces for each array of a direct call.
+struct alignas(kVectorBytes) Loan {
+  const std::byte* input;
+  std::byte* output;
 };
 
 // A peer that gives up writes its reason here. A peer in another process has no other way to.
@@ -58,6 +66,8 @@ constexpr int LowLatencyBufferBytes(int ranks) {
 struct Layout {
   int blocks;
   int low_latency_blocks;  // fewer, or none, in a small workspace
+  int announced_arrays;    // likewise fewer than kArraysPerLaunch
+  uint32_t announcements_offset;
   uint32_t low_latency_offset;
   uint32_t simple_offset;
   uint32_t simple_buffer_bytes;
@@ -71,7 +81,11 @@ struct Layout {
     const int64_t low_latency_block_bytes = 2 * LowLatencyBufferBytes(ranks);
     layout.low_latency_blocks =
         std::min<int64_t>(layout.blocks, bytes / 3 / low_latency_block_bytes);
-    layout.low_latency_offset = layout.channels() * sizeof(SignalPad) + sizeof(AbortFlag);
+    const int64_t array_bytes = layout.channels() * 2 * kMaxRanks * sizeof(Loan);
+    layout.announced_arrays = std::min<int64_t>(kArraysPerLaunch, bytes / 16 / array_bytes);
+    layout.announcements_offset = layout.channels() * sizeof(SignalPad);
+    layout.low_latency_offset =
+        layout.announcements_offset + layout.announced_arrays * array_bytes + sizeof(AbortFlag);
     layout.simple_offset =
         layout.low_latency_offset + layout.low_latency_blocks * low_latency_block_bytes;
     layout.simple_buffer_bytes =
@@ -98,6 +112,7 @@ struct DeviceComm {
   uint32_t site;      // the same on every rank, and different from call to call in a program
   Failure* failures;  // one per rank, in host memory
   uint64_t timeout_ns;
+  ChannelState* all_channel_states[kMaxRanks];  // of the ranks in this process
 };
 
 }  // namespace jaxreduce::gpu

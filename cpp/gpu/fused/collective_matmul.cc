@@ -15,13 +15,23 @@ struct Overlapped {
   Gemm gemm;
 };
 
+int TransferBlocks(const CommShape& comm, SmShares sms) {
+  if (sms.transfer > comm.layout.blocks) {
+    throw Error("JAXREDUCE_MATMUL_TRANSFER_SMS is ", sms.transfer,
+                ", and this group's kernels can use ", comm.layout.blocks, " SMs");
+  }
+  // On a whole GPU, an eighth of the SMs fills NVLink. On a share of one, two blocks are the fewest
+  // that keep the GEMM's pairs of SMs intact.
+  return sms.transfer ? sms.transfer : std::min(comm.sms >= 64 ? 16 : 2, comm.layout.blocks);
+}
+
 Overlapped PlanBoth(const CommShape& comm, int rank, const GemmArgs& args,
-                    const Collective& collective, RowOrder order) {
+                    const Collective& collective, SmShares sms, RowOrder order) {
   if (args.m % (comm.ranks * kChunkRowMultiple) != 0) {
     throw Error("a matmul's ", args.m, " rows don't make whole tiles for each rank");
   }
-  const Plan transfer = MakeOverlappedPlan(collective, comm);
-  Gemm gemm = PlanMatmul(args, comm.sms - transfer.blocks, kChunkRowMultiple);
+  const Plan transfer = MakeOverlappedPlan(collective, comm, TransferBlocks(comm, sms));
+  Gemm gemm = PlanMatmul(args, sms.LeftForGemm(comm.sms, transfer.blocks), kChunkRowMultiple);
   gemm.scheduler.order = order;
   gemm.scheduler.first = rank;
   gemm.scheduler.chunks = comm.ranks;
@@ -30,12 +40,25 @@ Overlapped PlanBoth(const CommShape& comm, int rank, const GemmArgs& args,
 
 }  // namespace
 
+int SmShares::LeftForGemm(int sms, int moving) const {
+  const int left = sms - moving - spare;
+  if (left < 2 && (transfer || spare)) {
+    throw Error(
+        "JAXREDUCE_MATMUL_TRANSFER_SMS and JAXREDUCE_MATMUL_SPARE_SMS leave a matmul fewer ",
+        "than 2 of its rank's ", sms, " SMs");
+  }
+  return left;
+}
+
 void LaunchAllGatherMatmul(const CommShape& comm, const DeviceComm& device_comm,
-                           const GemmArgs& args, const void* chunk, uint32_t* counts,
-                           Stream stream) {
-  const Collective gather{
-      .dtype = args.dtype, .count = int64_t{args.m} * args.k, .operation = Operation::kAllGather};
-  auto [transfer, gemm] = PlanBoth(comm, device_comm.rank, args, gather, RowOrder::kOwnFirst);
+                           const GemmArgs& args, const OverlapOptions& options, const void* chunk,
+                           uint32_t* counts, Stream stream) {
+  const Collective gather{.dtype = args.dtype,
+                          .count = int64_t{args.m} * args.k,
+                          .algorithm = options.algorithm,
+                          .operation = Operation::kAllGather};
+  auto [transfer, gemm] =
+      PlanBoth(comm, device_comm.rank, args, gather, options.sms, RowOrder::kOwnFirst);
   gemm.scheduler.band = std::clamp(gemm.scheduler.chunk_rows() / 2, 1, kWidestBand / 2);
   gemm.gathering = {.progress = {counts, transfer.blocks * transfer.thread_groups, 1},
                     .own_chunk = chunk,
@@ -46,13 +69,15 @@ void LaunchAllGatherMatmul(const CommShape& comm, const DeviceComm& device_comm,
 }
 
 void LaunchMatmulReduceScatter(const CommShape& comm, const DeviceComm& device_comm,
-                               const GemmArgs& args, Compression compression, void* chunk,
+                               const GemmArgs& args, const OverlapOptions& options, void* chunk,
                                uint32_t* counts, Stream stream) {
   const Collective scatter{.dtype = args.dtype,
                            .count = int64_t{args.m} * args.n,
-                           .compression = compression,
+                           .algorithm = options.algorithm,
+                           .compression = options.compression,
                            .operation = Operation::kReduceScatter};
-  auto [transfer, gemm] = PlanBoth(comm, device_comm.rank, args, scatter, RowOrder::kInterleaved);
+  auto [transfer, gemm] =
+      PlanBoth(comm, device_comm.rank, args, scatter, options.sms, RowOrder::kInterleaved);
   // No computation hides the transfer of the last band, so a band is one row of tiles from each
   // chunk.
   gemm.scheduler.band = CeilDiv(comm.ranks, 2);

@@ -15,12 +15,19 @@ __device__ inline int ChannelIndex(int thread_group = threadIdx.y) {
   return blockIdx.x * kMaxThreadGroups + thread_group;
 }
 
+__device__ inline SignalPad& PadOf(std::byte* workspace) {
+  return reinterpret_cast<SignalPad*>(workspace)[ChannelIndex()];
+}
+
 // Where `from` signals the round `epoch` in a workspace. A signal is the call's tag above the
 // epoch.
 __device__ inline SystemAtomic<uint64_t> SignalWord(std::byte* workspace, int from,
                                                     uint32_t epoch) {
-  SignalPad* pads = reinterpret_cast<SignalPad*>(workspace);
-  return SystemAtomic<uint64_t>(pads[ChannelIndex()].signals[epoch & 1][from]);
+  return SystemAtomic<uint64_t>(PadOf(workspace).signals[epoch & 1][from]);
+}
+
+__device__ inline SystemAtomic<Failure> AbortFlagOf(const DeviceComm& comm, std::byte* workspace) {
+  return SystemAtomic<Failure>(comm.layout.AbortFlagIn(workspace).failure);
 }
 
 // Identifies the call and the run. Without the run, a rank whose program stopped early could pair
@@ -29,12 +36,16 @@ __device__ inline uint32_t Tag(const DeviceComm& comm) {
   return *comm.run * 0x9e3779b9u + comm.site;
 }
 
-__device__ inline bool GroupFailed(const DeviceComm& comm) {
+__device__ inline Failure FirstFailure(const DeviceComm& comm) {
   for (int rank = 0; rank < comm.ranks; ++rank) {
     const Failure seen = SystemAtomic<Failure>(comm.failures[rank]).load(kRelaxed);
-    if (seen.cause != Cause::kNone) return true;
+    if (seen.cause != Cause::kNone) return seen;
   }
-  return false;
+  return {};
+}
+
+__device__ inline bool GroupFailed(const DeviceComm& comm) {
+  return FirstFailure(comm).cause != Cause::kNone;
 }
 
 // Only the first failure is recorded: the later ones follow from it.
@@ -43,7 +54,7 @@ inline __device__ __noinline__ void Fail(const DeviceComm& comm, Cause cause, in
   const Failure failure{cause, static_cast<uint16_t>(culprit)};
   SystemAtomic<Failure>(comm.failures[comm.rank]).store(failure);
   for (int peer = 0; peer < comm.ranks; ++peer) {
-    SystemAtomic<Failure>(comm.layout.AbortFlagIn(comm.workspaces[peer]).failure).store(failure);
+    AbortFlagOf(comm, comm.workspaces[peer]).store(failure);
   }
 }
 
@@ -66,8 +77,7 @@ class SpinTimeout {
   static __device__ __noinline__ uint64_t Check(const DeviceComm& comm, uint32_t epoch, int peer,
                                                 uint64_t start) {
     if (GroupFailed(comm)) return 0;
-    const Failure aborted =
-        SystemAtomic<Failure>(comm.layout.AbortFlagIn(comm.own_workspace).failure).load();
+    const Failure aborted = AbortFlagOf(comm, comm.own_workspace).load();
     for (int other = comm.ranks - 1; other >= 0; --other) {
       if (other == comm.rank) continue;
       const uint64_t signal = SignalWord(comm.own_workspace, other, epoch).load(kRelaxed);
@@ -110,7 +120,7 @@ class Channel {
     if (IsLeader()) claims[thread_group_] = claim_;
     SyncThreadGroup(thread_group_);
     claim_ = claims[thread_group_];
-    epoch_ = static_cast<uint32_t>(claim_ >> 32) + 1;
+    epoch_ = first_epoch();
     if (static_cast<uint32_t>(claim_) == 0) [[likely]]
       return true;
     if (IsLeader()) Fail(comm_, Cause::kOverlap, comm_.rank);
@@ -146,20 +156,23 @@ class Channel {
 
   // Releases the channel, with the epoch of the last round that ended.
   __device__ void Close() const {
-    const uint32_t rounds = epoch_ - 1 - static_cast<uint32_t>(claim_ >> 32);
+    const uint32_t rounds = epoch_ - first_epoch();
     if (IsLeader())
       atomicAdd(&comm_.channel_states[ChannelIndex(thread_group_)].word,
                 (uint64_t{rounds} << 32) - 1);
   }
 
   __device__ uint32_t epoch() const { return epoch_; }
+  __device__ uint32_t first_epoch() const { return static_cast<uint32_t>(claim_ >> 32) + 1; }
 
- private:
   // The thread group's last threads do the signalling, one for each peer. In a small call they have
   // no data.
   __device__ static int Peer() { return blockDim.x - 1 - threadIdx.x; }
-  __device__ static bool IsLeader() { return threadIdx.x == 0; }
   __device__ bool HasPeer() const { return Peer() < comm_.ranks && Peer() != comm_.rank; }
+  __device__ uint32_t tag() const { return tag_; }  // only in those threads
+
+ private:
+  __device__ static bool IsLeader() { return threadIdx.x == 0; }
 
   const DeviceComm& comm_;
   const int thread_group_;

@@ -4,6 +4,9 @@
 // sender replaces a first word of that pattern by another NaN, and the receiver polls until both
 // those words differ from it.
 //
+// That other NaN differs only in its lowest bit. A gather has to keep every bit, so with a vector
+// that has either pattern it sends a second one, which holds those bits. Both take the same trip.
+//
 // Why a slot is never overwritten early: a call is one round. The receiver empties its slot before
 // its kernel ends, and signals the next round from a later kernel. A peer returns to this buffer
 // two rounds on, and only after it has seen that signal.
@@ -29,31 +32,31 @@ class LowLatencyProtocol {
 
   // Sends vectors[p] to each peer p, and replaces it by what p sent us. Once for each stage.
   __device__ void Exchange(int stage, Vector (&vectors)[kRanks]) {
-    const uint32_t offset = comm_.layout.low_latency_offset + threadIdx.x * kVectorBytes +
-                            (blockIdx.x * 2 + (channel_.epoch() & 1)) * kBufferBytes;
-    auto slot = [&](std::byte* workspace, int from) {
-      return reinterpret_cast<Vector*>(workspace + offset) + (stage * kRanks + from) * kThreads;
-    };
     Jitter();
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
       vectors[p].x = min(vectors[p].x, kEmpty - 1);
       vectors[p].z = min(vectors[p].z, kEmpty - 1);
       // After a failed stage, a late peer would take our data for a valid result.
-      if (ok_ && IsPeer(p)) StoreRelaxed(slot(comm_.workspaces[p], comm_.rank), vectors[p]);
+      if (ok_ && IsPeer(p)) StoreRelaxed(Slot(comm_.workspaces[p], stage, comm_.rank), vectors[p]);
     }
-    Jitter();
+    ReceiveAll(stage, vectors);
+  }
+
+  // Sends any bytes to every peer, and gives every rank's in `vectors`. It uses both stages.
+  __device__ void Gather(Vector ours, Vector (&vectors)[kRanks]) {
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-      if (IsPeer(p)) vectors[p] = LoadRelaxed(slot(comm_.own_workspace, p));
-    }
-    for (SpinTimeout timeout; ok_ && AnyEmpty(vectors);) {
-      JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-        if (IsEmpty(vectors[p])) vectors[p] = LoadRelaxed(slot(comm_.own_workspace, p));
+      vectors[p] = ours;
+      if (IsPeer(p) && IsAmbiguous(ours)) {
+        StoreRelaxed(Slot(comm_.workspaces[p], 1, comm_.rank), {ours.x & 1, 0, ours.z & 1, 0});
       }
-      ok_ = timeout.KeepWaiting(comm_, channel_.epoch(), [&] { return LastEmpty(vectors); });
     }
-    Jitter();
+    Exchange(0, vectors);
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-      if (IsPeer(p)) StoreRelaxed(slot(comm_.own_workspace, p), {kEmpty, kEmpty, kEmpty, kEmpty});
+      if (!InGroup<kRanks>(p, comm_.ranks) || !IsAmbiguous(vectors[p])) [[likely]]
+        continue;
+      const Vector low_bits = p == comm_.rank ? ours : ReceiveOne(1, p);
+      vectors[p].x |= low_bits.x;
+      vectors[p].z |= low_bits.z;
     }
   }
 
@@ -70,6 +73,41 @@ class LowLatencyProtocol {
 
   __device__ bool IsPeer(int p) const { return InGroup<kRanks>(p, comm_.ranks) && p != comm_.rank; }
   __device__ static bool IsEmpty(Vector vector) { return max(vector.x, vector.z) == kEmpty; }
+  __device__ static bool IsAmbiguous(Vector v) { return max(v.x, v.z) >= kEmpty - 1; }
+
+  __device__ Vector* Slot(std::byte* workspace, int stage, int from) const {
+    const uint32_t offset = comm_.layout.low_latency_offset + threadIdx.x * kVectorBytes +
+                            (blockIdx.x * 2 + (channel_.epoch() & 1)) * kBufferBytes;
+    return reinterpret_cast<Vector*>(workspace + offset) + (stage * kRanks + from) * kThreads;
+  }
+
+  __device__ Vector ReceiveOne(int stage, int from) {
+    Vector* slot = Slot(comm_.own_workspace, stage, from);
+    Vector vector;
+    for (SpinTimeout timeout; IsEmpty(vector = LoadRelaxed(slot)) && ok_;) {
+      ok_ = timeout.KeepWaiting(comm_, channel_.epoch(), [&] { return from; });
+    }
+    StoreRelaxed(slot, {kEmpty, kEmpty, kEmpty, kEmpty});
+    return vector;
+  }
+
+  __device__ void ReceiveAll(int stage, Vector (&vectors)[kRanks]) {
+    auto slot = [&](int from) { return Slot(comm_.own_workspace, stage, from); };
+    Jitter();
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      if (IsPeer(p)) vectors[p] = LoadRelaxed(slot(p));
+    }
+    for (SpinTimeout timeout; ok_ && AnyEmpty(vectors);) {
+      JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+        if (IsEmpty(vectors[p])) vectors[p] = LoadRelaxed(slot(p));
+      }
+      ok_ = timeout.KeepWaiting(comm_, channel_.epoch(), [&] { return LastEmpty(vectors); });
+    }
+    Jitter();
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      if (IsPeer(p)) StoreRelaxed(slot(p), {kEmpty, kEmpty, kEmpty, kEmpty});
+    }
+  }
 
   __device__ static bool AnyEmpty(const Vector (&vectors)[kRanks]) {
     bool any = false;

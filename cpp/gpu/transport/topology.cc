@@ -10,11 +10,13 @@ int GpuOf(int device) {
   return GpuOfOrdinal(*ordinal);
 }
 
+// NVLink carries atomics and PCIe does not, which tells them apart without NVML.
+bool IsFasterThanPcie(int from, int to) { return from == to || HasPeerAtomics(from, to); }
+
 const char* InterconnectBetween(int from, int to) {
   if (from == to) return "same GPU";
   if (!CanAccessPeer(from, to)) return "no peer access";
-  // NVLink carries atomics and PCIe does not, which tells them apart without NVML.
-  return HasPeerAtomics(from, to) ? "nvlink" : "pcie";
+  return IsFasterThanPcie(from, to) ? "nvlink" : "pcie";
 }
 
 }  // namespace jaxreduce::gpu

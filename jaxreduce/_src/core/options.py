@@ -10,11 +10,12 @@ import jax.numpy as jnp
 NATIVE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16)
 
 Compression = Literal["q8", "q6", "q4"]
-Algorithm = Literal["one_shot", "two_shot"]
+ChunkedAlgorithm = Literal["two_shot", "direct"]  # those of scatters and gathers
+Algorithm = Literal["one_shot", ChunkedAlgorithm]
 Implementation = Literal["native", "xla"]
 
 # Whether each way to run a reduction adds in rank order. "xla" is `lax`'s own collective.
-_IS_ORDERED = {"one_shot": True, "two_shot": True, "two_level": False, "xla": False}
+_IS_ORDERED = dict.fromkeys(get_args(Algorithm), True) | {"two_level": False, "xla": False}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,10 +43,10 @@ class Options:
         _require("deterministic", self.deterministic, (False, True))
         _require("algorithm", self.algorithm, (None, *get_args(Algorithm)))
         _require("implementation", self.implementation, (None, *get_args(Implementation)))
-        if self.compression and self.algorithm == "one_shot":
+        if self.compression and self.algorithm not in (None, "two_shot"):
             raise ValueError(
                 f"jaxreduce: compression={self.compression!r} is always two-shot. "
-                "Remove algorithm='one_shot', or the compression."
+                f"Remove algorithm={self.algorithm!r}, or the compression."
             )
 
     @property

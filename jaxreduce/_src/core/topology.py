@@ -72,6 +72,7 @@ class Topology:
     devices: Mapping[int, Device]  # by JAX's device id
     obstacle: str | None = None  # why these devices cannot use the kernels together
     peer_limit: PeerLimit | None = None
+    allows_direct: bool = True  # JAXREDUCE_DIRECT
 
     def processes(self, group: Sequence[int]) -> frozenset[int]:
         return frozenset(self.devices[device].process for device in group)
@@ -104,6 +105,17 @@ class Topology:
         if not self.peer_limit or self.distance(source, target) <= self.peer_limit.distance:
             return None
         return f"{self.peer_limit.setting} forbids peer access from device {source} to {target}"
+
+    def why_not_direct(self, groups: Sequence[DeviceGroup]) -> str | None:
+        """Why the ranks of these groups may not touch each other's buffers."""
+        if any(len(self.processes(group)) > 1 for group in groups):
+            return "a group spans several processes"
+        return None if self.allows_direct else "JAXREDUCE_DIRECT is 0"
+
+    def prefers_direct(self, group: DeviceGroup) -> bool:
+        """For a group of GPUs. PCIe carries a read from a peer far more slowly than a write."""
+        fast = {Interconnect.SAME_GPU, Interconnect.NVLINK}
+        return not self.why_not_direct([group]) and {*self.interconnects(group).values()} <= fast
 
     def gpu_share(self, group: DeviceGroup) -> tuple[int, int]:
         """The most ranks that can run on one of the group's GPUs, and the fewest SMs of any."""

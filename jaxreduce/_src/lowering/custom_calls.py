@@ -136,7 +136,8 @@ def _attributes(
 ) -> dict[str, Any]:
     if spec.is_reduction:
         return reduction_attributes(selected, compression, mean=mean)
-    return {"has_nan": all(_has_nan(x.dtype) for x in operands)}
+    has_nan = all(_has_nan(x.dtype) for x in operands)
+    return {"algorithm": selected.algorithm or "auto", "has_nan": has_nan}
 
 
 def reduction_attributes(

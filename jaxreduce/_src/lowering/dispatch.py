@@ -73,11 +73,12 @@ class Dispatcher:
         operands: int,
         groups: ReplicaGroups,
         options: Options,
-        algorithm: str = "two_shot",
+        algorithm: str,
         **_: Any,
     ) -> Plan:
         """For a fused operation's own kernel, which does this collective's work on `x`."""
         codec = options.compression if self.spec.is_reduction else None
+        algorithm = "two_shot" if codec else algorithm
         sent = _bytes_sent(self.spec, selected, [x], groups, algorithm, codec)
         launch = Launch(selected, options, algorithm=algorithm, codec=codec, bytes_sent=sent)
         return Plan([launch], shown=range(operands))
@@ -210,9 +211,7 @@ class _Call:
             return "two_level"
         if self.codec:
             return "two_shot"
-        if len(self.spec.algorithms) == 1:
-            return self.spec.algorithms[0]
-        return planning.all_reduce_algorithm(self.context.devices, selected, size)
+        return planning.algorithm(self.context.devices, self.spec, selected, size)
 
     def _xla_launches(
         self, fallback: Fallback, xs: Sequence[Any], operands: list[int]

@@ -13,6 +13,7 @@ from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.core.topology import DeviceGroup, Topology
 from jaxreduce._src.lowering import selection
@@ -87,15 +88,24 @@ def for_fused_kernel(
         return Fallback(f"the shard_map is not manual over the axes {context.automatic_axes}")
 
     def select(devices: Sequence[DeviceGroup], topology: Topology) -> Selection:
-        return selection.select_groups(devices, topology, options.requirements)
+        selected = selection.select_groups(devices, topology, options.requirements)
+        if isinstance(selected, Fallback):
+            return selected
+        return selection.with_algorithm(selected, options.algorithm, topology)
 
     return _select_and_set_up(context, groups, options, select)
 
 
-def all_reduce_algorithm(
-    devices: Sequence[Any], selected: Native, nbytes: int, norm_rows: int = 0
+def algorithm(
+    devices: Sequence[Any],
+    spec: CollectiveSpec,
+    selected: Native,
+    nbytes: int,
+    *,
+    norm_rows: int = 0,
+    in_place: bool = False,
 ) -> str:
-    """Asks the kernels' own planner what an uncompressed all-reduce will run."""
+    """Asks the kernels' own planner what an uncompressed call on an operand of `nbytes` runs."""
     if selected.algorithm:
         return selected.algorithm
     if not selected.transport:
@@ -104,14 +114,27 @@ def all_reduce_algorithm(
     topology = discovery.topology_of(devices)
     ranks_per_gpu, sms = topology.gpu_share(group)
     return backends.load_gpu(selected.platform).default_algorithm(
-        bytes=nbytes,
+        target=PREFIX + spec.name,
+        bytes=nbytes * (len(group) if spec.result_has_ranks else 1),
         norm_rows=norm_rows,
+        in_place=in_place,
         transport=selected.transport,
         ranks=len(group),
         ranks_per_gpu=ranks_per_gpu,
         sms=sms,
         one_context=topology.is_one_context(group),
+        prefers_direct=topology.prefers_direct(group),
     )
+
+
+def bulk_algorithm(devices: Sequence[Any], selected: Native) -> str:
+    """The same for a kernel that has no form for small calls, nor a one-shot one."""
+    if selected.algorithm in ("two_shot", "direct"):
+        return selected.algorithm
+    is_direct = selected.transport and discovery.topology_of(devices).prefers_direct(
+        selected.groups[0]
+    )
+    return "direct" if is_direct else "two_shot"
 
 
 def _select_and_set_up(

@@ -33,6 +33,8 @@ class Launch:
     def accept(self) -> Native | None:
         """Call this to emit the launch. None means XLA. It raises or warns about a fallback."""
         if isinstance(self.selection, Native):
+            if self.selection.unmet:
+                warn_once(f"jaxreduce: {self.selection.unmet}.")
             return self.selection
         if self.is_refused:
             raise ValueError(
@@ -67,8 +69,9 @@ class Plan:
 
     def reason(self, launch: Launch) -> str | None:
         """Why the native kernel does not run, and why a pass did or did not compress."""
-        why = launch.selection.reason if isinstance(launch.selection, Fallback) else self.unfused
-        return "; ".join(filter(None, [why, launch.codec_reason])) or None
+        chosen = launch.selection
+        whys = [chosen.reason] if isinstance(chosen, Fallback) else [self.unfused, chosen.unmet]
+        return "; ".join(filter(None, [*whys, launch.codec_reason])) or None
 
     def __str__(self) -> str:
         return "; ".join(map(self._describe, self.launches)) or "nothing to send"

@@ -27,6 +27,7 @@ class Native:
     transport: str | None = None  # None where ranks need no communicator
     algorithm: str | None = None  # None leaves it to the kernels' planner
     hierarchy: Hierarchy | None = None
+    unmet: str | None = None  # why the algorithm is not the one that was asked for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +61,8 @@ def select(
         requirements = dataclasses.replace(requirements, ordered=False)
 
     tuned = ranking(spec, groups, nbytes, topology, tuning if is_tunable(spec, options) else None)
+    if tuned and topology.why_not_direct(groups):
+        tuned = [choice for choice in tuned if choice != "direct"]
     # XLA was timed without the rank order, so an ordered sum takes the fastest kernel instead.
     fastest = next(filter(requirements.allows, tuned), None)
     if fastest:  # a measurement outranks our guess about the interconnect
@@ -72,7 +75,15 @@ def select(
         return Fallback("JAXREDUCE_TUNING found XLA faster")
     algorithm = options.algorithm or fastest
     applies = algorithm in spec.algorithms and not selected.hierarchy
-    return dataclasses.replace(selected, algorithm=algorithm) if applies else selected
+    return with_algorithm(selected, algorithm, topology) if applies else selected
+
+
+def with_algorithm(selected: Native, algorithm: str | None, topology: Topology) -> Native:
+    """Where "direct" can't run, "two_shot" moves the same chunks and gives the same bits."""
+    if algorithm == "direct" and (reason := topology.why_not_direct(selected.groups)):
+        unmet = f"algorithm='direct' runs as 'two_shot', because {reason}"
+        return dataclasses.replace(selected, algorithm="two_shot", unmet=unmet)
+    return dataclasses.replace(selected, algorithm=algorithm)
 
 
 def select_groups(

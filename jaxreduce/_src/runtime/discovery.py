@@ -37,6 +37,7 @@ def topology_of(devices: Sequence[Any]) -> Topology:
             for d in devices
         },
         peer_limit=peer_access.limit(),
+        allows_direct=_allows_direct(platform),
     )
 
 
@@ -71,4 +72,12 @@ def _of_this_process(platform: str, ids: list[int], process: int) -> Topology:
     except RuntimeError as error:  # an old driver, for example
         return Topology(platform, {}, str(error).removeprefix("jaxreduce: "))
     devices = {device: Device(process, gpu=gpus.get(device)) for device in ids}
-    return Topology(platform, devices, peer_limit=peer_access.limit())
+    return Topology(
+        platform, devices, peer_limit=peer_access.limit(), allows_direct=_allows_direct(platform)
+    )
+
+
+def _allows_direct(platform: str) -> bool:
+    """The CPU kernels have nothing to stage in."""
+    has_workspaces = PLATFORMS[platform].has_communicators
+    return not has_workspaces or backends.load_gpu(platform).allows_direct()

@@ -47,15 +47,24 @@ class GpuExtension(Extension, Protocol):
     def default_algorithm(
         self,
         *,
+        target: str,
         bytes: int,
         norm_rows: int,
+        in_place: bool,
         transport: str,
         ranks: int,
         ranks_per_gpu: int,
         sms: int,
         one_context: bool,
+        prefers_direct: bool,
     ) -> str:
-        """What the kernels' planner picks for an uncompressed all-reduce, with or without norm."""
+        """What the kernels' planner picks for an uncompressed call on a whole array of `bytes`."""
+
+    def allows_direct(self) -> bool:
+        """JAXREDUCE_DIRECT."""
+
+    def direct_launches(self) -> tuple[int, int]:
+        """How many launches of this process have lent their buffers, and how many could not."""
 
     def forbid_peer_access(self, source: int, target: int, reason: str, /) -> None:
         """Makes every later attempt to connect these local devices raise the reason."""

@@ -21,6 +21,11 @@ from jaxreduce._src.runtime import bootstrap, peer_access, tuning
 from jaxreduce._src.version import __version__
 
 CONCURRENT = "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"
+_SHARED_VARIABLES = (
+    "JAXREDUCE_WORKSPACE_BYTES",
+    "JAXREDUCE_DIRECT",
+    "JAXREDUCE_MATMUL_TRANSFER_SMS",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +110,7 @@ def _settings() -> dict[str, str]:
     limit = peer_access.limit()
     return {
         "jaxreduce's version": __version__,
-        "JAXREDUCE_WORKSPACE_BYTES": os.environ.get("JAXREDUCE_WORKSPACE_BYTES", ""),
+        **{name: os.environ.get(name, "") for name in _SHARED_VARIABLES},
         "the checksum of JAXREDUCE_TUNING": tuning.checksum(),
         "the limit on peer access": limit.setting if limit else "",
         CONCURRENT: "on" if concurrent else "off",

@@ -17,9 +17,14 @@ from typing import Any
 
 from jaxreduce._src.core.collectives import COLLECTIVES, CollectiveSpec
 
-FORMAT, VERSION = "jaxreduce tuning", 1
+FORMAT, VERSION = "jaxreduce tuning", 2
 OPERATIONS = [spec.function for spec in COLLECTIVES]
-CANDIDATES = ("one_shot", "two_shot", "xla")
+CANDIDATES = (
+    "one_shot",
+    "two_shot",
+    "direct",
+    "xla",
+)  # version 1 differs only in having no "direct"
 _ADVICE = "Mend it, or write another with `python -m jaxreduce bench --save`"
 
 
@@ -116,8 +121,10 @@ def _parse(data: bytes) -> Tuning:
     if document["format"] != FORMAT:
         raise ValueError(f"its format is {_brief(document['format'])}, not {FORMAT!r}")
     _require_count("version", version := document.get("version", VERSION))
-    if version != VERSION:
-        raise ValueError(f"its format has version {version}, and this release reads {VERSION}")
+    if version > VERSION:
+        raise ValueError(
+            f"its format has version {version}, and this release reads up to {VERSION}"
+        )
     _require_keys(document, ["format", "version", "device_kind", "entries"])
     if not isinstance(document["device_kind"], str):
         raise ValueError(f"device_kind is {_brief(document['device_kind'])}, not a string")

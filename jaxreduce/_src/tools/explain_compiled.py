@@ -8,7 +8,13 @@ from jax.extend.mlir import ir
 
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core import packing
-from jaxreduce._src.core.collectives import ALL_GATHER, ALL_REDUCE, COLLECTIVES, REDUCE_SCATTER
+from jaxreduce._src.core.collectives import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    COLLECTIVES,
+    REDUCE_SCATTER,
+    CollectiveSpec,
+)
 from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.lowering import planning, plans
 from jaxreduce._src.lowering.custom_calls import COMBINED
@@ -100,12 +106,13 @@ def _native(computation: Computation, call: Message, count: int | None, executab
     sizes, sent = attributes["group_sizes"], xs
     if operation == "matmul_psum_scatter":  # it sends the product, and returns a rank's part
         sent = [shapes.type_of(shapes.parts(call.shape)[0])] * sizes[0]
-    algorithm = attributes.get("algorithm", "two_shot")
+    algorithm = attributes.get("algorithm", "auto")
     codec = None if attributes.get("compression", "none") == "none" else attributes["compression"]
-    if algorithm == "auto" and (codec or spec is not ALL_REDUCE):
-        algorithm = "two_shot"
-    elif algorithm == "auto":
-        algorithm = _default_algorithm(attributes, packing.nbytes(xs), executable.client)
+    if algorithm == "auto":
+        size = packing.nbytes(xs)
+        algorithm = (
+            "two_shot" if codec else _default_algorithm(spec, attributes, size, executable.client)
+        )
     return Row(
         module.source(call.metadata),
         "pmean" if attributes.get("mean") else operation,
@@ -120,11 +127,13 @@ def _native(computation: Computation, call: Message, count: int | None, executab
     )
 
 
-def _default_algorithm(attributes: dict[str, Any], size: int, client: Any) -> str:
+def _default_algorithm(
+    spec: CollectiveSpec, attributes: dict[str, Any], size: int, client: Any
+) -> str:
     group = tuple(attributes["devices"][: attributes["group_sizes"][0]])
     selected = Native(backends.platform_of(client), (group,), attributes.get("transport"))
     devices = [device for device in client.devices() if device.id in attributes["devices"]]
-    return planning.all_reduce_algorithm(devices, selected, size)
+    return planning.algorithm(devices, spec, selected, size)
 
 
 def _describe_groups(sizes: Sequence[int]) -> str | None:

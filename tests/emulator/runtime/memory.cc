@@ -10,6 +10,7 @@
 
 #include "core/partition.h"
 #include "driver.h"
+#include "emulator/driver.h"
 #include "errors.h"
 #include "gpu.h"
 #include "settings.h"
@@ -105,6 +106,10 @@ cudaError_t Release(Kind kind, void* memory) {
 }
 
 }  // namespace
+
+bool emulator::IsPinnedHost(const void* address) {
+  return Find(Kind::kHost, const_cast<void*>(address)).has_value();
+}
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
   std::atomic<size_t>& allocated = Gpu::Current().allocated_bytes;

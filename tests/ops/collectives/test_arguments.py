@@ -35,6 +35,7 @@ def test_an_unbound_axis(function):
         ({"algorithm": "oneshot"}, ValueError, "None, 'one_shot', 'two_shot'"),
         ({"compression": "int8"}, ValueError, "None, 'q8', 'q6', 'q4'"),
         ({"compression": "q8", "algorithm": "one_shot"}, ValueError, "always two-shot"),
+        ({"compression": "q8", "algorithm": "direct"}, ValueError, "always two-shot"),
         ({"implementation": "cuda"}, ValueError, "None, 'native', 'xla'"),
         ({"deterministic": "no"}, ValueError, "False, True"),
         ({"determinstic": True}, TypeError, "determinstic"),

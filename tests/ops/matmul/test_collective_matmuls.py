@@ -64,19 +64,25 @@ SHAPES += [
 @pytest.mark.parametrize(("ranks", "rows", "k", "n", "dtype"), SHAPES)
 def test_all_gather_matmul(ranks, rows, k, n, dtype):
     xs, ws = integers((ranks, rows, k), dtype), integers((ranks, k, n), dtype, 1)
-    result = run_checked(lambda x, w: jr.all_gather_matmul(x, w, "i"), [GATHER], xs, ws)
-    assert_same_bits(result + dtype(0), product(xs.reshape(-1, k), ws))
+
+    def both(x, w):
+        return [jr.all_gather_matmul(x, w, "i", algorithm=a) for a in ("direct", "two_shot")]
+
+    for result in run_checked(both, [GATHER] * 2, xs, ws):
+        assert_same_bits(result + dtype(0), product(xs.reshape(-1, k), ws))
 
 
 @pytest.mark.parametrize(("ranks", "rows", "k", "n", "dtype"), SHAPES)
 def test_matmul_psum_scatter_sums_in_rank_order(ranks, rows, k, n, dtype):
     def both(x, w):
-        return [jr.matmul_psum_scatter(x, w, "i", compression=c) for c in (None, "q6")]
+        choices = {"algorithm": "direct"}, {"algorithm": "two_shot"}, {"compression": "q6"}
+        return [jr.matmul_psum_scatter(x, w, "i", **options) for options in choices]
 
     xs, ws = integers((ranks, ranks * rows, k), dtype), integers((ranks, k, n), dtype, 1)
-    plain, compressed = run_checked(both, [SCATTER] * 2, xs, ws)
+    direct, staged, compressed = run_checked(both, [SCATTER] * 3, xs, ws)
     partial = product(xs, ws).reshape(ranks, ranks, rows, n)
-    assert_same_bits(plain + dtype(0), oracle.psum(partial))
+    assert_same_bits(direct + dtype(0), oracle.psum(partial))
+    assert_same_bits(staged, direct)
     assert_same_bits(compressed, oracle.compressed_psum_scatter(partial, 6))
 
 

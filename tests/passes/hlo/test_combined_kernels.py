@@ -9,6 +9,7 @@ from enabling import run_enabled
 from harness import (
     ALGORITHMS,
     DTYPES,
+    ON_CUDA,
     ON_GPU,
     any_bits,
     assert_same_bits,
@@ -29,10 +30,12 @@ def leaves(ranks, dtype, *rows, lengths=LENGTHS):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("ranks", [2, 3, 8])
-def test_a_combined_sum_is_one_call_that_adds_in_rank_order(ranks, dtype):
+@pytest.mark.parametrize(("ranks", "algorithm"), [(2, None), (3, "two_shot"), (8, None)])
+def test_a_combined_sum_is_one_call_that_adds_in_rank_order(ranks, algorithm, dtype):
     xs = leaves(ranks, dtype)
-    ys, compiled = run_enabled(lambda x: lax.psum(x, "i"), xs, deterministic=True)
+    ys, compiled = run_enabled(
+        lambda x: lax.psum(x, "i"), xs, deterministic=True, algorithm=algorithm
+    )
     assert native_calls(compiled) == ["combined_all_reduce"]
     assert " concatenate(" not in compiled.as_text()
     for x, y in zip(xs, ys, strict=True):
@@ -56,22 +59,25 @@ def test_one_array_may_be_summed_in_place(length, algorithm):
 
     ys, compiled = run_enabled(twice, xs, algorithm=algorithm)
     assert_same_bits(ys, oracle.psum(oracle.psum(xs * 2) + xs))
-    expected = algorithm if length % 4 == 0 else "two_shot"
+    is_ragged_one_shot = length % 4 and algorithm == "one_shot"
+    expected = ("direct" if ON_CUDA else "two_shot") if is_ragged_one_shot else algorithm
     assert {row.algorithm for row in jr.explain(compiled)} == {expected}
 
 
+@pytest.mark.parametrize("algorithm", ["two_shot", "direct"])
 @pytest.mark.parametrize(("ranks", "dtype"), [(2, np.float16), (3, np.float32), (8, jnp.bfloat16)])
-def test_scatters(ranks, dtype):
+def test_scatters(ranks, dtype, algorithm):
     xs = leaves(ranks, dtype, ranks)
-    ys, _ = run_enabled(lambda x: lax.psum_scatter(x, "i"), xs, deterministic=True)
+    ys, _ = run_enabled(lambda x: lax.psum_scatter(x, "i"), xs, algorithm=algorithm)
     for x, y in zip(xs, ys, strict=True):
         assert_same_bits(y, oracle.psum(x))
 
 
+@pytest.mark.parametrize("algorithm", ["two_shot", "direct"])
 @pytest.mark.parametrize(("ranks", "dtype"), [(2, np.uint8), (3, np.float16), (8, np.int32)])
-def test_gathers(ranks, dtype):
+def test_gathers(ranks, dtype, algorithm):
     xs = [any_bits((ranks, length), dtype, length) for length in LENGTHS]
-    ys, _ = run_enabled(lambda x: lax.all_gather(x, "i"), xs)
+    ys, _ = run_enabled(lambda x: lax.all_gather(x, "i"), xs, algorithm=algorithm)
     for x, y in zip(xs, ys, strict=True):
         assert_same_bits(y, x)
 

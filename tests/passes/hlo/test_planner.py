@@ -20,7 +20,8 @@ KIB, MIB = 1 << 10, 1 << 20
 def decide(monkeypatch):
     monkeypatch.setattr(backends, "platform_of", lambda _: "cuda")
     monkeypatch.setattr(planning, "for_platform", Native)
-    monkeypatch.setattr(planning, "all_reduce_algorithm", lambda *_: "two_shot")
+    monkeypatch.setattr(planning, "algorithm", lambda *_, **__: "two_shot")
+    monkeypatch.setattr(planning, "bulk_algorithm", lambda *_: "two_shot")
     monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
 
     def decide(size, hosts, link="nvlink", operation="all_reduce", **options):

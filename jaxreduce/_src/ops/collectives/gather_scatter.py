@@ -14,7 +14,7 @@ from jax import lax
 from jaxreduce._src import compat
 from jaxreduce._src.core import checkpointing, primitives
 from jaxreduce._src.core.collectives import ALL_GATHER, REDUCE_SCATTER
-from jaxreduce._src.core.options import Compression, Implementation, Options
+from jaxreduce._src.core.options import ChunkedAlgorithm, Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where
 from jaxreduce._src.core.replica_groups import AxisName, IndexGroups, ReplicaGroups
 from jaxreduce._src.lowering import hierarchical, xla_fallback
@@ -34,7 +34,7 @@ def psum_scatter(
     tiled: bool = False,
     compression: Compression | None = None,
     deterministic: bool = False,
-    algorithm: Literal["two_shot"] | None = None,
+    algorithm: ChunkedAlgorithm | None = None,
     implementation: Implementation | None = None,
 ) -> Any:
     """Sums `x` and leaves each rank its own part, like `jax.lax.psum_scatter`.
@@ -97,7 +97,7 @@ def all_gather(
     to: To = "varying",
     compression: Compression | None = None,
     deterministic: bool = False,
-    algorithm: Literal["two_shot"] | None = None,
+    algorithm: ChunkedAlgorithm | None = None,
     implementation: Implementation | None = None,
 ) -> Any:
     """Gives every rank the `x` of all ranks, of any dtype, like `jax.lax.all_gather`.

@@ -1,6 +1,6 @@
 """`all_gather_matmul` and `matmul_psum_scatter`: their arguments, and the shapes around them."""
 
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxreduce._src.core.dot_config import DotConfig
-from jaxreduce._src.core.options import Compression, Implementation, Options
+from jaxreduce._src.core.options import ChunkedAlgorithm, Compression, Implementation, Options
 from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
 from jaxreduce._src.ops.collectives import gather_scatter
 from jaxreduce._src.ops.collectives.all_reduce import vary_alike
@@ -31,7 +31,7 @@ def all_gather_matmul(
     preferred_element_type: DTypeLike | None = None,
     compression: Compression | None = None,
     deterministic: bool = False,
-    algorithm: Literal["two_shot"] | None = None,
+    algorithm: ChunkedAlgorithm | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """`all_gather(lhs, axis_name, axis=axis, tiled=True) @ rhs`, multiplying while it gathers.
@@ -70,7 +70,7 @@ def matmul_psum_scatter(
     preferred_element_type: DTypeLike | None = None,
     compression: Compression | None = None,
     deterministic: bool = False,
-    algorithm: Literal["two_shot"] | None = None,
+    algorithm: ChunkedAlgorithm | None = None,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """`psum_scatter(lhs @ rhs, axis_name, tiled=True)`, sending rows while it computes later ones.

@@ -4,13 +4,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
+from jaxreduce._src.core.options import (
+    Algorithm,
+    ChunkedAlgorithm,
+    Compression,
+    Implementation,
+    Options,
+)
 from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
 from jaxreduce._src.ops.collectives.all_reduce import psum, vary_alike
 from jaxreduce._src.ops.collectives.gather_scatter import all_gather
@@ -49,7 +55,7 @@ def all_gather_dot_general(
     axis: int = 0,
     compression: Compression | None = None,
     deterministic: bool = False,
-    algorithm: Literal["two_shot"] | None = None,
+    algorithm: ChunkedAlgorithm | None = None,
     implementation: Implementation | None = None,
 ) -> DotGeneral:
     """A `lax.dot_general` for a column-parallel layer, which gathers its input as it multiplies.

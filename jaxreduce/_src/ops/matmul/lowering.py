@@ -34,7 +34,8 @@ def plan_gather(context: LoweringContext, xs: Sequence[Any], **params: Any) -> P
     selected = _select(context, lhs, rhs, math.prod(lhs.shape[:-1]), **params)
     if isinstance(selected, Fallback):
         return gather_dispatcher.plan_unfused(selected.reason, context, lhs, operands=2, **params)
-    return gather_dispatcher.plan_fused(selected, lhs, operands=2, **params)
+    algorithm = planning.bulk_algorithm(context.devices, selected)
+    return gather_dispatcher.plan_fused(selected, lhs, operands=2, algorithm=algorithm, **params)
 
 
 def lower_gather(
@@ -53,6 +54,7 @@ def lower_gather(
         [*results, _COUNTS],
         context.origin,
         column_major_b=dot.column_major,
+        algorithm=plan.launches[0].algorithm,
     )
     return call.emit(lhs, rhs, input_layouts=support.input_layouts(dot))[:2]
 
@@ -66,7 +68,10 @@ def plan_scatter(context: LoweringContext, pairs: Sequence[Any], **params: Any) 
         return scatter_dispatcher.plan_unfused(
             selected.reason, context, partial, operands=len(pairs), **params
         )
-    return scatter_dispatcher.plan_fused(selected, partial, operands=len(pairs), **params)
+    algorithm = planning.bulk_algorithm(context.devices, selected)
+    return scatter_dispatcher.plan_fused(
+        selected, partial, operands=len(pairs), algorithm=algorithm, **params
+    )
 
 
 def lower_scatter(
@@ -84,6 +89,7 @@ def lower_scatter(
         [*results, _COUNTS],
         context.origin,
         column_major_b=dot.column_major,
+        algorithm=plan.launches[0].algorithm,
         compression=params["options"].compression or "none",
     )
     return call.emit(lhs, rhs, input_layouts=support.input_layouts(dot))[:1]

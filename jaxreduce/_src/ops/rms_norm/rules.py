@@ -1,6 +1,5 @@
 """The primitive behind `psum_rms_norm`. It returns the total, then the norm or its q and scale."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -98,7 +97,7 @@ def _select(
         return Fallback(f"x is {x.dtype}, and the residual is {residual.dtype}")
     if x.shape[-1] * x.dtype.itemsize > MAX_NORM_ROW_BYTES:
         return Fallback(f"a token is larger than {MAX_NORM_ROW_BYTES >> 10} KiB")
-    return dataclasses.replace(selected, algorithm=options.algorithm)
+    return selected
 
 
 def _plan(
@@ -115,11 +114,10 @@ def _plan(
     if isinstance(selected, Fallback):
         padded = _padded(x, codecs.block_size(options.compression))
         return dispatcher.plan_unfused(selected.reason, context, padded, **call)
-    if not options.compression:
-        size = packing.nbytes([_padded(x, VECTOR_BYTES // x.dtype.itemsize)])
-        rows = x.size // x.shape[-1]
-        call["algorithm"] = planning.all_reduce_algorithm(context.devices, selected, size, rows)
-    return dispatcher.plan_fused(selected, x, **call)
+    size = packing.nbytes([_padded(x, VECTOR_BYTES // x.dtype.itemsize)])
+    rows = x.size // x.shape[-1]
+    algorithm = planning.algorithm(context.devices, dispatcher.spec, selected, size, norm_rows=rows)
+    return dispatcher.plan_fused(selected, x, algorithm=algorithm, **call)
 
 
 def _padded(x: Any, multiple: int) -> jax.ShapeDtypeStruct:

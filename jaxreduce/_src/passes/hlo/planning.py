@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import ALL_REDUCE, COLLECTIVES, CollectiveSpec
+from jaxreduce._src.core.constants import VECTOR_BYTES
 from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.options import Choice
 from jaxreduce._src.core.topology import DeviceGroup, Interconnect, Topology
@@ -140,9 +141,14 @@ class Planner:
                 return Fallback(
                     f"on NVLink, NCCL is likely to be faster above {limit:,} bytes at {ranks} ranks"
                 )
-        if codec or len(xs) > 1 or size % 16 or "one_shot" not in spec.algorithms:
-            return dataclasses.replace(selected, algorithm="two_shot")
-        algorithm = planning.all_reduce_algorithm(self.devices, selected, size)
+        if codec:
+            algorithm = "two_shot"
+        elif len(xs) > 1 or size % (VECTOR_BYTES * (ranks if spec.operand_has_ranks else 1)):
+            algorithm = planning.bulk_algorithm(self.devices, selected)
+        else:  # on a GPU, XLA's sums are in place
+            algorithm = planning.algorithm(
+                self.devices, spec, selected, size, in_place=spec is ALL_REDUCE
+            )
         return dataclasses.replace(selected, algorithm=algorithm)
 
     def _choose_codecs(self, request: Request, groups: Sequence[DeviceGroup]) -> list[Choice]:

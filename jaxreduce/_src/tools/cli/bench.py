@@ -16,7 +16,7 @@ from jaxreduce._src.runtime import tuning
 from jaxreduce._src.tools import tables
 from jaxreduce._src.tools.cli import cases, output, plot
 from jaxreduce._src.tools.cli.cases import Case
-from jaxreduce._src.tools.cli.runner import Runner, xla_collectives_run
+from jaxreduce._src.tools.cli.runner import Runner, variants_of, xla_collectives_run
 
 _ONE_DEVICE = "A collective needs two devices, and JAX has one."
 
@@ -111,7 +111,7 @@ def _grid(args: argparse.Namespace) -> Iterator[tuple[Case, int, int]]:
 
 def _measure(case: Case, ranks: int, size: int, quick: bool) -> Iterator[Result]:
     runner = Runner(case, ranks, size)
-    ours = {label: runner.ours(variant) for label, variant in case.variants.items()}
+    ours = {label: runner.ours(variant) for label, variant in variants_of(case, ranks).items()}
     for label, (function, _) in ours.items():
         runner.check(function, case.variants[label].tolerance)
     functions = [function for function, _ in ours.values()]
@@ -184,6 +184,7 @@ def _entries(results: Sequence[Result]) -> Iterator[tuning.Entry]:
     for r in results:
         if r.operation in tuning.OPERATIONS:
             cell = times.setdefault((r.operation, r.ranks, r.processes, r.bytes), {})
+            # The default variant is two-shot, unless a later one has that name.
             if (name := r.variant or "two_shot") in tuning.CANDIDATES and r.implementation != "xla":
                 cell[name] = r.microseconds
             if r.xla_microseconds:

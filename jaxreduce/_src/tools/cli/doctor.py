@@ -17,7 +17,7 @@ from jaxreduce._src.passes.hlo import compiling
 from jaxreduce._src.runtime import backends, discovery, peer_access, tuning
 from jaxreduce._src.tools.cli import cases, first_runs
 from jaxreduce._src.tools.cli.cases import Case, Variant
-from jaxreduce._src.tools.cli.runner import Runner, outcome_of, xla_collectives_run
+from jaxreduce._src.tools.cli.runner import Runner, outcome_of, variants_of, xla_collectives_run
 
 SIZES = (4 << 10, 1 << 20)  # one for each protocol
 
@@ -53,12 +53,14 @@ def run() -> int:
         ranks = min(ranks, MAX_RANKS)
     _check_first_runs(report, ranks)  # before anything else has loaded the libraries
     for case in cases.CASES:
-        for label, variant in case.variants.items():
+        for label, variant in variants_of(case, ranks).items():
             topic = f"{case.name} {label}"
             if case.collective and ranks == 1:
                 report.say(topic, "needs two devices", "skip")
             else:
                 report.check(topic, functools.partial(_operation, case, variant, ranks))
+    if platform in backends.loaded() and PLATFORMS[platform].has_communicators:
+        _describe_lending(report, platform)
     obstacle = "needs two devices" if ranks == 1 else compiling.why_no_hook(jax.default_backend())
     if obstacle:
         report.say("enable", obstacle, "skip")
@@ -128,6 +130,17 @@ def _describe_interconnects(report: _Report, platform: str) -> None:
     for outcome, those in pairs.items():
         which = "all pairs" if len(pairs) == 1 else " ".join(those)
         report.say("peer access", f"{outcome}: {which}")
+
+
+def _describe_lending(report: _Report, platform: str) -> None:
+    """Staging is no failure, but it is slower."""
+    lent, refused = backends.load_gpu(platform).direct_launches()
+    if refused:
+        report.say(
+            "XLA's buffers", "peers can't reach them with this allocator, so calls are staged"
+        )
+    elif lent:
+        report.say("XLA's buffers", "peers reach them directly")
 
 
 def _why_not_connected(platform: str, source: int, target: int) -> str | None:

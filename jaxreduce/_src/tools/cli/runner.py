@@ -13,7 +13,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
-from jaxreduce._src.runtime import backends
+from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.runtime import backends, discovery
 from jaxreduce._src.tools.cli import cases
 from jaxreduce._src.tools.cli.cases import AXIS, Case, Variant
 
@@ -33,15 +34,31 @@ def xla_collectives_run() -> bool:
     return all(gpu.devices == 1 for gpu in gpus.values())
 
 
+def variants_of(case: Case, ranks: int) -> dict[str, Variant]:
+    """Those that run different kernels on groups of this size."""
+    devices = _mesh(ranks).devices
+    platform = backends.platform_of(devices[0, 0].client)
+    has_direct = False
+    if platform in backends.loaded() and PLATFORMS[platform].has_communicators:
+        topology = discovery.topology_of([*devices.flat])
+        groups = [tuple(device.id for device in group) for group in devices]
+        has_direct = not (topology.obstacle or topology.why_not_direct(groups))
+    return {label: v for label, v in case.variants.items() if has_direct or not v.needs_direct}
+
+
+def _mesh(ranks: int) -> Mesh:
+    """Every process has to take part in a program, so with several, all their groups run."""
+    devices = jax.devices()[: ranks if jax.process_count() == 1 else None]
+    return Mesh(np.reshape(devices, (-1, ranks)), ("groups", AXIS))
+
+
 def outcome_of(row: jr.Row) -> str:
     return f"{row.implementation}: {row.reason}" if row.reason else row.implementation
 
 
 class Runner:
     def __init__(self, case: Case, ranks: int, size: int) -> None:
-        # Every process has to take part in a program, so with several, all their groups run.
-        devices = jax.devices()[: ranks if jax.process_count() == 1 else None]
-        self.case, self.mesh = case, Mesh(np.reshape(devices, (-1, ranks)), ("groups", AXIS))
+        self.case, self.mesh = case, _mesh(ranks)
         stacked = cases.operands(case, ranks, size)
         self.size = stacked[0][0].nbytes
         self._expected = case.expected(stacked[0])

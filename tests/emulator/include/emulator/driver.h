@@ -22,6 +22,9 @@ namespace emulator {
 // Makes room for this many graphs at once. A GPU begins with room for none.
 void GrowGraphMemory(int graphs);
 
+// Whether cudaHostAlloc has returned this address.
+bool IsPinnedHost(const void* address);
+
 class Graph {
  public:
   // Captures what `enqueue` gives to `stream`, and instantiates it.

@@ -30,6 +30,10 @@ inline Vector LoadRelaxed(const Vector* source) {
                                     HalfOf(source, 1).load(cuda::memory_order_relaxed)});
 }
 
+inline constexpr cuda::memory_order kAfterFinishedAccesses = cuda::memory_order_release;
+
+inline void FenceSystem() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+
 // What a discarded line holds is undefined.
 inline void DiscardLine(void* line) { std::memset(line, 0x5a, 128); }
 
