@@ -60,16 +60,20 @@ void AgainstPeers(Speedups& speedups) {
   }
 }
 
+__global__ void CopyKernel(const uint4* source, uint4* target) {
+  const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  target[i] = source[i];
+}
+
 // The bytes that a copy far larger than the L2 cache reads and writes in a microsecond.
 double MemoryRate() {
   constexpr int64_t kBytes = 1 << 30;
   Rig rig(2, kBytes);
-  return 2 * kBytes / Microseconds(rig, 5, [&](int rank) {
-           if (rank > 0) return;
-           Check(cudaMemcpyAsync(rig.output(0), rig.input(0), kBytes, cudaMemcpyDefault,
-                                 rig.stream(0)),
-                 "can't copy");
-         });
+  auto copy = [&](int rank) {
+    CopyKernel<<<kBytes / kVectorBytes / 256, 256, 0, rig.stream(rank)>>>(
+        static_cast<uint4*>(rig.input(rank)), static_cast<uint4*>(rig.output(rank)));
+  };
+  return 4 * kBytes / Microseconds(rig, 5, copy);
 }
 
 // The limit is the time to read every rank's operand and write every rank's result at that rate.

@@ -32,9 +32,14 @@ target_link_libraries(gemm PRIVATE CUDA::cudart_static)
 file(GLOB_RECURSE GPU_SOURCES CONFIGURE_DEPENDS cpp/platform/*.cc cpp/gpu/*.cc cpp/gpu/*.cu)
 list(FILTER GPU_SOURCES EXCLUDE REGEX "/cpp/gpu/gemm/(sm90/|unavailable)")
 
+# By default ptxas copies a __noinline__ function into every kernel that calls it. On Hopper, a
+# direct kernel with such a copy of its fallback is up to 30% slower, although it never runs it.
+set(DIRECT_KERNELS "${PROJECT_SOURCE_DIR}/cpp/gpu/collectives/direct.cu")
+
 function(add_gpu_library name)
   add_library(${name} STATIC ${GPU_SOURCES} $<TARGET_OBJECTS:gemm>)
   target_link_libraries(${name} PUBLIC runtime CUDA::cudart_static)
+  set_source_files_properties(${DIRECT_KERNELS} PROPERTIES COMPILE_OPTIONS -Xptxas=-cloning=no)
 endfunction()
 add_gpu_library(gpu)
 

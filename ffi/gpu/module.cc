@@ -16,7 +16,7 @@
 namespace jaxreduce::gpu {
 namespace {
 
-// Every collective comes after a prologue. A direct call takes its result, and XLA merges a
+// Every collective comes after a prologue. An API call takes its result, and XLA merges a
 // program's equal prologues into one. A prologue is never part of a CUDA graph, so it runs on the
 // host in every run, after XLA has loaded the program's modules. It raises an earlier failure, and
 // is the ranks' host barrier.

@@ -47,15 +47,12 @@ list(FILTER copies INCLUDE REGEX "\\.cu$")
 set(like_nvcc -include emulator/nvcc.h -fsanitize=alignment ${ON_FIBERS})
 set_source_files_properties(${copies} PROPERTIES LANGUAGE CXX)
 
-# Parsing headers takes longer than compiling most files, so each library is one unit. all_gather.cu
-# stays apart, so that a mutant can replace it.
+# Parsing headers takes longer than compiling most files, so each library is one unit.
 function(add_unity_library name)
   add_library(${name} STATIC ${ARGN})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(${name} PUBLIC cuda)
 endfunction()
-set(ALL_GATHER "${TRANSLATED}/cpp/gpu/collectives/all_gather.cu")
-set_source_files_properties("${ALL_GATHER}" PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 list(FILTER copies INCLUDE REGEX "/translated/(cpp|tests/native)/")
 if(SANITIZE)  # their programs launch only collectives
   list(FILTER copies EXCLUDE REGEX "/gpu/(fused/|gemm/|quantize/|collectives/combined)")
@@ -99,13 +96,14 @@ function(add_mutant name header edit)
   target_include_directories(${name} BEFORE PRIVATE "${PROJECT_BINARY_DIR}/mutated/${name}")
 endfunction()
 function(add_protocol_mutant name protocol edit)
-  add_mutant(${name} gpu/protocol/${protocol}.cuh "${edit}" $<TARGET_OBJECTS:protocol_tests> "${ALL_GATHER}")
+  add_mutant(${name} gpu/protocol/${protocol}.cuh "${edit}" $<TARGET_OBJECTS:protocol_tests>
+    "${TRANSLATED}/tests/emulator/gathers.cu")
   target_compile_options(${name} PRIVATE ${like_nvcc} -O0)
 endfunction()
 add_protocol_mutant(simple_without_sync simple "/bool Exchange/,/}/s/channel_.Sync()//")
 add_protocol_mutant(gather_without_low_bits low_latency "s/|= low_bits.z/|= 0/")
 add_protocol_mutant(direct_without_waiting direct "s/ok = AwaitLeaving(channel_.Peer())/{}/")
-add_protocol_mutant(direct_without_abort direct "s/aborted.cause != Cause::kNone/false/")
+add_protocol_mutant(direct_without_abort direct "s/if (aborted)/if (false)/")
 add_mutant(guard_for_a_shared_gpu_only gpu/collectives/launch_guard.h
   "s/needed_ = gpus.size() > 1/needed_ = share_a_gpu_/" launch_guard.cc)
 add_mutant(host_without_wait cpu/job.h "s/unfinished_.wait()//" "${ROOT}tests/native/host.cc")

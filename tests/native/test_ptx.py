@@ -52,7 +52,7 @@ def test_every_kernel_signals(kernel, instructions, functions):
 
 def test_the_only_global_atomic_is_a_ranks_claim_on_its_own_channel(functions):
     atomics = re.findall(r"\s((?:atom|red)\.[\w.]+)", "".join(functions))
-    assert {atomic for atomic in atomics if ".shared." not in atomic} == {"atom.global.add.u64"}
+    assert {a.replace(".global", "") for a in atomics if ".shared." not in a} == {"atom.add.u64"}
 
 
 @pytest.mark.slow

@@ -1,4 +1,3 @@
-#include "gpu/collectives/direct.cuh"
 #include "gpu/collectives/kernels.h"
 #include "gpu/collectives/low_latency_two_shot.cuh"
 #include "gpu/collectives/two_shot.cuh"
@@ -16,7 +15,7 @@ CollectiveKernel FindKernel<Operation::kAllGather>(const KernelKey& key) {
       case Protocol::kSimple:
         return &kKernel<SimpleTwoShot<Operation::kAllGather, Plain<Float32>, Ranks::value>>;
       case Protocol::kDirect:
-        return &kKernel<Direct<Operation::kAllGather, Float32, Ranks::value>>;
+        return FindDirectKernel(Operation::kAllGather, key);
     }
     ThrowUnsupported("protocol", key.protocol);
   });

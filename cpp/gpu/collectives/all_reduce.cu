@@ -1,4 +1,3 @@
-#include "gpu/collectives/direct.cuh"
 #include "gpu/collectives/kernels.h"
 #include "gpu/collectives/low_latency_two_shot.cuh"
 #include "gpu/collectives/one_shot.cuh"
@@ -19,8 +18,7 @@ CollectiveKernel PlainAllReduce(const KernelKey& key) {
       return one_shot ? &kKernel<SimpleOneShot<Format, kRanks>>
                       : &kKernel<SimpleTwoShot<kAllReduce, Plain<Format>, kRanks>>;
     case Protocol::kDirect:
-      return one_shot ? FindKernel<kReduceScatter>(key)
-                      : &kKernel<Direct<kAllReduce, Format, kRanks>>;
+      return FindDirectKernel(one_shot ? kReduceScatter : kAllReduce, key);
   }
   ThrowUnsupported("protocol", key.protocol);
 }

@@ -1,98 +1,27 @@
 #include <algorithm>
 
 #include "gpu/collectives/combined.h"
-#include "gpu/collectives/direct_segments.cuh"
 #include "gpu/collectives/kernels.h"
 #include "gpu/collectives/launch.h"
-#include "gpu/collectives/segments.cuh"
-#include "gpu/collectives/two_shot.cuh"
+#include "gpu/collectives/staged_segments.cuh"
 
 namespace jaxreduce::gpu {
 namespace {
 
-// As Poison does for one array.
-__device__ __noinline__ void PoisonSegments(const CombinedParams& params, int chunks,
-                                            int unit_vectors) {
-  if (!params.common.has_nan) Trap();
-  for (Tile tile(params.common); tile; ++tile) {
-    for (int p = 0; p < chunks; ++p) {
-      for (uint32_t i = threadIdx.x; i < tile.size() * unit_vectors; i += blockDim.x) {
-        StoreAnywhere(params, p, tile.begin() * unit_vectors + i, {~0u, ~0u, ~0u, ~0u});
-      }
-    }
-  }
-}
-
-template <Operation kOperation>
-__device__ int OutputChunks(const CombinedParams& params) {
-  return kOperation == Operation::kReduceScatter ? 1 : params.common.comm.ranks;
-}
-
-// with_operands(tile, run) calls run(operands) for a tile, and returns its result.
-template <Operation kOperation, class Wire, int kRanks, class WithOperands>
-__device__ void StageSegments(const CombinedParams& params, WithOperands with_operands) {
-  const KernelParams& common = params.common;
-  NoHooks hooks;
-  SimpleProtocol protocol(common.comm, common.tile * Wire::kGeometry.packet_bytes);
-  bool ok = protocol.Open();
-  for (Tile tile(common); ok && tile; ++tile) {
-    ok = with_operands(tile, [&]<class Operands>(const Operands& operands) {
-      Shots<Wire, kRanks, Operands, NoHooks> shots(common, protocol, hooks, tile, operands);
-      return shots.template Run<kOperation>();
-    });
-  }
-  if (ok) {
-    protocol.Close();
-  } else {
-    PoisonSegments(params, OutputChunks<kOperation>(params), kUnitVectors<Wire>);
-  }
-}
-
-template <Operation kOperation, class Wire, int kRanks>
-__global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
-    CombinedTwoShot(const __grid_constant__ CombinedParams params) {
-  StageSegments<kOperation, Wire, kRanks>(params, [&](const Tile& tile, auto run) {
-    const TileInArray<Wire> regular(params, tile);
-    return regular ? run(regular) : run(TileAnywhere<Wire>(params, tile));
-  });
-}
-
-template <Operation kOperation, class Format, int kRanks>
-__global__ void __launch_bounds__(kDirectThreads, 1)
-    CombinedDirect(const __grid_constant__ CombinedParams params) {
-  auto poison = [&] { PoisonSegments(params, OutputChunks<kOperation>(params), 1); };
-  if (TrySegmentsDirectly<kOperation, Format, kRanks>(params, poison)) [[likely]]
-    return;
-  StageSegments<kOperation, Plain<Format>, kRanks>(params, [&](const Tile& tile, auto run) {
-    return run(TileAnywhere<Plain<Format>>(params, tile));
-  });
-}
-
-using CombinedKernel = const Kernel<CombinedParams>*;
-
-template <Operation kOperation, class Format, int kRanks>
-CombinedKernel PlainKernel(const Plan& plan) {
-  return plan.is_direct() ? &kKernel<CombinedDirect<kOperation, Format, kRanks>>
-                          : &kKernel<CombinedTwoShot<kOperation, Plain<Format>, kRanks>>;
-}
-
-template <Operation kOperation>
 CombinedKernel FindCombinedKernel(const Collective& c, const Plan& plan, int ranks) {
-  if constexpr (!TraitsOf(kOperation).is_reduction) {
-    return WithUnrolledRanks(ranks, [&]<class Ranks>(Ranks) {
-      return PlainKernel<kOperation, Float32, Ranks::value>(plan);
-    });
-  } else {
-    return WithFormatAndRanks(
-        c.dtype, ranks, [&]<class Format, class Ranks>(Format, Ranks) -> CombinedKernel {
-          if (c.compression == Compression::kNone) {
-            return PlainKernel<kOperation, Format, Ranks::value>(plan);
+  if (plan.is_direct()) return FindCombinedDirectKernel(c, ranks);
+  return WithPlainCall(
+      c.operation, c.dtype, ranks,
+      [&]<class Known, class Format, class Ranks>(Known, Format, Ranks) -> CombinedKernel {
+        if constexpr (TraitsOf(Known::value).is_reduction) {
+          if (c.compression != Compression::kNone) {
+            return WithCodec(c.compression, []<class Codec>(Codec) -> CombinedKernel {
+              return &kKernel<CombinedTwoShot<Known::value, Quantized<Format, Codec>, kMaxRanks>>;
+            });
           }
-          return WithCodec(c.compression, []<class Codec>(Codec) -> CombinedKernel {
-            return &kKernel<CombinedTwoShot<kOperation, Quantized<Format, Codec>, kMaxRanks>>;
-          });
-        });
-  }
+        }
+        return &kKernel<CombinedTwoShot<Known::value, Plain<Format>, Ranks::value>>;
+      });
 }
 
 void LaunchSegments(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
@@ -111,9 +40,7 @@ void LaunchSegments(std::span<const Array> arrays, const CommShape& shape, const
   }
   const Plan plan = MakeCombinedPlan(c, arrays.size(), length, shape);
   params.common = ParamsOf(c, plan, comm, arrays);
-  const CombinedKernel kernel = WithOperation(c.operation, [&]<class Known>(Known) {
-    return FindCombinedKernel<Known::value>(c, plan, shape.ranks);
-  });
+  const CombinedKernel kernel = FindCombinedKernel(c, plan, shape.ranks);
   kernel->Enqueue(params, stream,
                   {.grid = plan.blocks, .block = dim3(plan.threads, plan.thread_groups)});
 }

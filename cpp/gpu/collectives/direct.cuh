@@ -11,61 +11,76 @@
 
 namespace jaxreduce::gpu {
 
-// Whole vectors at the same place in every rank's buffers. The offsets count bytes.
-struct LentVectors {
-  static constexpr int kDepth = kDirectDepth;
+// The same place in the buffers that a rank reads and writes. It lies `in_chunk` bytes into a
+// chunk, which starts `chunk` bytes into the whole array.
+template <Operation kOperation, int kRanks>
+struct Lent {
+  static constexpr int kSources = kOperation == Operation::kAllGather ? 1 : kRanks;
+  static constexpr int kTargets = kOperation == Operation::kReduceScatter ? 1 : kRanks;
 
-  __device__ Vector Load(int p, uint32_t i) const {
-    return LoadOperand(buffers[p].input + input_offset, i);
+  __device__ Lent(const Loan* loans, int rank, int64_t chunk, int64_t in_chunk) {
+    JR_UNROLL for (int p = 0; p < kSources; ++p) {
+      sources[p] =
+          kSources == 1 ? loans[rank].input + in_chunk : loans[p].input + (chunk + in_chunk);
+    }
+    JR_UNROLL for (int p = 0; p < kTargets; ++p) {
+      targets[p] =
+          kTargets == 1 ? loans[rank].output + in_chunk : loans[p].output + (chunk + in_chunk);
+    }
   }
 
-  __device__ void Store(int p, uint32_t i, Vector value) const {
-    StoreOperand(buffers[p].output + output_offset, i, value);
-  }
-
-  const Loan* buffers;
-  int64_t input_offset, output_offset;
+  const std::byte* sources[kSources];
+  std::byte* targets[kTargets];
 };
 
-// The part of a call that lies `in_chunk` bytes into a chunk, which starts `chunk` bytes into the
-// whole array.
-template <Operation kOperation>
-__device__ LentVectors Lent(const Loan* buffers, int64_t chunk, int64_t in_chunk) {
-  return {buffers, (kOperation == Operation::kAllGather ? 0 : chunk) + in_chunk,
-          (kOperation == Operation::kReduceScatter ? 0 : chunk) + in_chunk};
-}
+// A thread's part of `size` units, which go to the threads round-robin.
+struct Units {
+  __device__ Units(uint32_t size, uint32_t first = threadIdx.x, uint32_t stride = blockDim.x)
+      : size(size), first(first), stride(stride) {}
 
-template <Operation kOperation, class Format, int kRanks, class Operands, class Hooks = NoHooks>
-__device__ void MoveDirectly(const KernelParams& params, const Operands& operands, Units units,
-                             const Hooks& hooks = {}) {
-  const int rank = params.comm.rank, ranks = params.comm.ranks;
-  auto store = [&](uint32_t i, Vector value) {
-    if constexpr (kOperation == Operation::kReduceScatter) {
-      operands.Store(rank, i, value);
-    } else {
-      JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-        if (InGroup<kRanks>(p, ranks)) operands.Store(p, i, value);
+  uint32_t size, first, stride;
+};
+
+struct WholeVectors {
+  static constexpr int kDepth = kDirectDepth;
+
+  __device__ Vector Load(const std::byte* source, int64_t i) const {
+    return LoadOperand(source, i);
+  }
+  __device__ void Store(std::byte* target, int64_t i, Vector value) const {
+    StoreOperand(target, i, value);
+  }
+};
+
+template <class Format, Operation kOperation, int kRanks, class Access, class Hooks = NoHooks>
+__device__ void MoveDirectly(const KernelParams& params, const Lent<kOperation, kRanks>& lent,
+                             Access access, Units units, const Hooks& hooks = {}) {
+  constexpr int kSources = Lent<kOperation, kRanks>::kSources,
+                kTargets = Lent<kOperation, kRanks>::kTargets;
+  constexpr int kUnits = Access::kDepth > kSources ? Access::kDepth / kSources : 1;
+  const int ranks = params.comm.ranks;
+  Jitter();
+  _Pragma("unroll 1") for (uint32_t first = units.first; first < units.size;
+                           first += kUnits * units.stride) {
+    Vector loaded[kUnits][kSources];
+    JR_UNROLL for (int u = 0; u < kUnits; ++u) {
+      const int64_t i = int64_t{first} + u * units.stride;
+      if (kSources > 1 && i < units.size) hooks.AwaitSending(i);
+      JR_UNROLL for (int p = 0; p < kSources; ++p) {
+        if (i < units.size && InGroup<kRanks>(p, ranks))
+          loaded[u][p] = access.Load(lent.sources[p], i);
       }
     }
-  };
-  Jitter();
-  if constexpr (kOperation == Operation::kAllGather) {
-    SweepOne<Operands::kDepth>(
-        units, [&](uint32_t i) { return operands.Load(rank, i); },
-        [&](uint32_t i, Vector value) {
-          hooks.AwaitSending(i);
-          store(i, value);
-        });
-  } else {
-    VectorSum<Format> sum;
-    Sweep<kRanks, Operands::kDepth>(
-        units, ranks, [](int) { return true; },
-        [&](uint32_t i, int p) {
-          hooks.AwaitSending(i);
-          return operands.Load(p, i);
-        },
-        [&](uint32_t, int, Vector value) { sum.Add(value); },
-        [&](uint32_t i) { store(i, sum.Take(params.divisor)); });
+    JR_UNROLL for (int u = 0; u < kUnits; ++u) {
+      const int64_t i = int64_t{first} + u * units.stride;
+      if (i >= units.size) break;
+      if (kSources == 1) hooks.AwaitSending(i);
+      const Vector value =
+          kSources == 1 ? loaded[u][0] : SumInOrder<Format>(loaded[u], ranks, params.divisor);
+      JR_UNROLL for (int p = 0; p < kTargets; ++p) {
+        if (InGroup<kRanks>(p, ranks)) access.Store(lent.targets[p], i, value);
+      }
+    }
   }
 }
 
@@ -90,30 +105,29 @@ __device__ bool TryDirectly(const KernelParams& params, int arrays, Ours ours, W
   return true;
 }
 
-// For a call with one array. One-shot is a reduce-scatter in which every chunk is the whole.
-template <Operation kOperation, class Format, int kRanks>
-__global__ void __launch_bounds__(kDirectThreads, 1)
-    Direct(const __grid_constant__ KernelParams params) {
-  OverlapHooks<kOperation> hooks(params);
+// For a call with one array. A thread group has `threads` threads, or enough for a whole tile.
+template <Operation kOperation, class Format, int kRanks, class Hooks>
+__device__ bool TryArrayDirectly(const KernelParams& params, Hooks& hooks, uint32_t threads) {
+  const int rank = params.comm.rank;
+  const int64_t start = params.starts[rank];
+  // Where chunks overlap, the lower rank sums.
+  const int64_t taken = kOperation == Operation::kAllReduce ? rank * params.length - start : 0;
   auto ours = [&](int) {
     return Loan{static_cast<const std::byte*>(params.input),
                 static_cast<std::byte*>(params.output)};
   };
   auto work = [&](auto& protocol) {
-    const int rank = params.comm.rank;
-    const int64_t start = params.starts[rank];
-    // Where chunks overlap, the lower rank sums.
-    const int64_t taken = kOperation == Operation::kAllReduce ? rank * params.length - start : 0;
     for (Tile tile(params); tile; ++tile) {
       const int64_t begin = max(tile.begin(), taken), end = tile.begin() + tile.size();
-      if (begin >= end) continue;
+      if (kOperation == Operation::kAllReduce && begin >= end) continue;
       // A round tells the peers that the GEMM has written this tile, or may read it.
       hooks.Before(tile);
       if (hooks.Follows() && !protocol.Exchange()) return false;
       hooks.BeginPass();
-      MoveDirectly<kOperation, Format, kRanks>(
-          params, Lent<kOperation>(protocol.Of(0), start * kVectorBytes, begin * kVectorBytes),
-          end - begin, hooks);
+      const Lent<kOperation, kRanks> lent(protocol.Of(0), rank, start * kVectorBytes,
+                                          begin * kVectorBytes);
+      MoveDirectly<Format>(params, lent, WholeVectors{}, Units(end - begin, threadIdx.x, threads),
+                           hooks);
       if (hooks.Feeds() && !protocol.Exchange()) return false;
       hooks.After();
     }
@@ -122,10 +136,30 @@ __global__ void __launch_bounds__(kDirectThreads, 1)
   auto poison = [&] {
     Poison(params, kOperation == Operation::kReduceScatter ? 1 : params.comm.ranks);
   };
-  if (!TryDirectly<kOperation, kRanks, 1>(params, 1, ours, work, poison)) [[unlikely]] {
+  return TryDirectly<kOperation, kRanks, 1>(params, 1, ours, work, poison);
+}
+
+// A call beside a GEMM, or one that has to be staged after all. Inlined, it would slow the others.
+template <Operation kOperation, class Format, int kRanks>
+__device__ __noinline__ void OverlapOrStage(const KernelParams& params) {
+  OverlapHooks<kOperation> hooks(params);
+  const bool overlaps = hooks.Feeds() || hooks.Follows();
+  if (!overlaps || !TryArrayDirectly<kOperation, Format, kRanks>(params, hooks, blockDim.x)) {
     Stage<kOperation, Plain<Format>, kRanks>(params, hooks);
   }
   hooks.End();
+}
+
+// One-shot is a reduce-scatter in which every chunk is the whole.
+template <Operation kOperation, class Format, int kRanks>
+__global__ void __launch_bounds__(kDirectThreads, 1)
+    Direct(const __grid_constant__ KernelParams params) {
+  NoHooks hooks;
+  const bool overlaps = kOperation != Operation::kAllReduce && params.overlap.progress.counts;
+  if (overlaps || !TryArrayDirectly<kOperation, Format, kRanks>(params, hooks, kDirectThreads))
+      [[unlikely]] {
+    OverlapOrStage<kOperation, Format, kRanks>(params);
+  }
 }
 
 }  // namespace jaxreduce::gpu

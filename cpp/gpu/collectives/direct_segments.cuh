@@ -2,25 +2,22 @@
 #pragma once
 
 #include "gpu/collectives/direct.cuh"
-#include "gpu/collectives/segments.cuh"
+#include "gpu/collectives/staged_segments.cuh"
 
 namespace jaxreduce::gpu {
 
-// As LentVectors, for `bytes` at any address.
-struct LentBytes {
+// As WholeVectors, for `bytes` at any address.
+struct AnyBytes {
   static constexpr int kDepth = 1;
 
-  __device__ __noinline__ Vector Load(int p, uint32_t i) const {
-    const int64_t at = int64_t{i} * kVectorBytes;
-    return LoadBytes(place.buffers[p].input + place.input_offset + at, bytes - at);
+  __device__ __noinline__ Vector Load(const std::byte* source, int64_t i) const {
+    return LoadBytes(source + i * kVectorBytes, bytes - i * kVectorBytes);
   }
 
-  __device__ __noinline__ void Store(int p, uint32_t i, Vector value) const {
-    const int64_t at = int64_t{i} * kVectorBytes;
-    StoreBytes(place.buffers[p].output + place.output_offset + at, bytes - at, value);
+  __device__ __noinline__ void Store(std::byte* target, int64_t i, Vector value) const {
+    StoreBytes(target + i * kVectorBytes, bytes - i * kVectorBytes, value);
   }
 
-  LentVectors place;
   int64_t bytes;
 };
 
@@ -35,22 +32,30 @@ __device__ void MovePieces(const CombinedParams& params, const Protocol& protoco
     const int64_t next = min(end, place.segment->end);
     const int64_t bytes = max(min(place.rest, (next - at) * kVectorBytes), int64_t{0});
     const int64_t chunk = rank * place.stride, in_chunk = place.offset - chunk;
-    const Loan* buffers = protocol.Of(place.segment - params.segments);
+    const Loan* loans = protocol.Of(place.segment - params.segments);
     const uint32_t whole = chunk % kVectorBytes == 0 ? bytes / kVectorBytes : 0;
-    MoveDirectly<kOperation, Format, kRanks>(
-        params.common, Lent<kOperation>(buffers, chunk, in_chunk), {whole, first});
+    MoveDirectly<Format>(params.common, Lent<kOperation, kRanks>(loans, rank, chunk, in_chunk),
+                         WholeVectors{}, Units(whole, first));
     if (const int64_t moved = int64_t{whole} * kVectorBytes; moved < bytes) {
-      const LentBytes rest{Lent<kOperation>(buffers, chunk, in_chunk + moved), bytes - moved};
-      MoveDirectly<kOperation, Format, kRanks>(params.common, rest,
-                                               (rest.bytes + kVectorBytes - 1) / kVectorBytes);
+      MoveDirectly<Format>(
+          params.common, Lent<kOperation, kRanks>(loans, rank, chunk, in_chunk + moved),
+          AnyBytes{bytes - moved}, Units((bytes - moved + kVectorBytes - 1) / kVectorBytes));
     }
     first = (first < kWarp ? first + blockDim.x : first) - kWarp;
     at = next;
   }
 }
 
-template <Operation kOperation, class Format, int kRanks, class PoisonOutput>
-__device__ bool TrySegmentsDirectly(const CombinedParams& params, PoisonOutput poison) {
+template <Operation kOperation, class Format, int kRanks>
+__device__ __noinline__ void StageAfterAll(const CombinedParams& params) {
+  StageSegments<kOperation, Plain<Format>, kRanks>(params, [&](const Tile& tile, auto run) {
+    return run(TileAnywhere<Plain<Format>>(params, tile));
+  });
+}
+
+template <Operation kOperation, class Format, int kRanks>
+__global__ void __launch_bounds__(kDirectThreads, 1)
+    CombinedDirect(const __grid_constant__ CombinedParams params) {
   auto ours = [&](int array) {
     return Loan{params.segments[array].input, params.segments[array].output};
   };
@@ -60,8 +65,11 @@ __device__ bool TrySegmentsDirectly(const CombinedParams& params, PoisonOutput p
     }
     return true;
   };
-  return TryDirectly<kOperation, kRanks, kArraysPerLaunch>(params.common, params.count, ours, work,
-                                                           poison);
+  auto poison = [&] { PoisonSegments(params, OutputChunks<kOperation>(params), 1); };
+  if (!TryDirectly<kOperation, kRanks, kArraysPerLaunch>(params.common, params.count, ours, work,
+                                                         poison)) [[unlikely]] {
+    StageAfterAll<kOperation, Format, kRanks>(params);
+  }
 }
 
 }  // namespace jaxreduce::gpu

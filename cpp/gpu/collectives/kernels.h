@@ -24,8 +24,9 @@ using CollectiveKernel = const Kernel<KernelParams>*;
 // Null if there is no such kernel. Each operation defines this in the .cu file of its name.
 template <Operation kOperation>
 CollectiveKernel FindKernel(const KernelKey& key);
-template <>
-CollectiveKernel FindKernel<Operation::kReduceScatter>(const KernelKey& key);
+
+// The kernels of the direct protocol are all in direct.cu, which has compiler flags of its own.
+CollectiveKernel FindDirectKernel(Operation operation, const KernelKey& key);
 
 // Returns visit(UnrolledRanks(ranks)), with the argument as a std::integral_constant.
 template <class Visit>
@@ -40,6 +41,23 @@ template <class Visit>
 auto WithFormatAndRanks(Dtype dtype, int ranks, Visit visit) {
   return WithFormat(dtype, [&](auto format) {
     return WithUnrolledRanks(ranks, [&](auto unrolled) { return visit(format, unrolled); });
+  });
+}
+
+// Returns visit(operation, format, UnrolledRanks(ranks)), for an uncompressed call. A gather adds
+// nothing, so the kernel of one format moves the bytes of any dtype.
+template <class Visit>
+auto WithPlainCall(Operation operation, Dtype dtype, int ranks, Visit visit) {
+  return WithOperation(operation, [&]<class Known>(Known known) {
+    auto with_format = [&](auto format) {
+      return WithUnrolledRanks(ranks,
+                               [&](auto unrolled) { return visit(known, format, unrolled); });
+    };
+    if constexpr (TraitsOf(Known::value).is_reduction) {
+      return WithFormat(dtype, with_format);
+    } else {
+      return with_format(Float32{});
+    }
   });
 }
 

@@ -1,4 +1,4 @@
-// What a Simple two-shot kernel does when it runs beside a GEMM. Without one, these do nothing.
+// What a scatter or a gather does when it runs beside a GEMM. Without one, these do nothing.
 #pragma once
 
 #include "gpu/collectives/tiles.cuh"
@@ -8,6 +8,10 @@ namespace jaxreduce::gpu {
 
 // For a kernel that never does.
 struct NoHooks {
+  __device__ bool Feeds() const { return false; }
+  __device__ bool Follows() const { return false; }
+  __device__ void Before(const Tile&) const {}
+  __device__ void After() const {}
   __device__ void BeginPass() const {}
   __device__ void AwaitSending(uint32_t) const {}
   __device__ void AwaitReading(uint32_t) const {}

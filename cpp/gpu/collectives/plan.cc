@@ -130,7 +130,7 @@ void PlanDirect(const Collective& collective, const CommShape& comm, Plan& plan)
   plan.tile = RoundUp(CeilDiv(share, CeilDiv(share, longest)), kWarp);
   plan.blocks = std::min<int64_t>(comm.layout.blocks, CeilDiv(plan.chunks.length, plan.tile));
   plan.thread_groups = 1;
-  plan.threads = plan.tile;
+  plan.threads = plan.tile + kWarp;  // a warp for the signals
   MakeDirect(collective, comm, plan);
 }
 

@@ -1,4 +1,3 @@
-#include "gpu/collectives/direct.cuh"
 #include "gpu/collectives/kernels.h"
 #include "gpu/collectives/low_latency_two_shot.cuh"
 #include "gpu/collectives/two_shot.cuh"
@@ -14,7 +13,7 @@ CollectiveKernel PlainReduceScatter(const KernelKey& key) {
     case Protocol::kSimple:
       return &kKernel<SimpleTwoShot<Operation::kReduceScatter, Plain<Format>, kRanks>>;
     case Protocol::kDirect:
-      return &kKernel<Direct<Operation::kReduceScatter, Format, kRanks>>;
+      return FindDirectKernel(Operation::kReduceScatter, key);
   }
   ThrowUnsupported("protocol", key.protocol);
 }

@@ -8,6 +8,7 @@
 #include "gpu/collectives/combined.h"
 #include "gpu/collectives/tiles.cuh"
 #include "gpu/protocol/vector.cuh"
+#include "platform/launch.h"
 
 namespace jaxreduce::gpu {
 
@@ -25,6 +26,9 @@ struct CombinedParams {
   Segment segments[kArraysPerLaunch];
 };
 static_assert(sizeof(CombinedParams) <= 4096);
+
+using CombinedKernel = const Kernel<CombinedParams>*;
+CombinedKernel FindCombinedDirectKernel(const Collective& collective, int ranks);  // in direct.cu
 
 // Where a vector of the kernel's chunk p lies in its array.
 struct Place {

@@ -23,23 +23,15 @@ class Tile {
   int64_t begin_;
 };
 
-// A thread's part of `size` units, which go to the threads round-robin.
-struct Units {
-  __device__ Units(uint32_t size, uint32_t first = threadIdx.x) : size(size), first(first) {}
-
-  uint32_t size, first;
-};
-
 // For each unit i of a tile that is this thread's: use(i, p, load(i, p)) for every rank p that is
 // `wanted`, in order, and then finish(i). Loads are issued kDepth at a time, before the first of
 // them is used, which is what hides their latency.
 template <int kRanks, int kDepth, class Wanted, class Load, class Use, class Finish>
-__device__ void Sweep(Units units, int ranks, Wanted wanted, Load load, Use use, Finish finish) {
-  const uint32_t size = units.size;
+__device__ void Sweep(uint32_t size, int ranks, Wanted wanted, Load load, Use use, Finish finish) {
   constexpr int kRanksAtOnce = kRanks < kDepth ? kRanks : kDepth;
   constexpr int kUnitsAtOnce = kDepth / kRanksAtOnce;
   auto takes = [&](int p) { return (kRanks <= 2 || p < ranks) && wanted(p); };
-  for (uint32_t first = units.first; first < size; first += kUnitsAtOnce * blockDim.x) {
+  for (uint32_t first = threadIdx.x; first < size; first += kUnitsAtOnce * blockDim.x) {
     _Pragma("unroll 1") for (int base = 0; base < (kRanksAtOnce < kRanks ? ranks : 1);
                              base += kRanksAtOnce) {
       decltype(load(0u, 0)) loaded[kUnitsAtOnce][kRanksAtOnce] = {};
@@ -63,15 +55,15 @@ __device__ void Sweep(Units units, int ranks, Wanted wanted, Load load, Use use,
 }
 
 template <int kRanks, int kDepth, class Wanted, class Load, class Use>
-__device__ void Sweep(Units units, int ranks, Wanted wanted, Load load, Use use) {
-  Sweep<kRanks, kDepth>(units, ranks, wanted, load, use, [](uint32_t) {});
+__device__ void Sweep(uint32_t size, int ranks, Wanted wanted, Load load, Use use) {
+  Sweep<kRanks, kDepth>(size, ranks, wanted, load, use, [](uint32_t) {});
 }
 
 // The same for the units of one chunk: use(i, load(i)).
 template <int kDepth, class Load, class Use>
-__device__ void SweepOne(Units units, Load load, Use use) {
+__device__ void SweepOne(uint32_t size, Load load, Use use) {
   Sweep<1, kDepth>(
-      units, 1, [](int) { return true; }, [&](uint32_t i, int) { return load(i); },
+      size, 1, [](int) { return true; }, [&](uint32_t i, int) { return load(i); },
       [&](uint32_t i, int, const auto& loaded) { use(i, loaded); });
 }
 

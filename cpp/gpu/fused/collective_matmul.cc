@@ -30,11 +30,12 @@ Overlapped PlanBoth(const CommShape& comm, int rank, const GemmArgs& args,
   if (args.m % (comm.ranks * kChunkRowMultiple) != 0) {
     throw Error("a matmul's ", args.m, " rows don't make whole tiles for each rank");
   }
-  const Plan transfer = MakeOverlappedPlan(collective, comm, TransferBlocks(comm, sms));
+  Plan transfer = MakeOverlappedPlan(collective, comm, TransferBlocks(comm, sms));
   Gemm gemm = PlanMatmul(args, sms.LeftForGemm(comm.sms, transfer.blocks), kChunkRowMultiple);
   gemm.scheduler.order = order;
   gemm.scheduler.first = rank;
   gemm.scheduler.chunks = comm.ranks;
+  ShortenRounds(transfer, gemm);
   return {transfer, gemm};
 }
 

@@ -23,8 +23,24 @@ inline double WaveCycles(const sm90::Gemm& gemm) {
   return TileRows(gemm.shape) * TileColumns(gemm.shape) / kProductsPerCycle * gemm.args.k;
 }
 
+inline double GemmCycles(const sm90::Gemm& gemm) {
+  return CeilDiv(gemm.scheduler.items(), gemm.clusters) * WaveCycles(gemm);
+}
+
 inline int64_t RoundUnits(const Plan& transfer) {
   return int64_t{transfer.blocks} * transfer.thread_groups * transfer.tile;
+}
+
+inline double RoundCycles(const Plan& transfer, const sm90::Gemm& gemm) {
+  return GemmCycles(gemm) * RoundUnits(transfer) / transfer.chunks.length;
+}
+
+// No computation hides the first round of a gather or the last of a scatter, so short rounds are
+// better. But the link is idle during each round's signals, which have to stay a small part of it.
+inline void ShortenRounds(Plan& transfer, const sm90::Gemm& gemm) {
+  constexpr double kShortestRoundCycles = 100'000, kMostParts = 4;
+  const int parts = std::clamp(RoundCycles(transfer, gemm) / kShortestRoundCycles, 1.0, kMostParts);
+  transfer.tile = RoundUp(CeilDiv(transfer.tile, parts), kWarp);
 }
 
 // Every row must arrive before the wave that first reads it.
@@ -36,7 +52,7 @@ inline RateLimit GatherRateLimit(const Plan& transfer, const sm90::Gemm& gemm) {
     const int64_t rounds = CeilDiv(transfer.chunks.length / rows * (row + 1), RoundUnits(transfer));
     round_cycles = std::min(round_cycles, waves * WaveCycles(gemm) / rounds);
   }
-  return Spread(transfer.chunks.length, round_cycles, /*sending=*/0.5, transfer);
+  return Spread(transfer.chunks.length, round_cycles, /*sending=*/0.58, transfer);
 }
 
 // Rows are sent as fast as they are computed. Rows that finish in the last wave have no limit.
@@ -46,9 +62,8 @@ inline RateLimit ScatterRateLimit(const Plan& transfer, const sm90::Gemm& gemm) 
   int early_rows = 0;
   while (scheduler.ItemsFor(early_rows + 1) <= (waves - 1) * gemm.clusters) ++early_rows;
   const int64_t length = transfer.chunks.length;
-  const double round_cycles = waves * WaveCycles(gemm) * RoundUnits(transfer) / length;
   const int64_t early = length / scheduler.chunk_rows() * early_rows - RoundUnits(transfer);
-  return Spread(early, round_cycles, /*sending=*/0.58, transfer);
+  return Spread(early, RoundCycles(transfer, gemm), /*sending=*/0.67, transfer);
 }
 
 }  // namespace jaxreduce::gpu

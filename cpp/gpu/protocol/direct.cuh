@@ -39,14 +39,17 @@ class DirectProtocol {
                    BitCast<Vector>(Table()[array][p]));
     });
     channel_.Signal(kAfterFinishedAccesses);
-    const Failure aborted =
-        threadIdx.x == 0 ? AbortFlagOf(comm_, comm_.own_workspace).load(kRelaxed) : Failure{};
+    // A thread that looked at the flag now would not begin to poll until it had arrived.
+    Failure* flag = &comm_.layout.AbortFlagIn(comm_.own_workspace).failure;
+    const uint32_t aborted =
+        threadIdx.x == 0 ? SystemAtomic<uint32_t>(*reinterpret_cast<uint32_t*>(flag)).load(kRelaxed)
+                         : 0;
     bool ok = true;
     ForEachSlot(arrays, [&](int array, int p) {
       if (ok && p != comm_.rank) ok = Receive(array, p);
     });
-    if (aborted.cause != Cause::kNone) [[unlikely]] {
-      Fail(comm_, aborted.cause, aborted.rank);
+    if (aborted) [[unlikely]] {
+      Fail(comm_, BitCast<Failure>(aborted).cause, BitCast<Failure>(aborted).rank);
       ok = false;
     }
     return channel_.Await(kAcquire, ok);
@@ -93,9 +96,11 @@ class DirectProtocol {
   }
 
   template <class Visit>
-  __device__ void ForEachSlot(int arrays, Visit visit) const {
-    _Pragma("unroll 1") for (int i = threadIdx.x; i < arrays * kRanks; i += blockDim.x) {
-      if (InGroup<kRanks>(i % kRanks, comm_.ranks)) visit(i / kRanks, i % kRanks);
+  __device__ void ForEachSlot(uint32_t arrays, Visit visit) const {
+    _Pragma("unroll 1") for (uint32_t i = threadIdx.x; i < arrays * kRanks; i += blockDim.x) {
+      if (InGroup<kRanks>(i % kRanks, comm_.ranks))
+        visit(kMaxArrays == 1 ? 0 : i / kRanks, i % kRanks);
+      if (kMaxArrays == 1) break;
     }
   }
 

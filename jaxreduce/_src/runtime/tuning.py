@@ -19,12 +19,8 @@ from jaxreduce._src.core.collectives import COLLECTIVES, CollectiveSpec
 
 FORMAT, VERSION = "jaxreduce tuning", 2
 OPERATIONS = [spec.function for spec in COLLECTIVES]
-CANDIDATES = (
-    "one_shot",
-    "two_shot",
-    "direct",
-    "xla",
-)  # version 1 differs only in having no "direct"
+# Version 1 differs only in having no "direct".
+CANDIDATES = ("one_shot", "two_shot", "direct", "xla")
 _ADVICE = "Mend it, or write another with `python -m jaxreduce bench --save`"
 
 

@@ -74,7 +74,7 @@ def test_subgroups_of_a_permuted_mesh_add_in_their_own_order():
 
 
 @pytest.mark.kernels
-def test_loops_and_branches_beside_direct_calls():
+def test_loops_and_branches_beside_api_calls():
     def program(x):
         def turn(y, n):
             y = lax.cond(n % 2, lambda: lax.psum(y, "i"), lambda: lax.all_gather(y, "i")[1])
@@ -100,7 +100,7 @@ def test_many_independent_calls_of_both_kinds():
             assert_same_bits(np.asarray(y), 12 * oracle.psum(x))
 
 
-def test_a_direct_call_keeps_its_options():
+def test_an_api_call_keeps_its_options():
     xs = normal((2, 64))
     ys, _ = run_enabled(lambda x: [jr.psum(x, "i", compression="q4"), lax.psum(x, "i")], xs)
     assert_same_bits(ys[0], oracle.compressed_psum(xs, 4))

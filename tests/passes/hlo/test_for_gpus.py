@@ -111,7 +111,7 @@ def test_a_large_sum_stays_with_nccl(mesh):
 
 
 @pytest.mark.parametrize("enabled", [False, True])
-def test_direct_calls_overlap_the_work_beside_them(mesh, enabled):
+def test_api_calls_overlap_the_work_beside_them(mesh, enabled):
     @jax.shard_map(mesh=mesh, in_specs=ROWS, out_specs=ROWS)
     def program(x, w):
         sums = []

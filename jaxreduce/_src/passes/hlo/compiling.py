@@ -51,7 +51,7 @@ class Compilation:
             needs_roles = bool(self.planner.settings.options.compression)
             Rewriter(module, len(self.planner.devices), needs_roles=needs_roles).run(self._decide)
         if self.has_streams:
-            overlapping.overlap_direct_calls(module)
+            overlapping.overlap_api_calls(module)
             streams.arrange(module)
 
     def note(self) -> bytes:
@@ -145,7 +145,7 @@ def _identity(module: ir.Module, devices: Sequence[Any], chosen: settings.Settin
         facts += [chosen.options.given(), module.operation.get_asm(enable_debug_info=True)]
     elif chosen:
         facts += [chosen.options.given(), repr(chosen.where)]
-    return f"{'enabled' if chosen else 'direct'}.{_digest(facts)}"
+    return f"{'enabled' if chosen else 'api'}.{_digest(facts)}"
 
 
 def _digest(facts: Any) -> str:

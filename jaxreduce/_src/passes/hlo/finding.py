@@ -19,7 +19,7 @@ OTHERS = {
 }
 OPCODES = {*SPECS, *OTHERS}
 # The targets that `jr.psum` and its kin lower to, and those that involve no other rank.
-DIRECT_TARGETS = {PREFIX + spec.name for spec in COLLECTIVES}
+API_TARGETS = {PREFIX + spec.name for spec in COLLECTIVES}
 LOCAL_TARGETS = {
     f"{PREFIX}{name}" for name in ("quantize_fp8", "async_input_matmul", "copy_when_raised")
 }

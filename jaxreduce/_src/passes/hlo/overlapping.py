@@ -1,4 +1,4 @@
-"""Overlaps direct calls, such as `jr.psum`'s, with the independent work around them.
+"""Overlaps API calls, such as `jr.psum`'s, with the independent work around them.
 
 XLA's scheduler hides its own collectives behind other work, but has no estimate of the time that a
 custom call takes. So it puts a call right before its first user, even on another stream.
@@ -21,12 +21,12 @@ _FREE = ("parameter", "constant", "bitcast", "get-tuple-element")
 _SUMS = {PREFIX + spec.name for spec in COLLECTIVES if spec.is_reduction}
 
 
-def overlap_direct_calls(module: Module) -> None:
+def overlap_api_calls(module: Module) -> None:
     for computation in finding.own_computations(module):
         order = computation.instructions
         for call in [x for x in order if x.custom_call_target in _SUMS]:
             _hoist(computation, order, call)
-        for call in [x for x in order if x.custom_call_target in finding.DIRECT_TARGETS]:
+        for call in [x for x in order if x.custom_call_target in finding.API_TARGETS]:
             _overlap(computation, order, call)
         if len(order) > len(computation.instructions):
             computation.arrange(order)

@@ -113,7 +113,7 @@ def _makes(instruction: Message, operands: Sequence[Message]) -> Origin | None:
 
 
 def _is_collective(instruction: Message) -> bool:
-    return instruction.custom_call_target in finding.DIRECT_TARGETS
+    return instruction.custom_call_target in finding.API_TARGETS
 
 
 def _is_backward(metadata: Message) -> bool:

@@ -1,0 +1,15 @@
+// A mutant compiles these kernels with an edited protocol. The linker prefers them to the
+// product's.
+#include "gpu/collectives/direct.cuh"
+#include "gpu/collectives/low_latency_two_shot.cuh"
+
+namespace jaxreduce::gpu {
+
+template <int... kRanks>
+void (*gathers[])(KernelParams) = {LowLatencyGather<kRanks>...,
+                                   SimpleTwoShot<Operation::kAllGather, Plain<Float32>, kRanks>...,
+                                   Direct<Operation::kAllGather, Float32, kRanks>...};
+
+auto* all_gathers = gathers<2, 4, kMaxRanks>;
+
+}  // namespace jaxreduce::gpu
