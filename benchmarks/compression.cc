@@ -31,7 +31,7 @@ void Table(const char* title, const Transport& transport, int calls, int replays
       }
 
       // The gather reads what the scatter wrote, and the two together give the all-reduce.
-      const Collective whole{Dtype::kBFloat16, bytes / 2};
+      const Collective whole{Dtype::kBFloat16, bytes / 2, Algorithm::kTwoShot};
       Collective scatter = whole, gather = whole;
       scatter.operation = Operation::kReduceScatter;
       gather.operation = Operation::kAllGather;

@@ -105,11 +105,11 @@ void Measure(const char* link_name, const CommunicatorOptions& link, Operation o
               std::ranges::min(hidden), std::ranges::max(hidden));
 }
 
-// As a kernel of NCCL's would, a long all-reduce holds 16 SMs while a matmul uses the whole GPU.
+// As one of NCCL's would, a kernel that waits for its peer holds 16 SMs during a matmul.
 void BesideANeighbour() {
   constexpr int kSize = 8192;
-  const Collective sum{Dtype::kBFloat16, 128 << 20};
-  Rig neighbour(2, sum.bytes(), {.transport = &kPinnedHost}, SmCount(0) / 8), own(2, kVectorBytes);
+  const Collective sum{Dtype::kBFloat16, 8 << 20};
+  Rig neighbour(2, sum.bytes(), {}, SmCount(0) / 16), own(2, kVectorBytes);
   const Memory a = Random(kSize * kSize, 0, 1), b = Random(kSize * kSize, 0, 2),
                d = Random(kSize * kSize, 0, 3);
   auto time = [&](bool has_neighbour, int spare) {
@@ -119,7 +119,7 @@ void BesideANeighbour() {
     std::vector<double> times;
     for (int turn = 0; turn < kTurns; ++turn) {
       Rest();
-      for (int rank = 0; has_neighbour && rank < 2; ++rank) neighbour.Run(rank, sum);
+      if (has_neighbour) neighbour.Run(0, sum);
       std::this_thread::sleep_for(std::chrono::microseconds(200));
       const auto start = std::chrono::steady_clock::now();
       LaunchGemm(gemm, own.stream(0));
@@ -127,6 +127,7 @@ void BesideANeighbour() {
       times.push_back(
           std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
               .count());
+      if (has_neighbour) neighbour.Run(1, sum);
       Check(cudaDeviceSynchronize(), "a kernel failed");
     }
     return Median(times);
@@ -148,7 +149,7 @@ int main() {
   PrintConditions("milliseconds");
   std::printf("                    link   collective product in turn overlapped hidden\n");
   const std::pair<const char*, CommunicatorOptions> links[] = {
-      {"host", {.transport = &kPinnedHost}}, {"staged", {.allows_direct = false}}, {"direct", {}}};
+      {"host", {.transport = &kPinnedHost}}, {"direct", {}}};
   for (const auto& [name, link] : links) {
     Measure(name, link, Operation::kAllGather, 8192, 4096, 28672);
     Measure(name, link, Operation::kReduceScatter, 16384, 28672, 4096);

@@ -66,10 +66,13 @@ int main(int argc, char** argv) {
   const int64_t wanted = argc > 1 ? std::atoll(argv[1]) : 10'000'000;
   std::list<Group> groups;
   for (int ranks : kGroupSizes) groups.emplace_back(ranks);
-  int64_t made = 0;
-  for (; made < wanted; made += groups.size() * kCallsInAGraph) {
-    for (Group& group : groups) group.Replay();
-    for (Group& group : groups) group.ThrowIfWrong();
+  constexpr int64_t kCallsInAReport = 1'000'000;
+  for (int64_t made = 0; made < wanted;) {
+    const int64_t goal = std::min(wanted, made + kCallsInAReport);
+    for (; made < goal; made += groups.size() * kCallsInAGraph) {
+      for (Group& group : groups) group.Replay();
+      for (Group& group : groups) group.ThrowIfWrong();
+    }
+    std::printf("No wrong bit in %ld calls of %zu kernels.\n", made, Group::kernels.size());
   }
-  std::printf("No wrong bit in %ld calls of %zu kernels.\n", made, Group::kernels.size());
 }
