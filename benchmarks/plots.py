@@ -26,7 +26,7 @@ def draw(axes: Axes, rows: list[dict[str, str]], column: str, label: str, by: st
 
 def main() -> None:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
-    figure.suptitle("All ranks share one H100; bfloat16")
+    figure.suptitle("All ranks share one GPU; bfloat16")
     left, right = figure.subplots(1, 2)
     for ranks in "248":
         rows = [row for row in table("All-reduce") if row["Ranks"] == ranks]

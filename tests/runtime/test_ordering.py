@@ -30,13 +30,15 @@ import jaxreduce as jr
 
 @needs_gpu
 def test_replays_sum_this_runs_input():
+    algorithms = ALGORITHMS * 2
+
     def chain(x):  # long enough for XLA to make a CUDA graph of it
-        for algorithm in ALGORITHMS * 3:
+        for algorithm in algorithms:
             x = jr.psum(x, "i", algorithm=algorithm) - 3 * x
         return x
 
     def expected(xs):
-        for _ in range(6):
+        for _ in algorithms:
             xs = xs.sum(0) - 3 * xs
         return xs
 
@@ -47,7 +49,7 @@ def test_replays_sum_this_runs_input():
         xs = random.integers(-9, 9, (4, 64)).astype(np.float32)
         assert_same_bits(np.asarray(compiled(shard_rows(xs, mesh))), expected(xs))
     # A graph's replay runs no handler. Without graphs, they would run 1000 times on every rank.
-    assert 0 < ranges.count("all_reduce") - before < 1000 * 4 * 6 / 2
+    assert 0 < ranges.count("all_reduce") - before < 1000 * 4 * len(algorithms) / 2
 
 
 def test_ten_thousand_calls_with_a_random_rank_delayed():

@@ -43,6 +43,14 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return REAL(cuDeviceGetAttribute)(value, attribute, 0);
 }
 
+int cuDeviceGetDefaultMemPool(void** pool, int device) {
+  return REAL(cuDeviceGetDefaultMemPool)(pool, 0);
+}
+
+int cuDeviceCanAccessPeer(int* can, int device, int peer) {
+  return REAL(cuDeviceCanAccessPeer)(can, 0, 0);
+}
+
 int cuMemSetAccess(unsigned long long ptr, size_t size, const AccessDesc* desc, size_t count) {
   AccessDesc first = *desc;
   first.location_id = 0;
