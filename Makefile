@@ -85,6 +85,7 @@ bench-gpu: $(VENV)/gpu-programs
 	$(ON_DEVICES) $(BIN)/python benchmarks/norm.py
 	for ranks in 2 4 8; do \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/through_jax.py || exit; \
+	  PYTHONPATH=examples tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/host_link.py || exit; \
 	done
 	for ranks in 2 4; do for name in nccl whole_steps; do \
 	  PYTHONPATH=examples NCCL_MAX_CTAS=32 \

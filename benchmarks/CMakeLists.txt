@@ -11,6 +11,7 @@ target_link_options(matmul_entry PRIVATE -Wl,--exclude-libs,ALL)
 install(TARGETS matmul_entry LIBRARY DESTINATION jaxreduce/_bin)
 
 add_benchmark(chain.cc)
+add_benchmark(link.cc)
 add_benchmark(overlap.cc)
 add_benchmark(compression.cc)
 foreach(name all_reduce fused_norm)

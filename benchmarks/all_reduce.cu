@@ -93,7 +93,7 @@ void AgainstTheLimit(int ranks, double rate) {
 
 // A kernel that hides the link's latency reaches the same rate at every large size.
 void ThroughHostMemory(int ranks) {
-  Rig rig(ranks, kMaxBytes, {.transport = &kPinnedHost});
+  Rig rig(ranks, kMaxBytes, {.transport = &HostTransport()});
   for (int64_t bytes : kSizes) {
     const Collective collective{Dtype::kBFloat16, bytes / 2};
     const double time = CheckedMicroseconds(

@@ -59,5 +59,5 @@ int main() {
   ConfigureDriver();
   PrintConditions();
   Table("Workspaces in device memory", PeerTransport(), 20, 9);
-  Table("Workspaces in pinned host memory", kPinnedHost, 2, 3);
+  Table("Workspaces in pinned host memory", HostTransport(), 2, 3);
 }

@@ -149,7 +149,7 @@ int main() {
   PrintConditions("milliseconds");
   std::printf("                    link   collective product in turn overlapped hidden\n");
   const std::pair<const char*, CommunicatorOptions> links[] = {
-      {"host", {.transport = &kPinnedHost}}, {"direct", {}}};
+      {"host", {.transport = &HostTransport()}}, {"direct", {}}};
   for (const auto& [name, link] : links) {
     Measure(name, link, Operation::kAllGather, 8192, 4096, 28672);
     Measure(name, link, Operation::kReduceScatter, 16384, 28672, 4096);

@@ -14,8 +14,9 @@ namespace jaxreduce {
 
 inline constexpr int kMaxRanks = 8;
 
-// kDirect has the chunks of two-shot, and moves them straight from buffer to buffer.
-enum class Algorithm { kAuto, kOneShot, kTwoShot, kDirect };
+// kDirect has the chunks of two-shot, and moves them straight from buffer to buffer. kPairwise
+// sends them to one peer at a time.
+enum class Algorithm { kAuto, kOneShot, kTwoShot, kDirect, kPairwise };
 
 enum class Operation { kAllReduce, kReduceScatter, kAllGather };
 inline constexpr Operation kOperations[] = {Operation::kAllReduce, Operation::kReduceScatter,

@@ -64,8 +64,12 @@ class Kernel : public AnyKernel {
   void (*function_)(Params);
 };
 
+// A block has 99 KiB of shared memory on sm_86, sm_89 and sm_120. Up to 48 KiB of it may be static.
+inline constexpr int kPortableSharedBytes = (99 - 48) << 10;
+
 // The table's entry for a kernel function that takes one argument.
 template <auto kFunction, int kSharedBytes = 0, bool kSm90 = false>
+  requires(kSm90 || kSharedBytes <= kPortableSharedBytes)
 inline const Kernel kKernel(kFunction, KernelNeeds{kSharedBytes, kSm90});
 
 // Loads every kernel that this GPU can run. Only the first call for a GPU does any work.

@@ -84,6 +84,16 @@ std::string BusOf(int gpu) {
   return bus;
 }
 
+int NumaNodeOf(int gpu) {
+  int node = -1;  // a driver for CUDA 12.1 or earlier does not know
+  if (cudaDeviceGetAttribute(&node, cudaDevAttrHostNumaId, gpu) != cudaSuccess) cudaGetLastError();
+  return node;
+}
+
+bool SharesHostAddresses(int gpu) {
+  return Attribute(gpu, cudaDevAttrCanUseHostPointerForRegisteredMem);
+}
+
 int SmCount(int gpu) { return Attribute(gpu, cudaDevAttrMultiProcessorCount); }
 
 int ArchitectureOf(int gpu) {

@@ -36,6 +36,10 @@ std::string BusOf(int gpu);
 int SmCount(int gpu);
 int ArchitectureOf(int gpu);  // 86 for sm_86
 bool IsSm90(int gpu);
+int NumaNodeOf(int gpu);  // the host's nearest one, or -1
+
+// Whether its kernels reach registered host memory at the address that the CPU uses.
+bool SharesHostAddresses(int gpu);
 
 bool CanAccessPeer(int from, int to);
 bool HasPeerAtomics(int from, int to);

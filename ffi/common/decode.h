@@ -71,6 +71,7 @@ inline Algorithm DecodeAlgorithm(const ffi::Dictionary& attributes) {
   if (name == "one_shot") return Algorithm::kOneShot;
   if (name == "two_shot") return Algorithm::kTwoShot;
   if (name == "direct") return Algorithm::kDirect;
+  if (name == "pairwise") return Algorithm::kPairwise;
   throw Error("a native call has the unknown algorithm '", name, "'");
 }
 

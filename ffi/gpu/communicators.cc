@@ -43,9 +43,9 @@ Operation OperationNamed(const std::string& target) {
 const char* DefaultAlgorithm(const std::string& target, int64_t bytes, int64_t norm_rows,
                              bool in_place, const std::string& transport, int ranks,
                              int ranks_per_gpu, int sms, bool one_context, bool prefers_direct) {
-  const bool local = one_context && FindTransport(transport).in_gpu_memory();
+  const Link link = LinkOf(FindTransport(transport), one_context);
   CommShape shape =
-      CommShape::Of(std::vector(ranks, GpuShare{ranks_per_gpu, sms}), WorkspaceBytes(), local);
+      CommShape::Of(std::vector(ranks, GpuShare{ranks_per_gpu, sms}), WorkspaceBytes(), link);
   shape.direct_gpus[0] = shape.has_fast_reads = prefers_direct;
   Collective c{.dtype = Dtype::kFloat32,
                .count = 0,
@@ -64,6 +64,8 @@ const char* DefaultAlgorithm(const std::string& target, int64_t bytes, int64_t n
       return "two_shot";
     case Algorithm::kDirect:
       return "direct";
+    case Algorithm::kPairwise:
+      return "pairwise";
     case Algorithm::kAuto:
       break;
   }
@@ -107,6 +109,7 @@ void ExportCommunicators(nb::module_& module) {
   def("connect", [](const std::string& transport, int from, int to) {
     FindTransport(transport).Connect(GpuOf(from), GpuOf(to));
   });
+  def("open_communicator", [](Key key) { OpenCommunicator(key); });
   def("add_shared_communicator", [](Key key, int ranks_per_gpu, int sms) {
     AddSharedCommunicator(key, {ranks_per_gpu, sms});
   });

@@ -13,7 +13,7 @@ export PATH := $(dir $(INTERPRETER)):$(PATH)
 export CMAKE_GENERATOR ?= $(if $(shell PATH="$(PATH)" command -v ninja),Ninja,Unix Makefiles)
 export JAXREDUCE_WORKSPACE_BYTES ?= 2097152
 RUN := timeout 300
-SANITIZED_PROTOCOLS := epochs_wrap host_memory first_call_with_a_late_rank peer_in_a_later_run \
+SANITIZED_PROTOCOLS := epochs_wrap host_memory pairwise first_call_with_a_late_rank peer_in_a_later_run \
   gathers_keep_every_bit one_rank_cannot_lend late_rank_touches_nothing two_calls_at_once barrier_traps
 DEADLOCKS := library_after_a_sum graph_of_a_loops_body another_group_still_loads
 
@@ -43,6 +43,7 @@ python: module
 
 mutants: module
 	EMULATOR_SMS=16 $(RUN) $(OUT)/plain/simple_without_sync random_delays | grep 'no wrong value'
+	$(RUN) $(OUT)/plain/pause_of_one_barrier pairwise | grep 'no wrong value'
 	$(RUN) $(OUT)/plain/gather_without_low_bits gathers_keep_every_bit | grep 'the same bits'
 	$(RUN) $(OUT)/plain/direct_without_waiting direct_calls_in_a_row | grep 'no wrong value'
 	$(RUN) $(OUT)/plain/direct_without_abort late_rank_touches_nothing | grep 'no write after'

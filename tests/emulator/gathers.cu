@@ -2,13 +2,15 @@
 // product's.
 #include "gpu/collectives/direct.cuh"
 #include "gpu/collectives/low_latency_two_shot.cuh"
+#include "gpu/collectives/pairwise.cuh"
 
 namespace jaxreduce::gpu {
 
 template <int... kRanks>
-void (*gathers[])(KernelParams) = {LowLatencyGather<kRanks>...,
-                                   SimpleTwoShot<Operation::kAllGather, Plain<Float32>, kRanks>...,
-                                   Direct<Operation::kAllGather, Float32, kRanks>...};
+void (*gathers[])(KernelParams) = {
+    LowLatencyGather<kRanks>..., SimpleTwoShot<Operation::kAllGather, Plain<Float32>, kRanks>...,
+    Direct<Operation::kAllGather, Float32, kRanks>...,
+    SimpleTwoShot<Operation::kAllGather, Pairwise<Float32>, kMaxRanks>};
 
 auto* all_gathers = gathers<2, 4, kMaxRanks>;
 

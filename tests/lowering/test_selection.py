@@ -1,5 +1,7 @@
 """The selection, from plain data and without any device."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -29,8 +31,8 @@ def machine(interconnect=lambda source, target: "nvlink", hosts="aaaa"):
     return Topology("cuda", {i: device(i) for i in range(len(hosts))})
 
 
-def select(groups, topology, spec=ALL_REDUCE, dtype=FLOAT32, tuning=None, **options):
-    return selection.select(spec, groups, dtype, 4096, topology, Options(**options), tuning)
+def select(groups, topology, spec=ALL_REDUCE, dtype=FLOAT32, tuning=None, size=4096, **options):
+    return selection.select(spec, groups, dtype, size, topology, Options(**options), tuning)
 
 
 def tuned(*ranking):
@@ -47,20 +49,53 @@ def test_only_a_reduction_limits_the_dtype():
     assert isinstance(select([(0, 1)], machine(), ALL_GATHER, np.dtype(np.int32)), Native)
 
 
-def test_one_pair_without_peer_access_makes_every_rank_fall_back():
+def test_one_pair_without_peer_access_sends_every_rank_through_host_memory():
     topology = machine(lambda *pair: "no peer access" if pair == (3, 2) else "nvlink")
-    assert isinstance(select([(0, 2), (1, 3)], topology), Native)
-    launch = Launch(select([(0, 1), (2, 3)], topology), Options())
+    assert select([(0, 2), (1, 3)], topology).transport == "peer"
+    selected = Launch(select([(0, 1), (2, 3)], topology, size=1 << 30), Options()).accept()
+    assert selected.remarks == [
+        "through host memory, because device 3 has no peer access to device 2"
+    ]
+
+    only_peer = dataclasses.replace(topology, transport="peer")
     with pytest.warns(RuntimeWarning, match="XLA: device 3 has no peer access to device 2"):
-        assert launch.accept() is None
+        assert Launch(select([(0, 1), (2, 3)], only_peer), Options()).accept() is None
 
 
-def test_more_than_two_gpus_on_pcie_default_to_xla():
-    pcie = machine(lambda *_: "pcie")
-    assert isinstance(select([(0, 1)], pcie), Native)
-    assert "only by PCIe" in select([(0, 1, 2, 3)], pcie).reason
-    assert isinstance(select([(0, 1, 2, 3)], pcie, implementation="native"), Native)
-    assert select([(0, 1, 2, 3)], pcie, tuning=tuned("one_shot", "xla")).algorithm == "one_shot"
+def test_hidden_gpus_go_through_host_memory_with_advice():
+    launch = Launch(select([(0, 1)], machine(lambda *_: "hidden")), Options())
+    with pytest.warns(RuntimeWarning, match="through host memory.*CUDA_VISIBLE_DEVICES"):
+        assert launch.accept().transport == "host"
+
+
+def test_more_than_two_gpus_on_a_switch_leave_large_uncompressed_calls_to_xla():
+    pcie, ranks, large = machine(lambda *_: "pcie"), [(0, 1, 2, 3)], (256 << 10) + 4
+    assert select([(0, 1)], pcie, size=large).transport == "peer"
+    assert select(ranks, pcie, size=256 << 10).transport == "peer"
+    assert "only by PCIe" in select(ranks, pcie, size=large).reason
+    assert "only by PCIe" in select(ranks, pcie, ALL_GATHER, size=large // 4).reason
+    for options in {"implementation": "native"}, {"compression": "q8"}, {"algorithm": "pairwise"}:
+        assert select(ranks, pcie, size=large, **options).transport == "peer"
+    for name in "peer", "host":
+        assert (
+            select(ranks, dataclasses.replace(pcie, transport=name), size=large).transport == name
+        )
+
+
+def test_the_tuning_file_chooses_among_peer_host_and_xla():
+    def chosen(*ranking, **settings):
+        pcie = dataclasses.replace(machine(lambda *_: "pcie"), **settings)
+        selected = select([(0, 1, 2, 3)], pcie, tuning=tuned(*ranking), size=1 << 30)
+        return isinstance(selected, Native) and (selected.transport, selected.algorithm)
+
+    assert (
+        chosen("pairwise", "host")
+        == chosen("host", "pairwise", transport="peer")
+        == ("peer", "pairwise")
+    )
+    assert chosen("host", "pairwise") == ("host", None)
+    assert chosen("two_shot", "xla", transport="host") == ("host", "two_shot")
+    assert not chosen("xla", "host")
 
 
 def test_tuning_never_takes_the_rank_order_away():
@@ -83,7 +118,9 @@ def test_direct_is_the_default_on_nvlink_but_not_on_pcie():
     devices = {i: Device(gpu=device.gpu) for i, device in topology.devices.items()}
     assert Topology("cuda", devices).prefers_direct((0, 1, 2))
     assert not Topology("cuda", devices).prefers_direct((2, 3))
-    assert select([(2, 3)], Topology("cuda", devices), algorithm="direct").algorithm == "direct"
+    only_peer, on_host = (Topology("cuda", devices, transport=name) for name in ("peer", "host"))
+    assert select([(2, 3)], only_peer, algorithm="direct").algorithm == "direct"
+    assert "host memory" in select([(0, 1)], on_host, algorithm="direct").unmet
 
 
 def test_a_group_that_spans_hosts_is_native_within_each():

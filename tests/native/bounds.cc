@@ -72,10 +72,12 @@ void Collectives() {
               rig, {dtype, ranks * count, Algorithm::kTwoShot, codec, Operation::kReduceScatter});
           if (codec != Compression::kNone) continue;
           RunCollective(rig, {dtype, count, Algorithm::kOneShot});
-          RunCollective(rig, {dtype, count, Algorithm::kDirect});
-          RunCollective(
-              rig, {dtype, ranks * count, Algorithm::kDirect, codec, Operation::kReduceScatter});
-          for (Algorithm algorithm : {Algorithm::kTwoShot, Algorithm::kDirect}) {
+          for (Algorithm algorithm : {Algorithm::kDirect, Algorithm::kPairwise}) {
+            RunCollective(rig, {dtype, count, algorithm});
+            RunCollective(rig, {dtype, ranks * count, algorithm, codec, Operation::kReduceScatter});
+          }
+          for (Algorithm algorithm :
+               {Algorithm::kTwoShot, Algorithm::kDirect, Algorithm::kPairwise}) {
             RunCollective(rig, {dtype, ranks * count, algorithm, codec, Operation::kAllGather});
           }
         }

@@ -38,6 +38,8 @@ const std::vector<Collective> kEveryKernel = [] {
     for (int64_t bytes : {int64_t{32} << 10, kMaxBytes})
       calls.push_back(Of(operation, bytes, Algorithm::kTwoShot));
   }
+  for (Operation operation : kOperations)
+    calls.push_back(Of(operation, 32 << 10, Algorithm::kPairwise));
   calls.insert(calls.end(), kDirectKernels.begin(), kDirectKernels.end());
   return calls;
 }();
@@ -83,8 +85,25 @@ void EpochsWrap() {
 }
 
 void HostMemory() {
-  Rig rig(3, kMaxBytes, {.transport = &kPinnedHost});
-  RandomCalls(rig, kEmulated ? 60 : 200);
+  for (int ranks : {2, 3, 8}) {
+    Rig rig(ranks, kMaxBytes, {.transport = &HostTransport()});
+    RandomCalls(rig, kEmulated ? 30 : 200);
+  }
+}
+
+// The small workspace makes each call take many rounds.
+void PairwiseCalls() {
+  for (int ranks : {3, 4}) {
+    Rig rig(ranks, kMaxBytes, {.workspace_bytes = 128 << 10});
+    uint32_t seed = 0;
+    for (Operation operation : kOperations) {
+      const Collective call = Of(operation, ranks * (48 << 10), Algorithm::kPairwise);
+      Expect(MakePlan(call, rig.shape()).algorithm == Algorithm::kPairwise, "a pairwise plan");
+      for (int rank = 0; rank < ranks; ++rank) CheckedCall(rig, rank, call, seed);
+      ++seed;
+    }
+    ExpectAllRight(rig);
+  }
 }
 
 void SmallWorkspaces() {
@@ -183,9 +202,9 @@ void FirstCallWithALateRank() {
   }
 }
 
-void PeerNeverCalls() {
-  for (const Collective& collective : kEveryKernel) {
-    Rig rig(4, kMaxBytes);
+void ExpectTimeouts(const Transport& transport, std::span<const Collective> calls) {
+  for (const Collective& collective : calls) {
+    Rig rig(4, kMaxBytes, {.transport = &transport});
     rig.timeout = kShortTimeout;
     for (int rank : {0, 1, 3}) CheckedCall(rig, rank, collective, 1);
     Expect(rig.TakeTally().nans == 3 * Results(collective), "only NaN after the timeout");
@@ -195,6 +214,11 @@ void PeerNeverCalls() {
     for (int rank : {0, 1, 3}) CheckedCall(rig, rank, collective, 2);
     Expect(rig.TakeTally().nans == 3 * Results(collective), "only NaN from a failed group");
   }
+}
+
+void PeerNeverCalls() {
+  ExpectTimeouts(PeerTransport(), kEveryKernel);
+  ExpectTimeouts(HostTransport(), std::span(kEveryKernel).first(3));
 }
 
 void PeerInADifferentCall() {
@@ -252,6 +276,7 @@ int main(int argc, char** argv) {
                              {{"random_delays", RandomDelays},
                               {"epochs_wrap", EpochsWrap},
                               {"host_memory", HostMemory},
+                              {"pairwise", PairwiseCalls},
                               {"small_workspaces", SmallWorkspaces},
                               {"the_list_has_every_kernel", TheListHasEveryKernel},
                               {"gathers_keep_every_bit", GathersKeepEveryBit},

@@ -17,7 +17,7 @@ inline void CheckedCall(Rig& rig, int rank, const Collective& collective, uint32
 // Mostly small, so that there can be many.
 inline Collective RandomCollective(std::mt19937& random, const CommShape& shape,
                                    int64_t max_bytes) {
-  Collective c{static_cast<Dtype>(random() % 3), 0, static_cast<Algorithm>(random() % 4)};
+  Collective c{static_cast<Dtype>(random() % 3), 0, static_cast<Algorithm>(random() % 5)};
   if (random() % 2) c.operation = static_cast<Operation>(random() % 3);
   if (c.operation != Operation::kAllGather && random() % 4 == 0) {
     c.compression = kCodecs[random() % std::size(kCodecs)];

@@ -11,7 +11,6 @@
 
 #include "gpu/collectives/control.h"
 #include "gpu/collectives/launch.h"
-#include "pinned_host.h"
 #include "platform/check.h"
 
 namespace jaxreduce::gpu {

@@ -168,12 +168,16 @@ def test_forbidden_peer_access_is_never_tried(tmp_path):
     compiled = compile_checked(on_ranks(lambda x: jr.psum(x, "i"), mesh), normal((2, 8)))
     stored.write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
     code = f"""{DRIVER}{FALLS_BACK}
-        import pickle
+        import os, pickle
         from jax.experimental.serialize_executable import deserialize_and_load
 
         reason = "NCCL_P2P_DISABLE=1 forbids peer access from device 0 to 1"
+        os.environ["JAXREDUCE_TRANSPORT"] = "peer"
         assert_psum_falls_back(reason)
         assert driver.EmulatorBlockingCalls() == 0
+        del os.environ["JAXREDUCE_TRANSPORT"]
+        xs = normal((2, 8))
+        assert_same_bits(run(lambda x: jr.psum(x, "i", **NATIVE), xs), oracle.psum(xs))
         with pytest.raises(RuntimeError, match=reason):
             stored = pickle.loads(Path({str(stored)!r}).read_bytes())
             deserialize_and_load(*stored, execution_devices=jax.devices()[:2])

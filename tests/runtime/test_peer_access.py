@@ -7,7 +7,6 @@ from jaxreduce._src.core.collectives import ALL_REDUCE
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.topology import Device, Distance, Gpu, Topology
 from jaxreduce._src.lowering import selection
-from jaxreduce._src.lowering.selection import Native
 from jaxreduce._src.runtime import peer_access, peer_info
 
 # Each GPU's NUMA node and path. A switch has an upstream and a downstream port.
@@ -49,8 +48,8 @@ def select(pair, link, **options):
     )
 
 
-def native_partners(link, **options):
-    return [i for i in range(1, 6) if isinstance(select((0, i), link, **options), Native)]
+def peers(link, **options):
+    return [i for i in range(1, 6) if select((0, i), link, **options).transport == "peer"]
 
 
 @pytest.mark.parametrize(
@@ -90,23 +89,22 @@ def test_distances():
 )
 def test_the_level_binds_every_option(level, partners, monkeypatch):
     monkeypatch.setenv("NCCL_P2P_LEVEL", level)
-    assert native_partners("pcie") == native_partners("pcie", implementation="native") == partners
-    assert native_partners(None) == partners
-    assert native_partners("nvlink") == [1, 2, 3, 4, 5]
+    assert peers("pcie") == peers("pcie", implementation="native") == partners
+    assert peers(None) == []
+    assert peers("nvlink") == [1, 2, 3, 4, 5]
 
 
 def test_by_default_a_pair_on_pcie_must_share_a_switch():
-    assert native_partners("pcie") == [1, 2]
-    assert "share a switch" in select((0, 3), "pcie").reason
-    assert native_partners("pcie", implementation="native") == [1, 2, 3, 4, 5]
+    assert peers("pcie") == [1, 2]
+    assert "share a switch" in select((0, 3), "pcie").detour
 
 
 def test_ranks_on_one_gpu_need_no_peer_access(monkeypatch):
     monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
     device = Device(gpu=Gpu("bus", 132, 2, {"bus": "same GPU"}))
     shared = Topology("cuda", {0: device, 1: device}, peer_limit=peer_access.limit())
-    assert isinstance(selection.select_groups([(0, 1)], shared, Options().requirements), Native)
-    assert native_partners("nvlink") == []
+    assert selection.select_groups([(0, 1)], shared, Options().requirements).transport == "peer"
+    assert peers("nvlink") == []
 
 
 def test_processes_with_different_limits_disagree(monkeypatch):

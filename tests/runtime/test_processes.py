@@ -116,24 +116,12 @@ def test_if_one_process_cannot_share_none_does(step):
     run_processes(code, [1, 1])
 
 
-@pytest.mark.parametrize(
-    ("environment", "reason"),
-    [
-        ({"XLA_FLAGS": "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"}, "CONCURRENT"),
-        pytest.param(
-            {"EMULATOR_GPUS": "1"},
-            "CUDA_VISIBLE_DEVICES",
-            marks=pytest.mark.skipif(ON_GPU, reason="needs GPUs that the test can hide"),
-        ),
-    ],
-    ids=["concurrent", "hidden_gpus"],
-)
-def test_what_processes_cannot_vouch_for_falls_back(environment, reason):
-    code = f"""
-        mesh, xs = make_mesh(i=3), normal((3, 100))
+def test_processes_fall_back_under_concurrent_command_buffers():
+    code = """
+        mesh, xs = make_mesh(i=2), normal((2, 100))
         reduce = on_ranks(lambda x: jr.pmean(x, "i", deterministic=True), mesh)
-        with pytest.warns(RuntimeWarning, match="{reason}"):
+        with pytest.warns(RuntimeWarning, match="CONCURRENT"):
             compiled = compile_checked(reduce, shard_rows(xs, mesh), native=False)
         assert_own_shards(compiled(shard_rows(xs, mesh)), oracle.pmean(xs))
     """
-    run_processes(code, [1, 1, 1], **environment)
+    run_processes(code, [1, 1], XLA_FLAGS="--xla_gpu_command_buffer_scheduling_mode=CONCURRENT")

@@ -10,6 +10,7 @@ namespace {
 
 CombinedKernel FindCombinedKernel(const Collective& c, const Plan& plan, int ranks) {
   if (plan.is_direct()) return FindCombinedDirectKernel(c, ranks);
+  if (plan.algorithm == Algorithm::kPairwise) return FindCombinedPairwiseKernel(c);
   return WithPlainCall(
       c.operation, c.dtype, ranks,
       [&]<class Known, class Format, class Ranks>(Known, Format, Ranks) -> CombinedKernel {

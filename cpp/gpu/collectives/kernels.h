@@ -28,6 +28,8 @@ CollectiveKernel FindKernel(const KernelKey& key);
 // The kernels of the direct protocol are all in direct.cu, which has compiler flags of its own.
 CollectiveKernel FindDirectKernel(Operation operation, const KernelKey& key);
 
+CollectiveKernel FindPairwiseKernel(const Collective& collective);
+
 // Returns visit(UnrolledRanks(ranks)), with the argument as a std::integral_constant.
 template <class Visit>
 auto WithUnrolledRanks(int ranks, Visit visit) {

@@ -36,7 +36,7 @@ __device__ bool SumTiles(const KernelParams& params, SimpleProtocol& protocol) {
         tile.size(), [&](uint32_t i) { return LoadSlot(mine, i); },
         [&](uint32_t i, Vector vector) {
           JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-            if (InGroup<kRanks>(p, ranks) && p != rank) StoreSlot(protocol.To(p), i, vector);
+            if (protocol.NeedsCopy(p)) StoreSlot(protocol.To(p), i, vector);
           }
         });
     if (!protocol.Exchange()) return false;
@@ -44,7 +44,7 @@ __device__ bool SumTiles(const KernelParams& params, SimpleProtocol& protocol) {
     Sweep<kRanks, 8>(
         tile.size(), ranks, [](int) { return true; },
         [&](uint32_t i, int p) {
-          return LoadSlot(p == rank ? static_cast<const void*>(mine) : protocol.From(p), i);
+          return LoadSlot(p == rank ? static_cast<const void*>(mine) : protocol.Shared(p), i);
         },
         [&](uint32_t, int, Vector vector) { sum.Add(vector); },
         [&](uint32_t i) {

@@ -11,36 +11,74 @@ constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kUsableL2Bytes = 24 * kMiB;  // half of an H100's, which keeps much of it twice
 constexpr int64_t kLeastInFlight = 2 * kMiB;   // from each rank, for NVLink to stay busy
 
+// PCIe is full with far less in flight. Short rounds also let reads and writes overlap sooner.
+constexpr int64_t kHostInFlight = 1 * kMiB;
+constexpr int kPcieBlocks = 8;
+
 constexpr int64_t kChunkAlignment = kLineBytes / kVectorBytes;
+
+bool IsPairwise(const Collective& collective) {
+  return collective.algorithm == Algorithm::kPairwise &&
+         collective.compression == Compression::kNone;
+}
 
 // Whether a call that does not take the low-latency protocol takes the direct one. A codec needs
 // somewhere to put its codes.
 bool IsDirect(const Collective& collective, const CommShape& comm) {
   if (comm.direct_gpus.none() || collective.compression != Compression::kNone) return false;
+  if (IsPairwise(collective)) return false;
   if (collective.algorithm == Algorithm::kOneShot && collective.in_place) return false;
   return collective.algorithm == Algorithm::kDirect ||
          (collective.algorithm != Algorithm::kTwoShot && comm.has_fast_reads);
 }
 
+// The form that a call takes when it is staged in chunks.
+Algorithm InChunks(const Collective& collective) {
+  return IsPairwise(collective) ? Algorithm::kPairwise : Algorithm::kTwoShot;
+}
+
+// A second trip costs more than one-shot's extra bytes until the input is this large.
+int64_t OneShotLimit(const Collective& collective, const CommShape& comm) {
+  auto by_ranks = [&](int64_t two, int64_t four, int64_t eight) {
+    return comm.ranks == 2 ? two : comm.ranks <= 4 ? four : eight;
+  };
+  switch (comm.link) {
+    case Link::kLocal:  // the ranks share one L2 cache
+      return by_ranks(IsDirect(collective, comm) ? 3 * kMiB : 576 * kKiB, 288 * kKiB, 96 * kKiB);
+    case Link::kPeer:
+      return by_ranks(INT64_MAX, 512 * kKiB, 256 * kKiB);
+    case Link::kHost:
+      return by_ranks(INT64_MAX, 64 * kKiB, 16 * kKiB);
+  }
+  ThrowUnsupported("link", comm.link);
+}
+
+// Emptying its slots adds to the low-latency protocol's writes. If a rank sends more than this,
+// that costs more than a fence.
+int64_t LowLatencyLimit(const CommShape& comm) {
+  return comm.link == Link::kHost ? 64 * kKiB : 800 * kKiB;
+}
+
+// A codec's arithmetic needs more SMs than PCIe does.
+int StagingBlocks(const Collective& collective, const CommShape& comm) {
+  const bool on_pcie = comm.link == Link::kHost || IsPairwise(collective);
+  const bool needs_few = on_pcie && collective.compression == Compression::kNone;
+  return needs_few ? std::min(kPcieBlocks, comm.layout.blocks) : comm.layout.blocks;
+}
+
 Algorithm ChooseShots(const Collective& collective, const CommShape& comm) {
   if (collective.traits().is_chunked() || collective.compression != Compression::kNone) {
-    return Algorithm::kTwoShot;
+    return InChunks(collective);
   }
-  if (collective.algorithm != Algorithm::kAuto) {
-    return collective.algorithm == Algorithm::kOneShot ? Algorithm::kOneShot : Algorithm::kTwoShot;
-  }
-  // Between GPUs, a second trip costs more than the extra bytes until the input is this large.
-  // Ranks on one GPU share one L2 cache, where the extra bytes cost more.
-  const int ranks = comm.ranks;
-  const int64_t between_gpus = ranks == 2 ? INT64_MAX : ranks <= 4 ? 512 * kKiB : 256 * kKiB;
-  const int64_t pair = IsDirect(collective, comm) ? 3 * kMiB : 576 * kKiB;
-  const int64_t on_one_gpu = ranks == 2 ? pair : ranks <= 4 ? 288 * kKiB : 96 * kKiB;
-  const bool is_small = collective.bytes() < (comm.local ? on_one_gpu : between_gpus);
-  return is_small ? Algorithm::kOneShot : Algorithm::kTwoShot;
+  const bool is_small = collective.algorithm == Algorithm::kAuto &&
+                        collective.bytes() < OneShotLimit(collective, comm);
+  return is_small || collective.algorithm == Algorithm::kOneShot ? Algorithm::kOneShot
+                                                                 : InChunks(collective);
 }
 
 CollectiveKernel KernelFor(const Collective& c, const CommShape& comm, const Plan& plan,
                            Protocol protocol) {
+  if (plan.algorithm == Algorithm::kPairwise) return FindPairwiseKernel(c);
   const KernelKey key{plan.algorithm, protocol, c.dtype, c.compression, comm.ranks};
   return WithOperation(c.operation,
                        [&]<class Known>(Known) { return FindKernel<Known::value>(key); });
@@ -48,19 +86,19 @@ CollectiveKernel KernelFor(const Collective& c, const CommShape& comm, const Pla
 
 // The time is all latency, so it uses as many blocks as can have four warps of work each.
 bool PlanLowLatency(const Collective& collective, const CommShape& comm, Plan& plan) {
+  if (IsPairwise(collective)) return false;
   if (IsDirect(collective, comm)) {
     if (collective.algorithm == Algorithm::kDirect) return false;
     // On one GPU a trip is short, and two shots with their slots soon cost more than its fences.
     const bool has_two_trips =
         plan.algorithm == Algorithm::kTwoShot && !collective.traits().is_chunked();
-    if (comm.local && has_two_trips && collective.bytes() > 192 * kKiB) return false;
+    if (comm.link == Link::kLocal && has_two_trips && collective.bytes() > 192 * kKiB) return false;
   }
   const int64_t length = plan.chunks.length;
   const int64_t max_blocks = comm.layout.low_latency_blocks;
   const int64_t max_threads = LowLatencyThreads(comm.ranks);
   if (length > max_blocks * max_threads) return false;
-  // Emptying the slots adds 50% to the writes. Above this size, that costs more than a fence.
-  if (length * kVectorBytes * (comm.ranks - 1) > 800 * kKiB) return false;
+  if (length * kVectorBytes * (comm.ranks - 1) > LowLatencyLimit(comm)) return false;
   plan.kernel = KernelFor(collective, comm, plan, Protocol::kLowLatency);
   if (!plan.kernel) return false;
   plan.tile = RoundUp(
@@ -86,7 +124,9 @@ void PlanSimple(const Collective& collective, const CommShape& comm, int blocks,
   const int ranks = comm.ranks;
   // What a rank sends before it waits. More is better until the buffers of all the ranks on a GPU
   // overflow its L2 cache.
-  const int64_t in_flight = !comm.local || ranks == 2 ? 2 * kLeastInFlight : kLeastInFlight;
+  const int64_t in_flight = comm.link == Link::kHost                 ? kHostInFlight
+                            : comm.link == Link::kPeer || ranks == 2 ? 2 * kLeastInFlight
+                                                                     : kLeastInFlight;
   auto tile_for = [&](int64_t bytes) {
     return CeilDiv(bytes, channels * (ranks - 1) * geometry.packet_bytes);
   };
@@ -96,7 +136,7 @@ void PlanSimple(const Collective& collective, const CommShape& comm, int blocks,
   const int64_t share = CeilDiv(length, channels);
   int64_t wanted = share / tile_for(in_flight);
   // Between GPUs, a much longer round leaves each direction idle while the other is busy.
-  if (!comm.local) {
+  if (comm.link == Link::kPeer) {
     wanted = std::min(CeilDiv(share, tile_for(in_flight)), share / tile_for(kLeastInFlight));
   }
   const int64_t rounds = std::max({int64_t{1}, wanted, CeilDiv(share, room)});
@@ -111,7 +151,7 @@ void PlanSimple(const Collective& collective, const CommShape& comm, int blocks,
   plan.blocks = std::min<int64_t>(blocks, CeilDiv(length, plan.tile));
   const int64_t passes = CeilDiv(plan.tile, geometry.threads / kMaxThreadGroups);
   plan.threads = RoundUp(CeilDiv(plan.tile, passes), kWarp);
-  plan.discards = comm.local && rounds > 1 && 2 * ranks * in_flight > kUsableL2Bytes;
+  plan.discards = comm.link == Link::kLocal && rounds > 1 && 2 * ranks * in_flight > kUsableL2Bytes;
 }
 
 void MakeDirect(const Collective& collective, const CommShape& comm, Plan& plan) {
@@ -144,7 +184,7 @@ Plan Divided(const Collective& collective, const CommShape& comm, Algorithm shot
   }
   Plan plan{};
   plan.algorithm = shots;
-  const int chunks = plan.algorithm == Algorithm::kTwoShot ? comm.ranks : 1;
+  const int chunks = plan.algorithm == Algorithm::kOneShot ? 1 : comm.ranks;
   plan.chunks = Chunks::Cover(collective.bytes() / unit_bytes, chunks, exact ? 1 : kChunkAlignment);
   return plan;
 }
@@ -159,13 +199,13 @@ Plan MakePlan(const Collective& collective, const CommShape& comm) {
     if (collective.in_place) plan = Divided(collective, comm, Algorithm::kTwoShot);
     PlanDirect(collective, comm, plan);
   } else {
-    PlanSimple(collective, comm, comm.layout.blocks, plan);
+    PlanSimple(collective, comm, StagingBlocks(collective, comm), plan);
   }
   return plan;
 }
 
 Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm, int blocks) {
-  Plan plan = Divided(collective, comm, Algorithm::kTwoShot);
+  Plan plan = Divided(collective, comm, InChunks(collective));
   PlanSimple(collective, comm, blocks, plan);
   plan.blocks = blocks;
   if (IsDirect(collective, comm)) MakeDirect(collective, comm, plan);
@@ -175,11 +215,11 @@ Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm, int
 Plan MakeCombinedPlan(const Collective& collective, int arrays, int64_t length,
                       const CommShape& comm) {
   Plan plan{};
-  plan.algorithm = Algorithm::kTwoShot;
+  plan.algorithm = InChunks(collective);
   plan.chunks = {length * comm.ranks, length};
   IsDirect(collective, comm) && arrays <= comm.layout.announced_arrays
       ? PlanDirect(collective, comm, plan)
-      : PlanSimple(collective, comm, comm.layout.blocks, plan);
+      : PlanSimple(collective, comm, StagingBlocks(collective, comm), plan);
   return plan;
 }
 
@@ -191,12 +231,15 @@ std::optional<FusedPlan> MakeFusedPlan(const Collective& collective, int64_t row
   const int64_t block_rows = CeilDiv(rows, max_blocks);
   const int64_t size = block_rows * row_vectors, slots = block_rows * RoundUp(row_vectors, kWarp);
   if (collective.algorithm == Algorithm::kDirect && IsDirect(collective, comm)) return {};
+  if (IsPairwise(collective)) return {};
   Algorithm algorithm = ChooseShots(collective, comm);
   if (collective.algorithm == Algorithm::kAuto && size > max_threads) {
     algorithm = Algorithm::kTwoShot;
   }
   const int64_t chunk = CeilDiv(size, algorithm == Algorithm::kTwoShot ? comm.ranks : 1);
   if (slots > kMaxFusedVectors || chunk > max_threads) return {};
+  const int64_t sent = CeilDiv(rows, block_rows) * chunk * kVectorBytes * (comm.ranks - 1);
+  if (comm.link == Link::kHost && sent > LowLatencyLimit(comm)) return {};
   return FusedPlan{algorithm, static_cast<int>(CeilDiv(rows, block_rows)),
                    std::min<int>(slots + kWarp, max_threads), static_cast<int>(block_rows)};
 }

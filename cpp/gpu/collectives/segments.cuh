@@ -28,7 +28,8 @@ struct CombinedParams {
 static_assert(sizeof(CombinedParams) <= 4096);
 
 using CombinedKernel = const Kernel<CombinedParams>*;
-CombinedKernel FindCombinedDirectKernel(const Collective& collective, int ranks);  // in direct.cu
+CombinedKernel FindCombinedDirectKernel(const Collective& collective, int ranks);
+CombinedKernel FindCombinedPairwiseKernel(const Collective& collective);
 
 // Where a vector of the kernel's chunk p lies in its array.
 struct Place {

@@ -10,7 +10,7 @@
 
 namespace jaxreduce::gpu {
 
-// One tile of every chunk of a call that has one array. combined.cu has the other kind of operands.
+// One tile of every chunk of a call that has one array. segments.cuh has the other kinds.
 // `p` is the index of a chunk in the buffer, and `i` that of a unit in the tile.
 template <class Wire>
 class OneArray {
@@ -145,7 +145,7 @@ class Shots {
   // Puts a unit of our chunk into every rank's output.
   __device__ void Share(uint32_t i, const Packet& packet) {
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-      if (p < ranks() && p != rank()) Wire::Send(protocol_.To(p), params_.tile, i, packet);
+      if (protocol_.NeedsCopy(p)) Wire::Send(protocol_.To(p), params_.tile, i, packet);
     }
     Store(rank(), i, Wire::Decode(packet));
   }
@@ -157,7 +157,7 @@ class Shots {
         tile_.size(), ranks(), [&](int p) { return p != rank(); },
         [&](uint32_t i, int p) {
           hooks_.AwaitReading(i);
-          return Wire::Receive(protocol_.From(p), params_.tile, i);
+          return Wire::Receive(protocol_.Shared(p), params_.tile, i);
         },
         [&](uint32_t i, int p, const Packet& packet) { Store(p, i, Wire::Decode(packet)); });
     if (params_.discards) protocol_.Discard();

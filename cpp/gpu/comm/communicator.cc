@@ -13,12 +13,13 @@ namespace {
 
 CommShape ShapeOf(const std::vector<Member>& members, const CommunicatorOptions& options) {
   std::vector<GpuShare> shares;
-  bool local = options.transport->in_gpu_memory();
+  bool one_context = true;
   for (const Member& member : members) {
     shares.push_back(member.share);
-    local &= member.gpu == members.front().gpu && member.gpu != Member::kInAnotherProcess;
+    one_context &= member.gpu == members.front().gpu && member.gpu != Member::kInAnotherProcess;
   }
-  CommShape shape = CommShape::Of(shares, options.workspace_bytes, local);
+  CommShape shape =
+      CommShape::Of(shares, options.workspace_bytes, LinkOf(*options.transport, one_context));
   auto is_own = [](const Member& member) { return member.gpu != Member::kInAnotherProcess; };
   if (options.allows_direct && options.transport->in_gpu_memory() &&
       std::ranges::all_of(members, is_own)) {
@@ -87,14 +88,23 @@ DeviceComm Communicator::DeviceCommOf(int rank, uint32_t site,
                          .site = site,
                          .failures = failures(),
                          .timeout_ns = static_cast<uint64_t>(timeout.count()),
-                         .all_channel_states = {}};
+                         .all_channel_states = {},
+                         .audience = ((1u << ranks()) - 1) & ~(1u << rank),
+                         .shared_by = {}};
   for (int peer = 0; peer < ranks(); ++peer) {
     device_comm.workspaces[peer] =
         IsOwn(peer) ? ranks_[peer].workspace.get() : imports_.at({gpu(rank), peer});
     device_comm.all_channel_states[peer] =
         reinterpret_cast<ChannelState*>(ranks_[peer].channel_states.get());
   }
-  if (own.loopback) device_comm.workspaces[rank] = own.loopback.get();
+  std::ranges::fill(device_comm.shared_by, device_comm.own_workspace);
+  if (shape_.link == Link::kHost) {
+    device_comm.audience = 1u << (rank + 1) % ranks();
+    for (int peer = 0; peer < ranks(); ++peer) {
+      device_comm.shared_by[peer] = device_comm.workspaces[(peer + 1) % ranks()];
+    }
+    device_comm.workspaces[rank] = own.loopback.get();
+  }
   return device_comm;
 }
 

@@ -25,6 +25,10 @@ struct CommunicatorOptions {
   uint32_t first_epoch = 0;
 };
 
+inline Link LinkOf(const Transport& transport, bool one_context) {
+  return !transport.in_gpu_memory() ? Link::kHost : one_context ? Link::kLocal : Link::kPeer;
+}
+
 struct Member {
   static constexpr int kInAnotherProcess = -1;
 

@@ -17,16 +17,23 @@ struct GpuShare {
   int sms;            // of the whole GPU
 };
 
+// Where a rank finds its peers' workspaces.
+enum class Link {
+  kLocal,  // as near as its own memory: the ranks are one GPU in one process
+  kPeer,
+  kHost,  // in host memory, as its own workspace is
+};
+
 struct CommShape {
   int ranks;
-  int sms;     // how many SMs of its GPU a rank may occupy
-  bool local;  // whether a peer's workspace is as near as a rank's own memory
+  int sms;  // how many SMs of its GPU a rank may occupy
+  Link link;
   Layout layout;
   GpuSet direct_gpus = {};      // the ranks' GPUs if they may touch each other's buffers, or none
   bool has_fast_reads = false;  // PCIe carries a read from a peer far more slowly than a write
 
   // `shares` has an entry for each rank.
-  static CommShape Of(std::span<const GpuShare> shares, int64_t workspace_bytes, bool local) {
+  static CommShape Of(std::span<const GpuShare> shares, int64_t workspace_bytes, Link link) {
     // A waiting block holds its SM, so the blocks of all ranks on a GPU must fit on it together.
     auto sms_if_shared_by = [&](int least_ranks) {
       int fewest = INT32_MAX;
@@ -38,7 +45,7 @@ struct CommShape {
     // A rank with a GPU of its own leaves two thirds of it to other kernels, such as NCCL's.
     constexpr int kMaxBlocks = 36;
     const int ranks = shares.size(), blocks = std::min(kMaxBlocks, sms_if_shared_by(3));
-    return {ranks, sms_if_shared_by(1), local, Layout::Fit(workspace_bytes, ranks, blocks)};
+    return {ranks, sms_if_shared_by(1), link, Layout::Fit(workspace_bytes, ranks, blocks)};
   }
 };
 

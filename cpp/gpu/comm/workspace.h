@@ -113,6 +113,10 @@ struct DeviceComm {
   Failure* failures;  // one per rank, in host memory
   uint64_t timeout_ns;
   ChannelState* all_channel_states[kMaxRanks];  // of the ranks in this process
+  // Data for all peers is sent to the ranks in the bit set `audience`, and that of rank p is found
+  // in the workspace shared_by[p]. In host memory it is written once, and all peers read that copy.
+  uint32_t audience;
+  const std::byte* shared_by[kMaxRanks];
 };
 
 }  // namespace jaxreduce::gpu

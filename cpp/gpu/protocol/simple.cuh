@@ -3,8 +3,8 @@
 //
 // Why a buffer is never overwritten early: a thread group reads what arrived in round n before it
 // signals round n + 1. A peer writes to that buffer again in round n + 2, which it begins only
-// after it has seen that signal. The rounds of consecutive calls continue one count, so this holds
-// between them.
+// after it has seen that signal from every rank. So it holds too where all ranks read one copy. The
+// rounds of consecutive calls continue one count, so it holds between them.
 #pragma once
 
 #include "gpu/protocol/channel.cuh"
@@ -34,6 +34,13 @@ class SimpleProtocol {
     return comm_.own_workspace + SlotOffset(peer, channel_.epoch() - 1);
   }
 
+  // Data that is the same for all peers goes only to those that need a copy, and Shared finds it.
+  __device__ bool NeedsCopy(int peer) const { return comm_.audience >> peer & 1; }
+  __device__ const std::byte* Shared(int peer) const {
+    Jitter();
+    return comm_.shared_by[peer] + SlotOffset(peer, channel_.epoch() - 1);
+  }
+
   // What we sent to ourselves in that round.
   __device__ const std::byte* FromSelf() const {
     return comm_.workspaces[comm_.rank] + SlotOffset(comm_.rank, channel_.epoch() - 1);
@@ -56,6 +63,9 @@ class SimpleProtocol {
     channel_.Signal(kRelease);
     return channel_.Await(kAcquire);
   }
+
+  // Waits for every peer without ending the round. It takes two barriers, to stay in its buffer.
+  __device__ bool Pause() { return Exchange() && Exchange(); }
 
  private:
   __device__ uint32_t SlotOffset(int from, uint32_t epoch) const {

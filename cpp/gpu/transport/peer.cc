@@ -1,5 +1,4 @@
 // The transport for GPUs with peer access. Processes share workspaces by IPC.
-#include <algorithm>
 #include <map>
 #include <mutex>
 #include <set>
@@ -51,15 +50,11 @@ class Peer : public Transport {
   }
 
   WorkspaceHandle Export(std::byte* workspace) const override {
-    const IpcHandle handle = ExportMemory(workspace);
-    return {handle.begin(), handle.end()};
+    return Pack(ExportMemory(workspace));
   }
 
   std::byte* Import(const WorkspaceHandle& handle) const override {
-    IpcHandle ipc;
-    if (handle.size() != ipc.size()) throw Error("an IPC handle has ", handle.size(), " bytes");
-    std::ranges::copy(handle, ipc.begin());
-    return ImportMemory(ipc);
+    return ImportMemory(Unpack<IpcHandle>(handle));
   }
 
   void Unmap(std::byte* imported) const override { UnmapMemory(imported); }

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <string>
 #include <string_view>
@@ -22,11 +23,11 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  // As lowering/selection.py and the attribute `transport` spell it.
+  // As lowering/transports.py and the attribute `transport` spell it.
   virtual std::string_view name() const = 0;
 
-  // Whether a workspace is in the memory of its rank's GPU. If it is not, the rank gets a second
-  // one there for the data that it sends to itself.
+  // Whether a workspace is in the memory of its rank's GPU. If it is not, every rank may read
+  // it, and its rank gets a second one on its GPU for the data that it sends to itself.
   virtual bool in_gpu_memory() const = 0;
 
   // Lets the kernels of GPU `from` write to the workspaces of GPU `to`. Both are in this process.
@@ -37,6 +38,22 @@ class Transport {
   virtual WorkspaceHandle Export(std::byte* workspace) const = 0;
   virtual std::byte* Import(const WorkspaceHandle& handle) const = 0;
   virtual void Unmap(std::byte* imported) const = 0;
+
+ protected:
+  template <class Handle>
+  static WorkspaceHandle Pack(const Handle& handle) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(&handle);
+    return {bytes, bytes + sizeof(handle)};
+  }
+
+  template <class Handle>
+  static Handle Unpack(const WorkspaceHandle& bytes) {
+    if (bytes.size() != sizeof(Handle))
+      throw Error("a workspace's handle has ", bytes.size(), " bytes");
+    Handle handle;
+    std::memcpy(&handle, bytes.data(), sizeof(handle));
+    return handle;
+  }
 };
 
 // Workspaces in GPU memory, which peers write to over NVLink or PCIe.
@@ -45,8 +62,11 @@ const Transport& PeerTransport();
 // From now on, that transport throws `reason` instead of connecting these GPUs.
 void ForbidPeerAccess(int from, int to, const std::string& reason);
 
+// Workspaces in host memory, which every GPU reaches over its own link.
+const Transport& HostTransport();
+
 inline std::span<const Transport* const> Transports() {
-  static const Transport* const transports[] = {&PeerTransport()};
+  static const Transport* const transports[] = {&PeerTransport(), &HostTransport()};
   return transports;
 }
 

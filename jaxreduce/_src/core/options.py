@@ -10,7 +10,7 @@ import jax.numpy as jnp
 NATIVE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16)
 
 Compression = Literal["q8", "q6", "q4"]
-ChunkedAlgorithm = Literal["two_shot", "direct"]  # those of scatters and gathers
+ChunkedAlgorithm = Literal["two_shot", "direct", "pairwise"]  # those of scatters and gathers
 Algorithm = Literal["one_shot", ChunkedAlgorithm]
 Implementation = Literal["native", "xla"]
 
@@ -26,6 +26,7 @@ class Requirements:
     must_be_native: bool = False
     must_be_xla: bool = False
     allow_slow_link: bool = False  # use the kernels even where XLA is likely to be faster
+    fastest_transport: str | None = None  # by a measurement
 
     def allows(self, algorithm: str) -> bool:
         return _IS_ORDERED[algorithm] or not self.ordered

@@ -73,6 +73,7 @@ class Topology:
     obstacle: str | None = None  # why these devices cannot use the kernels together
     peer_limit: PeerLimit | None = None
     allows_direct: bool = True  # JAXREDUCE_DIRECT
+    transport: str = "auto"  # JAXREDUCE_TRANSPORT
 
     def processes(self, group: Sequence[int]) -> frozenset[int]:
         return frozenset(self.devices[device].process for device in group)
@@ -106,6 +107,22 @@ class Topology:
             return None
         return f"{self.peer_limit.setting} forbids peer access from device {source} to {target}"
 
+    def why_no_peer_access(self, groups: Sequence[DeviceGroup]) -> str | None:
+        """Why a GPU of these groups cannot, or may not, write to another's memory."""
+        for group in groups:
+            for (source, target), interconnect in self.interconnects(group).items():
+                if reason := self.why_forbidden(source, target):
+                    return reason
+                if interconnect == Interconnect.NO_PEER_ACCESS:
+                    return f"device {source} has no peer access to device {target}"
+        return None
+
+    def has_fast_link(self, group: DeviceGroup) -> bool:
+        """Whether no traffic of a group of GPUs has to cross PCIe."""
+        fast = {Interconnect.SAME_GPU, Interconnect.NVLINK}
+        is_ruled_out = self.transport == "host" or self.why_no_peer_access([group])
+        return not is_ruled_out and {*self.interconnects(group).values()} <= fast
+
     def why_not_direct(self, groups: Sequence[DeviceGroup]) -> str | None:
         """Why the ranks of these groups may not touch each other's buffers."""
         if any(len(self.processes(group)) > 1 for group in groups):
@@ -114,8 +131,7 @@ class Topology:
 
     def prefers_direct(self, group: DeviceGroup) -> bool:
         """For a group of GPUs. PCIe carries a read from a peer far more slowly than a write."""
-        fast = {Interconnect.SAME_GPU, Interconnect.NVLINK}
-        return not self.why_not_direct([group]) and {*self.interconnects(group).values()} <= fast
+        return not self.why_not_direct([group]) and self.has_fast_link(group)
 
     def gpu_share(self, group: DeviceGroup) -> tuple[int, int]:
         """The most ranks that can run on one of the group's GPUs, and the fewest SMs of any."""

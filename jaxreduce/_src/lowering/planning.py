@@ -123,18 +123,20 @@ def algorithm(
         ranks_per_gpu=ranks_per_gpu,
         sms=sms,
         one_context=topology.is_one_context(group),
-        prefers_direct=topology.prefers_direct(group),
+        prefers_direct=_prefers_direct(selected, topology),
     )
 
 
 def bulk_algorithm(devices: Sequence[Any], selected: Native) -> str:
     """The same for a kernel that has no form for small calls, nor a one-shot one."""
-    if selected.algorithm in ("two_shot", "direct"):
+    if selected.algorithm and selected.algorithm != "one_shot":
         return selected.algorithm
-    is_direct = selected.transport and discovery.topology_of(devices).prefers_direct(
-        selected.groups[0]
-    )
+    is_direct = selected.transport and _prefers_direct(selected, discovery.topology_of(devices))
     return "direct" if is_direct else "two_shot"
+
+
+def _prefers_direct(selected: Native, topology: Topology) -> bool:
+    return selected.transport == "peer" and topology.prefers_direct(selected.groups[0])
 
 
 def _select_and_set_up(
@@ -157,13 +159,20 @@ def _select_and_set_up(
 
 
 def set_up(topology: Topology, selected: Selection, *, dry_run: bool = False) -> Selection:
-    """Returns `selected` once its communicators are ready, or why they can't be."""
-    if isinstance(selected, Native) and selected.transport:
-        try:
-            communicators.ensure(topology, selected.transport, selected.groups, dry_run=dry_run)
-        except SetupError as error:
-            return Fallback(str(error), should_warn=True)
-    return selected
+    """Returns `selected` once its communicators are ready, or else what can run in its place."""
+    if not (isinstance(selected, Native) and selected.transport):
+        return selected
+    try:
+        communicators.ensure(topology, selected.transport, selected.groups, dry_run=dry_run)
+        return selected
+    except SetupError as error:
+        reason = str(error)
+    if selected.transport == "peer" and topology.transport == "auto":
+        on_host = selection.without_peer_access(selected, reason, topology)
+        if isinstance(second := set_up(topology, on_host, dry_run=dry_run), Native):
+            return second
+        reason = "; ".join(dict.fromkeys([reason, second.reason]))
+    return Fallback(reason, should_warn=True)
 
 
 def tuning_for(device: Any) -> tuning.Tuning | None:

@@ -35,6 +35,8 @@ class Launch:
         if isinstance(self.selection, Native):
             if self.selection.unmet:
                 warn_once(f"jaxreduce: {self.selection.unmet}.")
+            if self.selection.should_warn:
+                warn_once(f"jaxreduce goes through host memory: {self.selection.detour}.")
             return self.selection
         if self.is_refused:
             raise ValueError(
@@ -68,9 +70,9 @@ class Plan:
         return "none" if launch.selection.is_noop else "error" if launch.is_refused else "xla"
 
     def reason(self, launch: Launch) -> str | None:
-        """Why the native kernel does not run, and why a pass did or did not compress."""
+        """Why the usual kernel does not run, and why a pass did or did not compress."""
         chosen = launch.selection
-        whys = [chosen.reason] if isinstance(chosen, Fallback) else [self.unfused, chosen.unmet]
+        whys = [chosen.reason] if isinstance(chosen, Fallback) else [self.unfused, *chosen.remarks]
         return "; ".join(filter(None, [*whys, launch.codec_reason])) or None
 
     def __str__(self) -> str:

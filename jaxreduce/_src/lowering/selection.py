@@ -14,8 +14,12 @@ from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.core.options import NATIVE_DTYPES, Options, Requirements
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.core.topology import DeviceGroup, Distance, Interconnect, Topology
+from jaxreduce._src.core.topology import DeviceGroup, Topology
+from jaxreduce._src.lowering import transports
 from jaxreduce._src.runtime.tuning import Tuning
+
+# Published kernels that push over PCIe beat NCCL's ring up to about this size.
+_SMALL_ON_PCIE = 256 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +32,13 @@ class Native:
     algorithm: str | None = None  # None leaves it to the kernels' planner
     hierarchy: Hierarchy | None = None
     unmet: str | None = None  # why the algorithm is not the one that was asked for
+    detour: str | None = None  # why the transport is "host"
+    should_warn: bool = False  # about the detour
+
+    @property
+    def remarks(self) -> list[str]:
+        detour = self.detour and f"through host memory, because {self.detour}"
+        return [remark for remark in (detour, self.unmet) if remark]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +72,17 @@ def select(
         requirements = dataclasses.replace(requirements, ordered=False)
 
     tuned = ranking(spec, groups, nbytes, topology, tuning if is_tunable(spec, options) else None)
-    if tuned and topology.why_not_direct(groups):
-        tuned = [choice for choice in tuned if choice != "direct"]
+    tuned = [choice for choice in tuned if _can_run(choice, groups, topology)]
     # XLA was timed without the rank order, so an ordered sum takes the fastest kernel instead.
-    fastest = next(filter(requirements.allows, tuned), None)
+    fastest = next((c for c in tuned if c == "host" or requirements.allows(c)), None)
     if fastest:  # a measurement outranks our guess about the interconnect
+        transport = "host" if fastest == "host" else "peer"
+        requirements = dataclasses.replace(
+            requirements, allow_slow_link=True, fastest_transport=transport
+        )
+    whole = nbytes * (len(groups[0]) if spec.result_has_ranks else 1)
+    is_compressed = spec.is_reduction and options.compression
+    if whole <= _SMALL_ON_PCIE or is_compressed or options.algorithm == "pairwise":
         requirements = dataclasses.replace(requirements, allow_slow_link=True)
 
     selected = select_groups(groups, topology, requirements, hierarchical=spec.is_hierarchical)
@@ -78,12 +95,31 @@ def select(
     return with_algorithm(selected, algorithm, topology) if applies else selected
 
 
+def _can_run(choice: str, groups: Sequence[DeviceGroup], topology: Topology) -> bool:
+    has_transports = PLATFORMS[topology.platform].has_communicators
+    if choice == "host":
+        return has_transports and topology.transport != "peer"
+    if choice != "direct":
+        return True
+    return not topology.why_not_direct(groups) and (
+        not has_transports or transports.choose(groups, topology, "peer").transport == "peer"
+    )
+
+
 def with_algorithm(selected: Native, algorithm: str | None, topology: Topology) -> Native:
     """Where "direct" can't run, "two_shot" moves the same chunks and gives the same bits."""
-    if algorithm == "direct" and (reason := topology.why_not_direct(selected.groups)):
-        unmet = f"algorithm='direct' runs as 'two_shot', because {reason}"
-        return dataclasses.replace(selected, algorithm="two_shot", unmet=unmet)
+    if algorithm == "direct":
+        on_host = selected.transport == "host" and "the call goes through host memory"
+        if reason := on_host or topology.why_not_direct(selected.groups):
+            unmet = f"algorithm='direct' runs as 'two_shot', because {reason}"
+            return dataclasses.replace(selected, algorithm="two_shot", unmet=unmet)
     return dataclasses.replace(selected, algorithm=algorithm)
+
+
+def without_peer_access(selected: Native, reason: str, topology: Topology) -> Native:
+    """The same call, after the set-up of its peer access has failed."""
+    on_host = dataclasses.replace(selected, transport="host", detour=reason, should_warn=True)
+    return with_algorithm(on_host, selected.algorithm, topology)
 
 
 def select_groups(
@@ -153,44 +189,19 @@ def _within_hosts(
         if not 2 <= len(group) <= MAX_RANKS:
             return Fallback(f"the kernels take groups of 2 to {MAX_RANKS} ranks, not {len(group)}")
     if PLATFORMS[topology.platform].has_communicators:
-        transport = _select_transport(groups, topology, requirements)
-        if isinstance(transport, Fallback):
-            return transport
-        return Native(topology.platform, tuple(groups), transport)
+        return _on_gpus(groups, topology, requirements)
     if any(len(topology.processes(group)) > 1 for group in groups):
         return Fallback("a group spans several processes, and the CPU kernels serve one")
     return Native(topology.platform, tuple(groups))
 
 
-def _select_transport(
+def _on_gpus(
     groups: Sequence[DeviceGroup], topology: Topology, requirements: Requirements
-) -> str | Fallback:
-    """The name of one of the transports in cpp/gpu/transport, or why none is suitable."""
-    beyond_pairs: set[Interconnect] = set()
-    farthest_on_pcie = Distance.LOC
-    for group in groups:
-        for (source, target), interconnect in topology.interconnects(group).items():
-            if reason := topology.why_forbidden(source, target):
-                return Fallback(reason, should_warn=True)
-            if interconnect == Interconnect.PCIE:
-                farthest_on_pcie = max(farthest_on_pcie, topology.distance(source, target))
-            if interconnect == Interconnect.NO_PEER_ACCESS:
-                reason = f"device {source} has no peer access to device {target}"
-                return Fallback(reason, should_warn=True)
-            if len(group) > 2:
-                beyond_pairs.add(interconnect)
-    if Interconnect.HIDDEN in beyond_pairs and not requirements.allow_slow_link:
-        return Fallback(
-            "a process can't see its peers' GPUs, so it can't tell whether NVLink joins them. "
-            "Leave all of a host's GPUs in CUDA_VISIBLE_DEVICES, and choose one with "
-            "local_device_ids",
-            should_warn=True,
-        )
-    if Interconnect.PCIE in beyond_pairs and not requirements.allow_slow_link:
+) -> Selection:
+    transport, reason, warns = transports.choose(groups, topology, requirements.fastest_transport)
+    if not transport:
+        return Fallback(str(reason), should_warn=warns)
+    is_default = topology.transport == "auto" and not requirements.allow_slow_link
+    if transport == "peer" and is_default and transports.is_crowded(groups, topology):
         return Fallback("more than two GPUs are joined only by PCIe")
-    # NCCL avoids such peer access too, unless NCCL_P2P_LEVEL allows it.
-    if farthest_on_pcie > Distance.PXB and not (
-        topology.peer_limit or requirements.allow_slow_link
-    ):
-        return Fallback("two GPUs are joined only by PCIe, and are not known to share a switch")
-    return "peer"
+    return Native(topology.platform, tuple(groups), transport, detour=reason, should_warn=warns)

@@ -164,7 +164,7 @@ def algorithm(
         return "one_shot"
     if options.compression or "one_shot" not in spec.algorithms:
         return "two_shot"
-    if options.algorithm == "direct":  # it has the chunks of two-shot
+    if options.algorithm in ("direct", "pairwise"):  # they have the chunks of two-shot
         return "two_shot"
     return options.algorithm or _default_algorithm(x, max(groups.sizes), whole)
 

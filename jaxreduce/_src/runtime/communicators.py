@@ -1,7 +1,8 @@
 """Sets up and frees communicators, alone or together with the other processes of a host.
 
 Within one process, the kernels allocate a communicator when its first program is compiled. Between
-processes it must exist before that, because its workspaces are exchanged through the bootstrap.
+processes it must exist before that, because its workspaces are exchanged through the bootstrap. So
+must one in host memory, because a call still has to fall back if the host refuses to pin that.
 """
 
 import dataclasses
@@ -47,7 +48,7 @@ def ensure(
     setup = _Setup(backends.load_gpu(topology.platform), topology, keys)
     if len(processes) == 1:
         try:
-            return setup.connect()
+            return setup.connect() if dry_run else setup.prepare()
         except RuntimeError as error:
             raise SetupError(str(error).removeprefix("jaxreduce: ")) from error
     with _lock:
@@ -76,7 +77,7 @@ class _Setup:
         """Returns why the call must fall back, or None."""
         new = [key for key in self.keys if self.is_shared(key) and not _is_open(key)]
         try:
-            bootstrap.step(self.connect)
+            bootstrap.step(self.prepare)
             handles = bootstrap.step(lambda: self._export(new))
             bootstrap.step(lambda: self._import(new, handles))
             bootstrap.step(lambda: self._verify(new))
@@ -95,6 +96,13 @@ class _Setup:
             for source, target in itertools.product(filter(self._is_local, group), repeat=2):
                 self.module.connect(transport, source, target)
 
+    def prepare(self) -> None:
+        """All that needs no other process."""
+        self.connect()
+        for key in self.keys:
+            if key[0] == "host" and all(map(self._is_local, key[1])):
+                self.module.open_communicator(key)
+
     def is_shared(self, key: CommunicatorKey) -> bool:
         return {self._is_local(device) for device in key[1]} == {False, True}
 
@@ -108,6 +116,8 @@ class _Setup:
             try:
                 self.module.add_shared_communicator(key, *self.topology.gpu_share(key[1]))
             except RuntimeError as error:
+                if key[0] == "host":
+                    raise
                 raise FatalSetupError(str(error)) from error
             for rank, device in enumerate(key[1]):
                 if self._is_local(device):

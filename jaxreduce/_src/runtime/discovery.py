@@ -1,6 +1,9 @@
 """Finds what some devices are, and how they are joined. Nothing is connected or run."""
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +11,8 @@ import jax
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import Device, Topology
 from jaxreduce._src.runtime import backends, peer_access, peer_info
+
+_forced_transport = contextvars.ContextVar[str | None]("transport", default=None)
 
 
 def topology_of(devices: Sequence[Any]) -> Topology:
@@ -38,7 +43,18 @@ def topology_of(devices: Sequence[Any]) -> Topology:
         },
         peer_limit=peer_access.limit(),
         allows_direct=_allows_direct(platform),
+        transport=_transport(),
     )
+
+
+@contextlib.contextmanager
+def forcing(transport: str | None) -> Iterator[None]:
+    """Takes the place of JAXREDUCE_TRANSPORT for what is lowered within it, unless it is None."""
+    token = _forced_transport.set(transport)
+    try:
+        yield
+    finally:
+        _forced_transport.reset(token)
 
 
 def why_no_kernels(platform: str, devices: Sequence[Any] | None = None) -> str | None:
@@ -73,8 +89,19 @@ def _of_this_process(platform: str, ids: list[int], process: int) -> Topology:
         return Topology(platform, {}, str(error).removeprefix("jaxreduce: "))
     devices = {device: Device(process, gpu=gpus.get(device)) for device in ids}
     return Topology(
-        platform, devices, peer_limit=peer_access.limit(), allows_direct=_allows_direct(platform)
+        platform,
+        devices,
+        peer_limit=peer_access.limit(),
+        allows_direct=_allows_direct(platform),
+        transport=_transport(),
     )
+
+
+def _transport() -> str:
+    value = os.environ.get("JAXREDUCE_TRANSPORT") or "auto"
+    if value not in ("auto", "peer", "host"):
+        raise ValueError(f"jaxreduce: JAXREDUCE_TRANSPORT is {value!r}. Use auto, peer or host.")
+    return _forced_transport.get() or value
 
 
 def _allows_direct(platform: str) -> bool:

@@ -75,6 +75,9 @@ class GpuExtension(Extension, Protocol):
     def communicators(self) -> list[tuple[CommunicatorKey, bool, int]]:
         """Each one's key, whether a compiled program holds it, and its workspaces' bytes."""
 
+    def open_communicator(self, key: CommunicatorKey, /) -> None:
+        """Allocates one for devices of this process, before a compiled program needs it."""
+
     def add_shared_communicator(
         self, key: CommunicatorKey, ranks_per_gpu: int, sms: int, /
     ) -> None: ...

@@ -19,8 +19,9 @@ from jaxreduce._src.core.collectives import COLLECTIVES, CollectiveSpec
 
 FORMAT, VERSION = "jaxreduce tuning", 2
 OPERATIONS = [spec.function for spec in COLLECTIVES]
-# Version 1 differs only in having no "direct".
-CANDIDATES = ("one_shot", "two_shot", "direct", "xla")
+# An algorithm runs by peer access where there is any. "host" is the other transport. Version 1
+# differs only in having none of the last three.
+CANDIDATES = ("xla", "one_shot", "two_shot", "direct", "pairwise", "host")
 _ADVICE = "Mend it, or write another with `python -m jaxreduce bench --save`"
 
 

@@ -113,6 +113,7 @@ def _native(computation: Computation, call: Message, count: int | None, executab
         algorithm = (
             "two_shot" if codec else _default_algorithm(spec, attributes, size, executable.client)
         )
+    detour = "through host memory" if attributes.get("transport") == "host" else None
     return Row(
         module.source(call.metadata),
         "pmean" if attributes.get("mean") else operation,
@@ -122,7 +123,7 @@ def _native(computation: Computation, call: Message, count: int | None, executab
         algorithm,
         codec,
         round(plans.bytes_sent(spec, sent, max(sizes), algorithm, codec)),
-        call.frontend_attributes.map.get(REASON),
+        call.frontend_attributes.map.get(REASON) or detour,
         count,
     )
 

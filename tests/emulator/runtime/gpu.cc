@@ -83,6 +83,8 @@ cudaError_t cudaSetDevice(int gpu) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu) {
   if (attribute == cudaDevAttrMultiProcessorCount) *value = kSms;
+  if (attribute == cudaDevAttrHostNumaId) *value = 0;
+  if (attribute == cudaDevAttrCanUseHostPointerForRegisteredMem) *value = 1;
   if (attribute == cudaDevAttrComputeCapabilityMajor) *value = kArchitecture / 10;
   if (attribute == cudaDevAttrComputeCapabilityMinor) *value = kArchitecture % 10;
   return Validate(gpu);
@@ -95,20 +97,21 @@ cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int gpu) {
 }
 
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int from, int to) {
-  *possible = from != to;
+  *possible = kHasPeerAccess && from != to;
   return Validate(from) ? cudaErrorInvalidDevice : Validate(to);
 }
 
 cudaError_t cudaDeviceEnablePeerAccess(int to, unsigned) {
-  if (to == current || Validate(to)) return Report(cudaErrorInvalidDevice);
+  if (!kHasPeerAccess || to == current || Validate(to)) return Report(cudaErrorInvalidDevice);
   const uint64_t bit = uint64_t{1} << to;
   const bool again = Gpu::Current().peers.fetch_or(bit) & bit;
   return Report(again ? cudaErrorPeerAccessAlreadyEnabled : cudaSuccess);
 }
 
-// Every link is NVLink.
 cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr, int from, int to) {
-  return cudaDeviceCanAccessPeer(value, from, to);
+  const cudaError_t status = cudaDeviceCanAccessPeer(value, from, to);
+  *value &= kHasNvlink;
+  return status;
 }
 
 cudaError_t cudaDeviceSynchronize() {

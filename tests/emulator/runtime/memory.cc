@@ -45,6 +45,7 @@ struct Mapping {
 
 std::mutex mutex;
 auto& mappings = *new std::map<void*, Mapping>;
+auto& registered = *new std::map<void*, size_t>;
 
 Extent Reserve(size_t bytes) {
   static const int file = memfd_create("emulated device memory", MFD_CLOEXEC);
@@ -124,6 +125,21 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
   *memory = Allocate(Kind::kHost, bytes);
   return cudaSuccess;
+}
+
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned) {
+  BlockDriver();
+  std::lock_guard lock(mutex);
+  size_t total = bytes;
+  for (const auto& [_, size] : registered) total += size;
+  if (total > kPinnableBytes) return Report(cudaErrorMemoryAllocation);
+  return Report(registered.emplace(memory, bytes).second ? cudaSuccess : cudaErrorInvalidValue);
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  BlockDriver();
+  std::lock_guard lock(mutex);
+  return Report(registered.erase(memory) ? cudaSuccess : cudaErrorInvalidValue);
 }
 
 cudaError_t cudaFree(void* memory) { return Release(Kind::kDevice, memory); }

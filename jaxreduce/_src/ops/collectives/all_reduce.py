@@ -41,7 +41,8 @@ def psum(
       axis_index_groups: lists of indices along the axis; each list is summed on its own.
       compression: "q8", "q6" or "q4" quantizes the values that are sent to that many bits.
       deterministic: keep the rank-order sum even where the call falls back to XLA.
-      algorithm: "one_shot", "two_shot" or "direct". None picks by size. The bits are the same.
+      algorithm: "one_shot", "two_shot", "direct" or "pairwise". None picks by size. The bits are
+        the same.
       implementation: "native" raises instead of falling back; "xla" always falls back.
     """
     options = Options(

@@ -79,6 +79,8 @@ class Planner:
             if isinstance(fallback := launch.selection, Fallback):
                 self._report(request, launch, fallback)
                 return fallback
+        for launch in launches:
+            launch.accept()
         return launches
 
     @functools.cached_property
@@ -108,9 +110,13 @@ class Planner:
         launches = []
         for batch in batches.values():
             codec = choices[batch[0]].compression
-            selected = self._select(spec, groups, [xs[i] for i in batch], codec)
+            some = [xs[i] for i in batch]
+            selected = self._select(spec, groups, some, codec)
             if isinstance(self._topology, Topology):
                 selected = planning.set_up(self._topology, selected)
+            if isinstance(selected, Native):
+                algorithm = "two_shot" if codec else self._algorithm(spec, selected, some)
+                selected = dataclasses.replace(selected, algorithm=algorithm)
             reason = "; ".join(dict.fromkeys(choices[i].reason for i in batch)) or None
             launches.append(
                 Launch(selected, self.settings.options, batch, codec=codec, codec_reason=reason)
@@ -135,21 +141,25 @@ class Planner:
         if selected.hierarchy:
             return Fallback("the group spans hosts")
         is_measured = selection.ranking(spec, groups, size, topology, tuned)
-        if spec.is_reduction and not (options.given() or is_measured):
+        if (
+            spec.is_reduction
+            and selected.transport == "peer"
+            and not (options.given() or is_measured)
+        ):
             limit = _NVLINK_LIMITS[ranks + ranks % 2]
-            if size > limit and Interconnect.NVLINK in self._interconnects(groups):
+            links = {link for group in groups for link in topology.interconnects(group).values()}
+            if size > limit and Interconnect.NVLINK in links:
                 return Fallback(
                     f"on NVLink, NCCL is likely to be faster above {limit:,} bytes at {ranks} ranks"
                 )
-        if codec:
-            algorithm = "two_shot"
-        elif len(xs) > 1 or size % (VECTOR_BYTES * (ranks if spec.operand_has_ranks else 1)):
-            algorithm = planning.bulk_algorithm(self.devices, selected)
-        else:  # on a GPU, XLA's sums are in place
-            algorithm = planning.algorithm(
-                self.devices, spec, selected, size, in_place=spec is ALL_REDUCE
-            )
-        return dataclasses.replace(selected, algorithm=algorithm)
+        return selected
+
+    def _algorithm(self, spec: CollectiveSpec, selected: Native, xs: Sequence[Any]) -> str:
+        size, ranks = packing.nbytes(xs), len(selected.groups[0])
+        if len(xs) > 1 or size % (VECTOR_BYTES * (ranks if spec.operand_has_ranks else 1)):
+            return planning.bulk_algorithm(self.devices, selected)
+        # On a GPU, XLA's sums are in place.
+        return planning.algorithm(self.devices, spec, selected, size, in_place=spec is ALL_REDUCE)
 
     def _choose_codecs(self, request: Request, groups: Sequence[DeviceGroup]) -> list[Choice]:
         compression, spec = self.settings.options.compression, request.spec
@@ -166,18 +176,18 @@ class Planner:
             choices.append(where.choose(self.settings.where, compression, transfer, role, values))
 
         # A small sum waits for its two trips and not for its bytes, so encoding only adds time.
-        least = 64 * _KIB if Interconnect.PCIE in self._interconnects(groups) else _MIB
+        least = 64 * _KIB if self._crosses_pcie(groups) else _MIB
         wanted = [x.type for x, c in zip(request.operands, choices, strict=True) if c.compression]
         if packing.nbytes(wanted) >= least:
             return choices
         skipped = Choice(None, f"not compressed: that would slow a sum of under {least:,} bytes")
         return [skipped if choice.compression else choice for choice in choices]
 
-    def _interconnects(self, groups: Sequence[DeviceGroup]) -> set[Interconnect]:
+    def _crosses_pcie(self, groups: Sequence[DeviceGroup]) -> bool:
         topology = self._topology
         if isinstance(topology, Fallback) or not any(d.gpu for d in topology.devices.values()):
-            return set()
-        return {kind for group in groups for kind in topology.interconnects(group).values()}
+            return False
+        return not all(map(topology.has_fast_link, groups))
 
     def _report(self, request: Request, launch: Launch, fallback: Fallback) -> None:
         """XLA's collective follows none of the options, so the user has to hear of that."""

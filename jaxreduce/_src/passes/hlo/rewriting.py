@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 from jaxreduce._src.core.programs import PROLOGUE
 from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.lowering.custom_calls import CustomCall
-from jaxreduce._src.lowering.plans import Launch
+from jaxreduce._src.lowering.plans import Launch, Plan
 from jaxreduce._src.lowering.selection import Fallback, Native
 from jaxreduce._src.passes.hlo import finding, groups, schema, shapes, streams
 from jaxreduce._src.passes.hlo.finding import Site
@@ -112,8 +112,8 @@ class Rewriter:
             call = self._custom_call(home, described, given, shape)
             call.metadata.MergeFrom(site.collective.metadata)
             call.metadata.ClearField("scheduling_name")
-            if launch.codec_reason:
-                call.frontend_attributes.map[REASON] = launch.codec_reason
+            if reason := Plan([launch]).reason(launch):
+                call.frontend_attributes.map[REASON] = reason
             if _is_in_place(site):
                 _alias(call)
             calls.append(call)

@@ -32,7 +32,7 @@ DTYPE = np.dtype(jnp.bfloat16)
 class Variant:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     tolerance: float = 0  # of the relative L2 error
-    needs_direct: bool = False  # without the direct protocol, it is the same as another variant
+    transport: str | None = None  # in place of JAXREDUCE_TRANSPORT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,18 +78,15 @@ def _gather_with_lax(x: jax.Array) -> jax.Array:
 
 
 def _collective(spec: CollectiveSpec) -> Case:
-    """With a variant for each algorithm. The all-reduce also has one for each codec."""
+    """With a variant for each algorithm and for host memory. The all-reduce has its codecs too."""
+    variants = {name: Variant({"algorithm": name}) for name in spec.algorithms}
+    variants["host"] = Variant(transport="host")
     if spec is ALL_REDUCE:
-        variants = {
-            name: Variant({"algorithm": name}, needs_direct=name == "direct")
-            for name in spec.algorithms
-        } | {
-            name: Variant({"compression": name}, codec.tolerance) for name, codec in CODECS.items()
+        variants |= {
+            name: Variant({"compression": name}, c.tolerance) for name, c in CODECS.items()
         }
     else:
-        variants = {"": Variant()} | {
-            name: Variant({"algorithm": name}, needs_direct=True) for name in spec.algorithms
-        }
+        variants = {"": Variant()} | variants
     arguments = {"axis_name": AXIS, **spec.example_arguments}
     return Case(
         spec.function,

@@ -13,6 +13,7 @@ import jax
 import jaxreduce as jr
 from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.lowering import transports
 from jaxreduce._src.passes.hlo import compiling
 from jaxreduce._src.runtime import backends, discovery, peer_access, tuning
 from jaxreduce._src.tools.cli import cases, first_runs
@@ -114,7 +115,7 @@ def _tuning() -> str:
 
 
 def _describe_interconnects(report: _Report, platform: str) -> None:
-    """A missing interconnect is no failure, because those groups fall back to XLA."""
+    """A missing interconnect is no failure, because those groups go through host memory."""
     pairs: dict[str, list[str]] = {}
     devices = jax.local_devices()
     topology = discovery.topology_of(devices)
@@ -130,6 +131,8 @@ def _describe_interconnects(report: _Report, platform: str) -> None:
     for outcome, those in pairs.items():
         which = "all pairs" if len(pairs) == 1 else " ".join(those)
         report.say("peer access", f"{outcome}: {which}")
+    transport, reason, _ = transports.choose([group], topology)
+    report.say("transport", ", because ".join(filter(None, [transport or "none", reason])))
 
 
 def _describe_lending(report: _Report, platform: str) -> None:

@@ -1,5 +1,6 @@
 """Runs one case on the devices: checked, and timed."""
 
+import dataclasses
 import functools
 import statistics
 import time
@@ -14,6 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.core.topology import Interconnect
+from jaxreduce._src.lowering import transports
 from jaxreduce._src.runtime import backends, discovery
 from jaxreduce._src.tools.cli import cases
 from jaxreduce._src.tools.cli.cases import AXIS, Case, Variant
@@ -35,15 +38,35 @@ def xla_collectives_run() -> bool:
 
 
 def variants_of(case: Case, ranks: int) -> dict[str, Variant]:
-    """Those that run different kernels on groups of this size."""
+    """Those that run different kernels on groups of this size, and might be the fastest."""
     devices = _mesh(ranks).devices
     platform = backends.platform_of(devices[0, 0].client)
-    has_direct = False
+    has_direct = has_choice = is_crowded = False
     if platform in backends.loaded() and PLATFORMS[platform].has_communicators:
         topology = discovery.topology_of([*devices.flat])
         groups = [tuple(device.id for device in group) for group in devices]
-        has_direct = not (topology.obstacle or topology.why_not_direct(groups))
-    return {label: v for label, v in case.variants.items() if has_direct or not v.needs_direct}
+        if (
+            not topology.obstacle
+            and transports.choose(groups, topology, "peer").transport == "peer"
+        ):
+            has_direct = not topology.why_not_direct(groups)
+            links = {*topology.interconnects(groups[0]).values()}
+            is_nvlink = Interconnect.NVLINK in links and Interconnect.PCIE not in links
+            has_choice = topology.transport == "auto" and not is_nvlink
+            is_crowded = transports.is_crowded(groups, topology)
+    wanted = {
+        "two_shot": has_direct or has_choice or "" not in case.variants,
+        "direct": has_direct,
+        "pairwise": is_crowded,
+        "host": has_choice,
+    }
+    return {
+        label: dataclasses.replace(variant, transport="peer")
+        if has_choice and "algorithm" in variant.options
+        else variant
+        for label, variant in case.variants.items()
+        if wanted.get(label, True)
+    }
 
 
 def _mesh(ranks: int) -> Mesh:
@@ -66,22 +89,26 @@ class Runner:
         self._operands = [
             jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in stacked
         ]
+        self._transports: dict[Function, str | None] = {}
 
     def ours(self, variant: Variant) -> tuple[Function, jr.Row]:
         """The case's function, on the native kernels if they can run, and its row in `explain`."""
         function = functools.partial(self.case.ours, **variant.options, implementation="native")
-        try:
-            self._program(function, 1).lower(*self._operands)  # this sets up the communicators
-        except ValueError:
-            function = functools.partial(function, implementation=None)
-        (row,) = jr.explain(self._program(function, 1), *self._operands)
+        with discovery.forcing(variant.transport):
+            try:
+                self._program(function, 1).lower(*self._operands)  # this sets up the communicators
+            except ValueError:
+                function = functools.partial(function, implementation=None)
+            (row,) = jr.explain(self._program(function, 1), *self._operands)
+        self._transports[function] = variant.transport
         return function, row
 
-    def compiled(self, function: Function) -> Any:
-        return self._program(function, 1).lower(*self._operands).compile()
+    def compiled(self, function: Function, calls: int = 1) -> Any:
+        with discovery.forcing(self._transports.get(function)):
+            return self._program(function, calls).lower(*self._operands).compile()
 
     def check(self, function: Function, tolerance: float = 0) -> None:
-        result = jax.block_until_ready(self._program(function, 1)(*self._operands)[0])
+        result = jax.block_until_ready(self.compiled(function)(*self._operands)[0])
         jr.check()
         for shard in result.addressable_shards:
             rank = shard.index[0].start or 0
@@ -97,9 +124,9 @@ class Runner:
         self, functions: Sequence[Function], calls: Sequence[int], repeats: int
     ) -> list[float]:
         """Each function's median time per call, in a program of its `calls`. They alternate."""
-        programs = list(map(self._program, functions, calls))
+        programs = list(map(self.compiled, functions, calls))
         times: list[list[float]] = [[] for _ in programs]
-        for _ in range(2 + repeats):  # the first runs compile, and record graphs
+        for _ in range(2 + repeats):  # the first runs record graphs
             for program, samples in zip(programs, times, strict=True):
                 start = time.perf_counter()
                 jax.block_until_ready(program(*self._operands))
