@@ -76,6 +76,8 @@ def test_more_than_two_gpus_on_a_switch_leave_large_uncompressed_calls_to_xla():
     assert "only by PCIe" in select(ranks, pcie, ALL_GATHER, size=large // 4).reason
     for options in {"implementation": "native"}, {"compression": "q8"}, {"algorithm": "pairwise"}:
         assert select(ranks, pcie, size=large, **options).transport == "peer"
+    fused = selection.select_groups(ranks, pcie, Options(compression="q8").requirements)
+    assert fused.transport == "peer"
     for name in "peer", "host":
         assert (
             select(ranks, dataclasses.replace(pcie, transport=name), size=large).transport == name
@@ -94,7 +96,8 @@ def test_the_tuning_file_chooses_among_peer_host_and_xla():
         == ("peer", "pairwise")
     )
     assert chosen("host", "pairwise") == ("host", None)
-    assert chosen("two_shot", "xla", transport="host") == ("host", "two_shot")
+    assert chosen("two_shot", "xla", transport="host") == ("host", None)
+    assert chosen("host two_shot", "xla") == ("host", "two_shot")
     assert not chosen("xla", "host")
 
 

@@ -140,6 +140,8 @@ def test_a_refusal_to_pin_gives_the_fallback():
         with pytest.warns(RuntimeWarning, match="XLA: can't pin .* JAXREDUCE_WORKSPACE_BYTES"):
             total = run(lambda x: jr.psum(x, "i"), xs, native=False)
         assert_same_bits(total, oracle.psum(xs))
+        (row,) = jr.explain(on_ranks(lambda x: jr.psum(x, "i"), make_mesh(i=2)), xs)
+        assert row.implementation == "xla" and "can't pin" in row.reason
         assert "SYSV" not in Path("/proc/self/maps").read_text()
     """
     sizes = {"JAXREDUCE_WORKSPACE_BYTES": "1000000", "EMULATOR_PINNABLE_BYTES": "1500000"}
@@ -158,7 +160,11 @@ def test_bench_ranks_both_transports_and_a_program_can_mix_them(tmp_path):
         flags = "bench --quick --ranks 3 --sizes 4K --operations all_gather --save"
         assert main([*flags.split(), path]) == 0
         saved = tuning.read(path)
-        assert set(saved.entries[0].ranking) == set(tuning.CANDIDATES) - {{"one_shot"}}
+        assert set(saved.entries[0].ranking) == {{"xla", "two_shot", "direct", "pairwise", "host"}}
+        os.environ["JAXREDUCE_TRANSPORT"] = "host"
+        assert main([*flags.split(), path]) == 0
+        assert set(tuning.read(path).entries[0].ranking) == {{"xla", "host"}}
+        del os.environ["JAXREDUCE_TRANSPORT"]
 
         choices = {{32: "pairwise", 4000: "host"}}
         entries = [tuning.Entry("psum", 3, 1, size, [name]) for size, name in choices.items()]
@@ -191,6 +197,24 @@ ACROSS_PROCESSES = """
 def test_processes_that_cannot_see_each_others_gpus():
     code = "\n        reason = 'CUDA_VISIBLE_DEVICES'" + ACROSS_PROCESSES
     run_processes(code, [1, 1, 1], EMULATOR_GPUS="1")
+
+
+@emulated
+def test_a_shards_communicator_is_set_up_before_xla_asks_for_it():
+    """The whole array is XLA's and a shard is not. A cached program would not ask again."""
+    code = """
+        from jaxreduce._src.runtime import backends
+
+        mesh = make_mesh(auto=2, i=3)
+        gather = lambda x: jr.all_gather(x, "i", tiled=True)
+        mapped = jax.shard_map(
+            gather, mesh=mesh, in_specs=P("i"), out_specs=P("i"), axis_names={"i"}
+        )
+        sharding = NamedSharding(mesh, P("i", "auto"))
+        jax.jit(mapped).lower(jax.ShapeDtypeStruct((3, 32768), np.float32, sharding=sharding))
+        assert backends.load("cuda").communicators()
+    """
+    run_processes(code, [2, 4], EMULATOR_NVLINK="0", NCCL_P2P_LEVEL="SYS")
 
 
 def test_if_one_process_cannot_map_a_peers_memory_all_go_through_the_host():

@@ -56,7 +56,9 @@ class Options:
             ordered=self.deterministic or self.algorithm is not None,
             must_be_native=self.implementation == "native",
             must_be_xla=self.implementation == "xla",
-            allow_slow_link=self.implementation == "native",
+            allow_slow_link=self.implementation == "native"
+            or self.compression is not None
+            or self.algorithm == "pairwise",
         )
 
     @property

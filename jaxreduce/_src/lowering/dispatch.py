@@ -113,6 +113,7 @@ class Dispatcher:
         if not (is_native or reshapes or call.is_spelled_out):
             return self._emit(call, plan.launches, xs, keywords)  # XLA partitions its own call
 
+        planning.set_up_for_every_size(call.context, spec, call.groups, call.options)
         numbers = programs.call_numbers()
 
         def on_shards(shards: Arrays) -> Arrays:  # their sizes are known only now

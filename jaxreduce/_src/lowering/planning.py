@@ -6,6 +6,7 @@ It finds the plain data that they need, and sets up the communicators of what th
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxreduce._src.core.collectives import CollectiveSpec
@@ -78,6 +79,16 @@ def for_collective(
         return selection.select(spec, devices, dtype, nbytes, topology, options, tuned)
 
     return _select_and_set_up(context, groups, options, select)
+
+
+def set_up_for_every_size(
+    context: LoweringContext, spec: CollectiveSpec, groups: ReplicaGroups, options: Options
+) -> None:
+    """For a call whose shards are selected for while XLA compiles, which a cache can skip."""
+    if isinstance(context.mesh, Mesh) and context.mesh.is_multi_process:
+        tuned = tuning_for(context.devices[0])
+        for nbytes in sorted({1, *(entry.bytes for entry in (tuned.entries if tuned else ()))}):
+            for_collective(context, spec, groups, options, np.dtype(np.float32), nbytes)
 
 
 def for_fused_kernel(

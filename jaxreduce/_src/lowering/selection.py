@@ -16,7 +16,9 @@ from jaxreduce._src.core.options import NATIVE_DTYPES, Options, Requirements
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import DeviceGroup, Topology
 from jaxreduce._src.lowering import transports
-from jaxreduce._src.runtime.tuning import Tuning
+from jaxreduce._src.runtime.tuning import Tuning, parse_choice
+
+ON_HOST = "through host memory"  # as `explain` says it
 
 # Published kernels that push over PCIe beat NCCL's ring up to about this size.
 _SMALL_ON_PCIE = 256 << 10
@@ -37,7 +39,7 @@ class Native:
 
     @property
     def remarks(self) -> list[str]:
-        detour = self.detour and f"through host memory, because {self.detour}"
+        detour = self.detour and f"{ON_HOST}, because {self.detour}"
         return [remark for remark in (detour, self.unmet) if remark]
 
 
@@ -72,38 +74,40 @@ def select(
         requirements = dataclasses.replace(requirements, ordered=False)
 
     tuned = ranking(spec, groups, nbytes, topology, tuning if is_tunable(spec, options) else None)
-    tuned = [choice for choice in tuned if _can_run(choice, groups, topology)]
     # XLA was timed without the rank order, so an ordered sum takes the fastest kernel instead.
-    fastest = next((c for c in tuned if c == "host" or requirements.allows(c)), None)
-    if fastest:  # a measurement outranks our guess about the interconnect
-        transport = "host" if fastest == "host" else "peer"
+    runnable = _runnable(tuned, groups, topology)
+    fastest = next((c for c in runnable if c != "xla" or requirements.allows(c)), None)
+    transport, tuned_algorithm = parse_choice(fastest) if fastest else (None, None)
+    whole = nbytes * (len(groups[0]) if spec.result_has_ranks else 1)
+    if fastest or whole <= _SMALL_ON_PCIE:  # a measurement outranks our guess about the link
         requirements = dataclasses.replace(
             requirements, allow_slow_link=True, fastest_transport=transport
         )
-    whole = nbytes * (len(groups[0]) if spec.result_has_ranks else 1)
-    is_compressed = spec.is_reduction and options.compression
-    if whole <= _SMALL_ON_PCIE or is_compressed or options.algorithm == "pairwise":
-        requirements = dataclasses.replace(requirements, allow_slow_link=True)
 
     selected = select_groups(groups, topology, requirements, hierarchical=spec.is_hierarchical)
     if isinstance(selected, Fallback):
         return selected
     if fastest == "xla":
         return Fallback("JAXREDUCE_TUNING found XLA faster")
-    algorithm = options.algorithm or fastest
+    algorithm = options.algorithm or tuned_algorithm
     applies = algorithm in spec.algorithms and not selected.hierarchy
     return with_algorithm(selected, algorithm, topology) if applies else selected
 
 
-def _can_run(choice: str, groups: Sequence[DeviceGroup], topology: Topology) -> bool:
-    has_transports = PLATFORMS[topology.platform].has_communicators
-    if choice == "host":
-        return has_transports and topology.transport != "peer"
-    if choice != "direct":
-        return True
-    return not topology.why_not_direct(groups) and (
-        not has_transports or transports.choose(groups, topology, "peer").transport == "peer"
-    )
+def _runnable(
+    choices: Sequence[str], groups: Sequence[DeviceGroup], topology: Topology
+) -> Sequence[str]:
+    def can_run(choice: str) -> bool:
+        transport, algorithm = parse_choice(choice)
+        if algorithm == "direct" and topology.why_not_direct(groups):
+            return False
+        if transport and PLATFORMS[topology.platform].has_communicators:
+            return transports.choose(groups, topology, transport).transport == transport
+        return transport != "host"
+
+    left = [choice for choice in choices if can_run(choice)]
+    # To be second to a choice that cannot run here says nothing about XLA.
+    return [] if left == ["xla"] and choices[0] != "xla" else left
 
 
 def with_algorithm(selected: Native, algorithm: str | None, topology: Topology) -> Native:

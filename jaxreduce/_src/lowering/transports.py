@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxreduce._src.core.topology import DeviceGroup, Distance, Interconnect, Topology
 
-_HIDDEN = (
+HIDDEN = (
     "a process can't see its peers' GPUs. Leave all of a host's GPUs in CUDA_VISIBLE_DEVICES, and "
     "choose one with local_device_ids"
 )
@@ -26,15 +26,13 @@ def choose(groups: Sequence[DeviceGroup], topology: Topology, fastest: str | Non
         return Route(None, obstacle, should_warn=True) if obstacle else Route("peer")
     if obstacle:
         return Route("host", obstacle)
+    if fastest == "peer":
+        return Route("peer")
+    if fastest == "host":
+        return Route("host", "JAXREDUCE_TUNING found it faster")
     links = {pair: link for group in groups for pair, link in topology.interconnects(group).items()}
     if Interconnect.HIDDEN in links.values():
-        return Route("host", _HIDDEN, should_warn=True)
-    if fastest:
-        return (
-            Route("host", "JAXREDUCE_TUNING found it faster")
-            if fastest == "host"
-            else Route("peer")
-        )
+        return Route("host", HIDDEN, should_warn=True)
     # NCCL goes through host memory there too, unless NCCL_P2P_LEVEL allows the distance.
     if not topology.peer_limit and any(topology.distance(*pair) > Distance.PXB for pair in links):
         return Route(

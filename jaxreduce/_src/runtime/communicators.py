@@ -31,6 +31,7 @@ class _ProcessGroup:
 
 _lock = threading.Lock()
 _process_groups: dict[frozenset[int], _ProcessGroup] = {}
+_local_errors: dict[tuple[CommunicatorKey, ...], str] = {}  # until `release` has made room
 
 
 def ensure(
@@ -47,10 +48,12 @@ def ensure(
     keys = tuple((transport, group) for group in groups)
     setup = _Setup(backends.load_gpu(topology.platform), topology, keys)
     if len(processes) == 1:
-        try:
-            return setup.connect() if dry_run else setup.prepare()
-        except RuntimeError as error:
-            raise SetupError(str(error).removeprefix("jaxreduce: ")) from error
+        if keys not in _local_errors:
+            try:
+                return setup.connect() if dry_run else setup.prepare()
+            except RuntimeError as error:
+                _local_errors[keys] = str(error).removeprefix("jaxreduce: ")
+        raise SetupError(_local_errors[keys])
     with _lock:
         known = _process_groups.get(processes, _ProcessGroup())
         if keys not in known.errors and not dry_run:
@@ -144,6 +147,7 @@ def release(module: GpuExtension) -> int:
     All processes that have set one up together take part.
     """
     before = sum(size for _, _, size in module.communicators())
+    _local_errors.clear()
     with _lock:
         for processes in sorted(_process_groups, key=sorted):
             _release_together(module, processes)

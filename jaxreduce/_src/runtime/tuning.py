@@ -19,9 +19,11 @@ from jaxreduce._src.core.collectives import COLLECTIVES, CollectiveSpec
 
 FORMAT, VERSION = "jaxreduce tuning", 2
 OPERATIONS = [spec.function for spec in COLLECTIVES]
-# An algorithm runs by peer access where there is any. "host" is the other transport. Version 1
-# differs only in having none of the last three.
-CANDIDATES = ("xla", "one_shot", "two_shot", "direct", "pairwise", "host")
+# Version 1 differs only in having just the first three.
+CANDIDATES = (
+    *("xla", "one_shot", "two_shot", "direct", "pairwise"),
+    *("host", "host one_shot", "host two_shot"),
+)
 _ADVICE = "Mend it, or write another with `python -m jaxreduce bench --save`"
 
 
@@ -46,7 +48,8 @@ class Entry:
             raise ValueError(f"the ranking {_brief(self.ranking)} is not a list of choices")
         for name in self.ranking:
             if name not in CANDIDATES:
-                raise ValueError(f"the ranking has {_brief(name)}, which is not in {CANDIDATES}")
+                plain = ", ".join(choice for choice in CANDIDATES if " " not in choice)
+                raise ValueError(f"the ranking has {_brief(name)}, and takes {plain}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +74,13 @@ class Tuning:
         return json.dumps(
             {"format": FORMAT, "version": VERSION} | dataclasses.asdict(self), indent=1
         )
+
+
+def parse_choice(choice: str) -> tuple[str | None, str | None]:
+    """Its transport on GPUs, and its algorithm. XLA has neither, and "host" takes the default."""
+    if choice.startswith("host"):
+        return "host", choice.partition(" ")[2] or None
+    return (None, None) if choice == "xla" else ("peer", choice)
 
 
 def current() -> Tuning | None:

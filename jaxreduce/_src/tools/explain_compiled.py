@@ -18,7 +18,7 @@ from jaxreduce._src.core.collectives import (
 from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.lowering import planning, plans
 from jaxreduce._src.lowering.custom_calls import COMBINED
-from jaxreduce._src.lowering.selection import Native
+from jaxreduce._src.lowering.selection import ON_HOST, Native
 from jaxreduce._src.passes.hlo import compiling, finding, groups, shapes
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.rewriting import REASON
@@ -113,7 +113,7 @@ def _native(computation: Computation, call: Message, count: int | None, executab
         algorithm = (
             "two_shot" if codec else _default_algorithm(spec, attributes, size, executable.client)
         )
-    detour = "through host memory" if attributes.get("transport") == "host" else None
+    detour = ON_HOST if attributes.get("transport") == "host" else None
     return Row(
         module.source(call.metadata),
         "pmean" if attributes.get("mean") else operation,

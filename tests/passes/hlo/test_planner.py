@@ -66,6 +66,13 @@ def test_unless_something_says_otherwise(decide, given):
     assert isinstance(launch.selection, Native) and launch.codec == given.get("compression")
 
 
+def test_gpus_that_are_hidden_might_have_nvlink(decide):
+    with pytest.warns(RuntimeWarning, match="NCCL may have NVLink.*JAXREDUCE_TRANSPORT=host"):
+        assert isinstance(decide(MIB, "aa", "hidden", "all_gather"), Fallback)
+    (launch,) = decide(64 * MIB, "aa", "no peer access")
+    assert launch.selection.transport == "host"
+
+
 def test_a_measurement_outranks_the_limit(decide, tmp_path, monkeypatch):
     path = tmp_path / "tuning.json"
     path.write_text(Tuning("H100", [Entry("psum", 8, 1, MIB, ["two_shot", "xla"])]).to_json())

@@ -18,7 +18,7 @@ from jaxreduce._src.core.constants import VECTOR_BYTES
 from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.options import Choice
 from jaxreduce._src.core.topology import DeviceGroup, Interconnect, Topology
-from jaxreduce._src.lowering import planning, selection
+from jaxreduce._src.lowering import planning, selection, transports
 from jaxreduce._src.lowering.plans import Launch
 from jaxreduce._src.lowering.selection import Fallback, Native, Selection
 from jaxreduce._src.passes import where
@@ -31,6 +31,7 @@ _KIB, _MIB = 1 << 10, 1 << 20
 # By the number of ranks: the largest uncompressed sum that peer writes finish sooner than NCCL
 # does with an NVSwitch. These are the limits that vLLM found for its kernel on H100s.
 _NVLINK_LIMITS = {2: 64 * _MIB, 4: 32 * _MIB, 6: 512 * _KIB, 8: 256 * _KIB}
+_HIDDEN_LIMIT = 64 * _KIB  # host memory takes about as long for this as NCCL takes to start
 
 
 class Operand(NamedTuple):
@@ -141,17 +142,17 @@ class Planner:
         if selected.hierarchy:
             return Fallback("the group spans hosts")
         is_measured = selection.ranking(spec, groups, size, topology, tuned)
-        if (
-            spec.is_reduction
-            and selected.transport == "peer"
-            and not (options.given() or is_measured)
-        ):
-            limit = _NVLINK_LIMITS[ranks + ranks % 2]
-            links = {link for group in groups for link in topology.interconnects(group).values()}
-            if size > limit and Interconnect.NVLINK in links:
+        if options.given() or is_measured or not selected.transport:
+            return selected
+        links = {link for group in groups for link in topology.interconnects(group).values()}
+        if spec.is_reduction and selected.transport == "peer" and Interconnect.NVLINK in links:
+            if size > (limit := _NVLINK_LIMITS[ranks + ranks % 2]):
                 return Fallback(
                     f"on NVLink, NCCL is likely to be faster above {limit:,} bytes at {ranks} ranks"
                 )
+        elif selected.detour == transports.HIDDEN and size > _HIDDEN_LIMIT:
+            reason = f"NCCL may have NVLink, which jaxreduce can't tell because {selected.detour}"
+            return Fallback(f"{reason}, or set JAXREDUCE_TRANSPORT=host", should_warn=True)
         return selected
 
     def _algorithm(self, spec: CollectiveSpec, selected: Native, xs: Sequence[Any]) -> str:

@@ -12,6 +12,7 @@ import jax
 from tqdm import tqdm
 
 import jaxreduce as jr
+from jaxreduce._src.lowering import selection
 from jaxreduce._src.runtime import tuning
 from jaxreduce._src.tools import tables
 from jaxreduce._src.tools.cli import cases, output, plot
@@ -135,6 +136,8 @@ def _measure(case: Case, ranks: int, size: int, quick: bool) -> Iterator[Result]
 
     processes = len({device.process_index for device in runner.mesh.devices[0]})
     for (label, (_, row)), time in zip(ours.items(), times, strict=True):
+        if selection.ON_HOST in (row.reason or "") and label != "host":
+            label = f"host {label}".strip()
         yield Result(
             *(case.name, label, ranks, processes, runner.size, row.implementation),
             *(time, bandwidth(time), theirs, bandwidth(theirs), theirs and theirs / time),

@@ -13,7 +13,9 @@ import jax
 import jaxreduce as jr
 from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.lowering import transports
+from jaxreduce._src.core.topology import DeviceGroup, Topology
+from jaxreduce._src.lowering import planning, transports
+from jaxreduce._src.lowering.selection import Native
 from jaxreduce._src.passes.hlo import compiling
 from jaxreduce._src.runtime import backends, discovery, peer_access, tuning
 from jaxreduce._src.tools.cli import cases, first_runs
@@ -131,8 +133,18 @@ def _describe_interconnects(report: _Report, platform: str) -> None:
     for outcome, those in pairs.items():
         which = "all pairs" if len(pairs) == 1 else " ".join(those)
         report.say("peer access", f"{outcome}: {which}")
+    report.say("transport", _transport(topology, group))
+
+
+def _transport(topology: Topology, group: DeviceGroup) -> str:
     transport, reason, _ = transports.choose([group], topology)
-    report.say("transport", ", because ".join(filter(None, [transport or "none", reason])))
+    if transport:
+        wanted = Native(topology.platform, (group,), transport, detour=reason)
+        found = planning.set_up(topology, wanted, dry_run=True)
+        transport, reason = (
+            (found.transport, found.detour) if isinstance(found, Native) else (None, found.reason)
+        )
+    return ", because ".join(filter(None, [transport or "none", reason]))
 
 
 def _describe_lending(report: _Report, platform: str) -> None:
