@@ -84,8 +84,9 @@ void EpochsWrap() {
   }
 }
 
+// Each rank needs an SM, and an emulated GPU may have fewer than kMaxRanks.
 void HostMemory() {
-  for (int ranks : {2, 3, 8}) {
+  for (int ranks : {2, 3, std::min(kMaxRanks, SmCount(0))}) {
     Rig rig(ranks, kMaxBytes, {.transport = &HostTransport()});
     RandomCalls(rig, kEmulated ? 30 : 200);
   }
