@@ -51,23 +51,11 @@ class LowLatencyProtocol {
   __device__ void ExchangeExactly(Vector (&vectors)[kRanks], uint32_t to = kAll,
                                   uint32_t from = kAll) {
     Vector own = {};
-    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-      const Vector v = vectors[p];
-      if (!IsAmbiguous(v)) [[likely]]
-        continue;
-      if (p == comm_.rank) own = v;
-      if (IsPeer(p, to)) {
-        StoreRelaxed(Slot(comm_.workspaces[p], 1, comm_.rank), {v.x & 1, 0, v.z & 1, 0});
-      }
-    }
+    if (AnyAmbiguous(vectors)) [[unlikely]]
+      own = SendLowBits(vectors, to);
     Exchange(0, vectors, to, from);
-    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-      if (!IsAmbiguous(vectors[p])) [[likely]]
-        continue;
-      const Vector low_bits = IsPeer(p, from) ? ReceiveOne(1, p) : own;
-      vectors[p].x |= low_bits.x;
-      vectors[p].z |= low_bits.z;
-    }
+    if (AnyAmbiguous(vectors)) [[unlikely]]
+      RestoreLowBits(vectors, from, own);
   }
 
   // The first stage of a reduction.
@@ -97,6 +85,27 @@ class LowLatencyProtocol {
     const uint32_t offset = comm_.layout.low_latency_offset + threadIdx.x * kVectorBytes +
                             (blockIdx.x * 2 + (channel_.epoch() & 1)) * kBufferBytes;
     return reinterpret_cast<Vector*>(workspace + offset) + (stage * kRanks + from) * kThreads;
+  }
+
+  // Returns those of this rank's own vector.
+  __device__ Vector SendLowBits(const Vector (&vectors)[kRanks], uint32_t to) const {
+    Vector own = {};
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      if (!IsAmbiguous(vectors[p])) continue;
+      const Vector low_bits = {vectors[p].x & 1, 0, vectors[p].z & 1, 0};
+      if (p == comm_.rank) own = low_bits;
+      if (IsPeer(p, to)) StoreRelaxed(Slot(comm_.workspaces[p], 1, comm_.rank), low_bits);
+    }
+    return own;
+  }
+
+  __device__ void RestoreLowBits(Vector (&vectors)[kRanks], uint32_t from, Vector own) {
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      if (!IsAmbiguous(vectors[p])) continue;
+      const Vector low_bits = IsPeer(p, from) ? ReceiveOne(1, p) : own;
+      vectors[p].x |= low_bits.x;
+      vectors[p].z |= low_bits.z;
+    }
   }
 
   __device__ Vector ReceiveOne(int stage, int from) {
@@ -130,6 +139,12 @@ class LowLatencyProtocol {
   __device__ static bool AnyEmpty(const Vector (&vectors)[kRanks]) {
     bool any = false;
     JR_UNROLL for (const Vector& vector : vectors) any |= IsEmpty(vector);
+    return any;
+  }
+
+  __device__ static bool AnyAmbiguous(const Vector (&vectors)[kRanks]) {
+    bool any = false;
+    JR_UNROLL for (const Vector& vector : vectors) any |= IsAmbiguous(vector);
     return any;
   }
 
