@@ -29,6 +29,13 @@ std::vector<std::byte> Take(void* buffer, int64_t bytes) {
   return copy;
 }
 
+// As in a collective matmul, the clusters claim their tiles from a word of scratch memory.
+void MultiplyByClaims(sm90::Gemm gemm, const Memory& scratch, Stream stream) {
+  gemm.claims = reinterpret_cast<uint32_t*>(scratch.get());
+  LaunchSetWord(gemm.claims, 0, stream);
+  LaunchGemm(gemm, stream);
+}
+
 void Measure(const char* link_name, const CommunicatorOptions& link, Operation operation, int m,
              int k, int n) {
   const bool gathers = operation == Operation::kAllGather;
@@ -49,7 +56,7 @@ void Measure(const char* link_name, const CommunicatorOptions& link, Operation o
   };
   // Apart, each kernel has all of the rank's SMs.
   auto multiply = [&](int r) {
-    LaunchGemm(PlanMatmul(product(r), rig.shape().sms), rig.stream(r));
+    MultiplyByClaims(PlanMatmul(product(r), rig.shape().sms), counts[r], rig.stream(r));
   };
   auto move = [&](int r) {
     gathers ? rig.Run(r, collective, chunks[r].get(), a[r].get())
@@ -112,7 +119,8 @@ void BesideANeighbour() {
   Rig neighbour(2, sum.bytes(), {}, SmCount(0) / 16), own(2, kVectorBytes);
   const Memory a = Random(kSize * kSize, 0, 1), b = Random(kSize * kSize, 0, 2),
                d = Random(kSize * kSize, 0, 3);
-  auto time = [&](bool has_neighbour, int spare) {
+  const Memory scratch = Allocate(sizeof(uint32_t), Placement::kDevice, "claims");
+  auto time = [&](bool has_neighbour, bool claims, int spare) {
     const sm90::Gemm gemm =
         PlanMatmul({Dtype::kBFloat16, kSize, kSize, kSize, false, a.get(), b.get(), d.get()},
                    SmShares{.spare = spare}.LeftForGemm(SmCount(0)));
@@ -122,7 +130,7 @@ void BesideANeighbour() {
       if (has_neighbour) neighbour.Run(0, sum);
       std::this_thread::sleep_for(std::chrono::microseconds(200));
       const auto start = std::chrono::steady_clock::now();
-      LaunchGemm(gemm, own.stream(0));
+      claims ? MultiplyByClaims(gemm, scratch, own.stream(0)) : LaunchGemm(gemm, own.stream(0));
       Check(cudaStreamSynchronize(own.stream(0)), "a kernel failed");
       times.push_back(
           std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
@@ -132,10 +140,12 @@ void BesideANeighbour() {
     }
     return Median(times);
   };
-  std::printf("\nA matmul of size %d on the whole GPU\nspare SMs   alone beside 16 blocks\n",
-              kSize);
-  for (int spare : {0, 16, 32})
-    std::printf("%9d %7.2f %16.2f\n", spare, time(false, spare), time(true, spare));
+  std::printf("\nA matmul of size %d on the whole GPU\n", kSize);
+  std::printf("tiles   spare SMs   alone beside 16 blocks\n");
+  for (auto [claims, spare] : {std::pair{true, 0}, {false, 0}, {false, 32}}) {
+    std::printf("%-7s %9d %7.2f %16.2f\n", claims ? "claimed" : "fixed", spare,
+                time(false, claims, spare), time(true, claims, spare));
+  }
 }
 
 }  // namespace

@@ -11,9 +11,9 @@
 namespace jaxreduce::gpu {
 namespace {
 
-struct BeginRunParams {
-  uint32_t* current_run;
-  uint32_t run;
+struct SetWordParams {
+  uint32_t* word;
+  uint32_t value;
 };
 
 // One empty round.
@@ -24,7 +24,7 @@ __global__ void Barrier(const __grid_constant__ DeviceComm comm) {
   protocol.Close();
 }
 
-__global__ void BeginRun(BeginRunParams params) { *params.current_run = params.run; }
+__global__ void SetWord(SetWordParams params) { *params.word = params.value; }
 
 __global__ void DoNothing(const __grid_constant__ CombinedParams) {}
 
@@ -50,8 +50,12 @@ void PrepareForGraphs(const Communicator& comm) {
   }
 }
 
+void LaunchSetWord(uint32_t* word, uint32_t value, Stream stream) {
+  kKernel<SetWord>.Enqueue({word, value}, stream, {.grid = 1, .block = 1});
+}
+
 void LaunchBeginRun(const DeviceComm& comm, uint32_t run, Stream stream) {
-  kKernel<BeginRun>.Enqueue({comm.run, run}, stream, {.grid = 1, .block = 1});
+  LaunchSetWord(comm.run, run, stream);
 }
 
 void LaunchBarrier(const DeviceComm& comm, Stream stream) {

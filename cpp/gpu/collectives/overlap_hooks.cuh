@@ -53,7 +53,7 @@ class OverlapHooks {
     AwaitTurn(i, overlap_.rate_limit.reading_cycles);
   }
 
-  __device__ void After() { Announce(++finished_); }
+  __device__ void After() { Announce(Worker() + ++finished_ * overlap_.progress.workers); }
 
   // After a failure the output is NaN by now, which the matmul carries into its result.
   __device__ void End() const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gpu/collectives/control.h"
 #include "gpu/collectives/launch.h"
 #include "gpu/fused/rate_limit.h"
 
@@ -23,6 +24,13 @@ int TransferBlocks(const CommShape& comm, SmShares sms) {
   // On a whole GPU, an eighth of the SMs fills NVLink. On a share of one, two blocks are the fewest
   // that keep the GEMM's pairs of SMs intact.
   return sms.transfer ? sms.transfer : std::min(comm.sms >= 64 ? 16 : 2, comm.layout.blocks);
+}
+
+// The last word of the scratch memory is no worker's count.
+uint32_t* NoClaimsYet(uint32_t* counts, Stream stream) {
+  uint32_t* claims = counts + kMaxProgressCounts - 1;
+  LaunchSetWord(claims, 0, stream);
+  return claims;
 }
 
 Overlapped PlanBoth(const CommShape& comm, int rank, const GemmArgs& args,
@@ -61,12 +69,17 @@ void LaunchAllGatherMatmul(const CommShape& comm, const DeviceComm& device_comm,
   auto [transfer, gemm] =
       PlanBoth(comm, device_comm.rank, args, gather, options.sms, RowOrder::kOwnFirst);
   gemm.scheduler.band = std::clamp(gemm.scheduler.chunk_rows() / 2, 1, kWidestBand / 2);
-  gemm.gathering = {.progress = {counts, transfer.blocks * transfer.thread_groups, 1},
+  gemm.gathering = {.progress = {counts, transfer.blocks * transfer.thread_groups},
                     .own_chunk = chunk,
                     .item_bytes = static_cast<int>(transfer.tile * kVectorBytes)};
+  gemm.claims = NoClaimsYet(counts, stream);
   Launch(gather, transfer, device_comm, chunk, const_cast<void*>(args.a), stream,
          {.progress = gemm.gathering.progress, .rate_limit = GatherRateLimit(transfer, gemm)});
   sm90::LaunchGemm(gemm, stream);
+  // These clusters start when the gather has ended, on the SMs that it leaves.
+  const int all_clusters = std::min(options.sms.LeftForGemm(comm.sms) / 2, gemm.scheduler.items());
+  gemm.clusters = all_clusters - gemm.clusters;
+  if (gemm.clusters > 0) sm90::LaunchGemm(gemm, stream);
 }
 
 void LaunchMatmulReduceScatter(const CommShape& comm, const DeviceComm& device_comm,
@@ -82,7 +95,8 @@ void LaunchMatmulReduceScatter(const CommShape& comm, const DeviceComm& device_c
   // No computation hides the transfer of the last band, so a band is one row of tiles from each
   // chunk.
   gemm.scheduler.band = CeilDiv(comm.ranks, 2);
-  gemm.departure = {counts, gemm.clusters, 2};
+  gemm.departure = {counts, 2 * gemm.clusters};
+  gemm.claims = NoClaimsYet(counts, stream);
   sm90::LaunchGemm(gemm, stream);
   Launch(scatter, transfer, device_comm, args.d, chunk, stream,
          {gemm.departure, ScatterRateLimit(transfer, gemm), gemm.scheduler,

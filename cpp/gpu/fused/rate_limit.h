@@ -43,7 +43,8 @@ inline void ShortenRounds(Plan& transfer, const sm90::Gemm& gemm) {
   transfer.tile = RoundUp(CeilDiv(transfer.tile, parts), kWarp);
 }
 
-// Every row must arrive before the wave that first reads it.
+// Every row must arrive before the wave that first reads it. The gather goes about twice as fast as
+// that, because the GEMM gets its SMs when it ends.
 inline RateLimit GatherRateLimit(const Plan& transfer, const sm90::Gemm& gemm) {
   const int rows = gemm.scheduler.chunk_rows();
   double round_cycles = INFINITY;
@@ -52,7 +53,7 @@ inline RateLimit GatherRateLimit(const Plan& transfer, const sm90::Gemm& gemm) {
     const int64_t rounds = CeilDiv(transfer.chunks.length / rows * (row + 1), RoundUnits(transfer));
     round_cycles = std::min(round_cycles, waves * WaveCycles(gemm) / rounds);
   }
-  return Spread(transfer.chunks.length, round_cycles, /*sending=*/0.58, transfer);
+  return Spread(transfer.chunks.length, 0.45 * round_cycles, /*sending=*/0.58, transfer);
 }
 
 // Rows are sent as fast as they are computed. Rows that finish in the last wave have no limit.

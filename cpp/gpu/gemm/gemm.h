@@ -55,10 +55,11 @@ struct Gemm {
   GemmArgs args;
   TileShape shape;
   TileScheduler scheduler;
-  int clusters;  // of two blocks
+  int clusters;      // of two blocks
+  uint32_t* claims;  // counts the items taken, from zero; null if they go round-robin
   Signals signals;
   Gathering gathering;
-  Progress departure;  // counts the finished items of the schedule
+  Progress departure;  // of the schedule's items; each block is a worker
 };
 
 // False in a build whose CUDA architectures do not include sm_90. LaunchGemm then throws.

@@ -23,7 +23,7 @@ Gemm WithShape(const GemmArgs& args, TileShape shape, int sms) {
                     .band = kWidestBand * 128 / TileRows(shape),
                     .first = 0,
                     .chunks = 1};
-  gemm.clusters = std::clamp(std::min(sms, kMaxProgressCounts) / 2, 1, gemm.scheduler.items());
+  gemm.clusters = std::clamp(std::min(sms, kMaxProgressCounts - 1) / 2, 1, gemm.scheduler.items());
   return gemm;
 }
 

@@ -29,10 +29,8 @@ __device__ inline void EndConsuming() { AwaitPreviousKernel(); }
 // synchronize afterwards. It needs no timeout, because each of the producer's waits has one.
 __device__ inline void AwaitItems(const Progress& progress, int64_t items, int thread,
                                   int threads) {
-  for (int i = thread; i < progress.workers * progress.counts_per_worker; i += threads) {
-    const int worker = i / progress.counts_per_worker;
-    const uint32_t needed = (items - worker + progress.workers - 1) / progress.workers;
-    while (Count(progress, i).load(kAcquire) < needed) Sleep(100);
+  for (int i = thread; i < progress.workers; i += threads) {
+    while (Count(progress, i).load(kAcquire) < items) Sleep(100);
   }
 }
 

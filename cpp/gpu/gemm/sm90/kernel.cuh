@@ -6,6 +6,7 @@
 
 #include "gpu/gemm/sm90/arrival.cuh"
 #include "gpu/gemm/sm90/epilogue.cuh"
+#include "gpu/gemm/sm90/items.cuh"
 #include "gpu/gemm/sm90/mainloop.cuh"
 #include "gpu/gemm/sm90/scales.cuh"
 #include "platform/launch.h"
@@ -19,6 +20,7 @@ struct GemmKernel {
   static constexpr int kWarpGroup = 128, kConsumers = 2 * kWarpGroup;
   static constexpr int kThreads = kWarpGroup + kConsumers;
   static constexpr int kStages = kShape == TileShape::k128x128 ? 6 : 4;
+  static_assert(kStages + 2 <= Items::Ring::kLength);
 
   using Mainloop =
       typename MainloopFor<Operand, kTileM, kTileN, kTileK, kStages, kColumnMajorB>::Type;
@@ -37,6 +39,7 @@ struct GemmKernel {
     typename Mainloop::TensorStorage operands;
     typename Output::Staging staging[kConsumers / 32];
     typename Mainloop::PipelineStorage pipeline;
+    Items::Ring claims;
     volatile bool poisoned;
   };
 
@@ -60,7 +63,8 @@ struct GemmKernel {
     const Gemm& gemm = params.gemm;
     if (gemm.departure.counts) BeginProducing(gemm.departure, threadIdx.x == 0, blockIdx.x);
     const int group = cutlass::canonical_warp_group_idx();
-    const bool loads = cutlass::canonical_warp_idx_sync() == 0;
+    const int warp = cutlass::canonical_warp_idx_sync();
+    const bool loads = warp == 0;
     typename Pipeline::Params roles;
     if (loads) roles.role = Pipeline::ThreadCategory::Producer;
     if (group != 0) roles.role = Pipeline::ThreadCategory::Consumer;
@@ -69,11 +73,16 @@ struct GemmKernel {
     roles.transaction_bytes = Mainloop::TmaTransactionBytes;
     Pipeline pipeline(shared.pipeline, roles, Cluster{});
     if (threadIdx.x == 0) shared.poisoned = false;
+    shared.claims.Clear();
     cute::cluster_sync();
 
     if (group == 0) {
       cutlass::arch::warpgroup_reg_dealloc<40>();
       if (loads) Load(params, pipeline, shared);
+      if (warp == 1 && gemm.gathering.progress.counts) {
+        EndConsuming();
+        AllowNextKernel();  // more clusters, for the SMs that the gather has left
+      }
     } else {
       cutlass::arch::warpgroup_reg_alloc<232>();
       Multiply(params, pipeline, shared);
@@ -91,8 +100,8 @@ struct GemmKernel {
     Mainloop mainloop;
     Arrival arrival(gemm);
     auto state = cutlass::make_producer_start_state<Pipeline>();
-    for (int item = blockIdx.x / 2; item < scheduler.items(); item += gemm.clusters) {
-      const auto [row, column] = scheduler.At(item, half);
+    for (Items items(gemm, shared.claims); items.Next();) {
+      const auto [row, column] = items.tile();
       if (!arrival.Await(row)) shared.poisoned = true;
       const bool own = arrival.IsOwnChunk(row);
       const auto& source = own ? params.own_chunk : params.operands;
@@ -102,7 +111,6 @@ struct GemmKernel {
       state.advance(steps);
     }
     mainloop.load_tail(pipeline, state);
-    if (gemm.gathering.progress.counts) EndConsuming();
   }
 
   __device__ static void Multiply(const Params& params, Pipeline pipeline, Shared& shared) {
@@ -111,14 +119,13 @@ struct GemmKernel {
     Mainloop mainloop;
     Output output(params.d, shared.staging[warp]);
     typename Mainloop::PipelineState state;
-    uint32_t stored = 0;
-    auto announce = [&] {
+    auto announce = [&](uint32_t count) {
       output.Drain();
       asm volatile("barrier.sync 1, %0;" ::"n"(kConsumers) : "memory");
-      if (thread == 0) Count(gemm.departure, blockIdx.x).store(stored, kRelease);
+      if (thread == 0) Count(gemm.departure, blockIdx.x).store(count, kRelease);
     };
-    for (int item = blockIdx.x / 2; item < gemm.scheduler.items(); item += gemm.clusters) {
-      const auto [row, column] = gemm.scheduler.At(item, blockIdx.x % 2);
+    for (Items items(gemm, shared.claims); items.Next();) {
+      const auto [row, column] = items.tile();
       const int first_row = row * kTileM + warp * Output::kRows;
       if constexpr (kIsScaled) {
         PrefetchScales<kTileM, kTileN>(gemm.args, first_row, column * kTileN);
@@ -130,7 +137,7 @@ struct GemmKernel {
       mainloop.mma_tail(pipeline, state, steps);
       state.advance(steps);
       // The tile before this one was stored long ago, so announcing it now costs no wait.
-      if (gemm.departure.counts) announce();
+      if (gemm.departure.counts) announce(items.index());
       const bool poisoned = shared.poisoned;
       JR_UNROLL for (int part = 0; part < kTileM / 128; ++part) {
         auto own = sums(cute::_, part, 0);
@@ -139,9 +146,8 @@ struct GemmKernel {
         }
         output.Store(own, first_row + part * 128, column * kTileN, poisoned);
       }
-      ++stored;
     }
-    gemm.departure.counts ? announce() : output.Drain();
+    gemm.departure.counts ? announce(kAllFinished) : output.Drain();
   }
 };
 
