@@ -35,19 +35,15 @@ bool PrefersDirect(const Call& call, const CommShape& comm) {
 template <class Call>
 int StagingBlocks(const Call& call, const CommShape& comm) {
   const bool on_pcie = comm.link == Link::kHost || IsPairwise(call);
-  const int enough = call.compression == Compression::kNone ? 8 : 16;
+  using enum Compression;
+  const int enough = call.compression == kNone ? 8 : call.compression == kQ4x ? 32 : 16;
   return on_pcie ? std::min(enough, comm.layout.blocks) : comm.layout.blocks;
 }
 
 // What a rank sends before it waits. More is better until the buffers of all the ranks on a GPU
 // overflow its L2 cache. PCIe is full with far less, and short rounds use both directions sooner.
-template <class Call>
-int64_t InFlight(const Call& call, const CommShape& comm) {
-  if (comm.link == Link::kHost) {
-    using enum Compression;
-    const Compression codec = call.compression;
-    return (codec == kNone || codec == kLossless || codec == kFp8 ? 512 : 256) * kKiB;
-  }
+inline int64_t InFlight(const CommShape& comm) {
+  if (comm.link == Link::kHost) return (comm.ranks_per_gpu <= 2 ? 512 : 256) * kKiB;
   return comm.link == Link::kPeer || comm.ranks == 2 ? 2 * kLeastInFlight : kLeastInFlight;
 }
 

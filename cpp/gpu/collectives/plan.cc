@@ -87,7 +87,7 @@ void PlanSimple(const Collective& collective, const CommShape& comm, int blocks,
   const int64_t channels = blocks * kMaxThreadGroups;
   const int64_t length = plan.chunks.length;
   const int ranks = comm.ranks;
-  const int64_t in_flight = InFlight(collective, comm);
+  const int64_t in_flight = InFlight(comm);
   auto tile_for = [&](int64_t bytes) {
     return CeilDiv(bytes, channels * (ranks - 1) * geometry.packet_bytes);
   };

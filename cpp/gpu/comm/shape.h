@@ -26,7 +26,8 @@ enum class Link {
 
 struct CommShape {
   int ranks;
-  int sms;  // how many SMs of its GPU a rank may occupy
+  int ranks_per_gpu;  // on the GPU that has most
+  int sms;            // how many SMs of its GPU a rank may occupy
   Link link;
   Layout layout;
   GpuSet direct_gpus = {};      // the ranks' GPUs if they may touch each other's buffers, or none
@@ -45,7 +46,9 @@ struct CommShape {
     // A rank with a GPU of its own leaves two thirds of it to other kernels, such as NCCL's.
     constexpr int kMaxBlocks = 36;
     const int ranks = shares.size(), blocks = std::min(kMaxBlocks, sms_if_shared_by(3));
-    return {ranks, sms_if_shared_by(1), link, Layout::Fit(workspace_bytes, ranks, blocks)};
+    const int ranks_per_gpu = std::ranges::max(shares, {}, &GpuShare::ranks_per_gpu).ranks_per_gpu;
+    return {ranks, ranks_per_gpu, sms_if_shared_by(1), link,
+            Layout::Fit(workspace_bytes, ranks, blocks)};
   }
 };
 

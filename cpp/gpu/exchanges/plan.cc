@@ -32,9 +32,8 @@ StripPlan PlanStrips(const ExchangeOptions& options, Traffic traffic, const Comm
   plan.blocks = std::clamp<int64_t>(CeilDiv(traffic.bytes, strip * kWarps / 2), 1, max_blocks);
   plan.strip_shift = std::countr_zero<unsigned>(strip);
   plan.packet_bytes = packet_bytes(strip);
-  plan.tile =
-      std::min(room / plan.packet_bytes,
-               CeilDiv(InFlight(options, comm), plan.blocks * traffic.fan_out * plan.packet_bytes));
+  plan.tile = std::min(room / plan.packet_bytes,
+                       CeilDiv(InFlight(comm), plan.blocks * traffic.fan_out * plan.packet_bytes));
   plan.item_bytes = plan.packet_bytes * std::max(traffic.interleaved, 1);
   plan.slot_bytes = traffic.interleaved ? 0 : plan.tile * plan.item_bytes;
   plan.is_direct = PrefersDirect(options, comm);
