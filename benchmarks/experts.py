@@ -102,7 +102,26 @@ def round_trip(tokens: int, width: int, capacity: int, rate: float) -> list[Any]
     return [tokens, capacity, *times, min(times[1:]) / times[0], limit / times[0]]
 
 
-def training_step(tokens: int, width: int, hidden: int) -> None:
+def gated_mlp(x: jax.Array, up: jax.Array, down: jax.Array, dot: Any) -> jax.Array:
+    gate, value = jnp.split(dot(x, up), 2, -1)
+    return dot(jax.nn.silu(gate) * value, down)
+
+
+def ragged(rows: jax.Array, sizes: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+    """On a GPU, XLA multiplies every row with all of the rank's experts."""
+    return gated_mlp(rows, up, down, functools.partial(lax.ragged_dot, group_sizes=sizes))
+
+
+def batched(rows: jax.Array, sizes: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+    """Pads each expert's rows to an equal part of the capacity, which they have to fit in."""
+    places = jnp.arange(len(rows) // len(sizes))[None]
+    ends, starts = sizes.cumsum()[:, None], (sizes.cumsum() - sizes)[:, None]
+    index = jnp.where(starts + places < ends, starts + places, len(rows))
+    outputs = gated_mlp(rows.at[index].get(mode="fill", fill_value=0), up, down, jnp.matmul)
+    return jnp.zeros_like(rows).at[index].set(outputs, mode="drop", unique_indices=True)
+
+
+def training_step(mlps: Any, tokens: int, width: int, hidden: int, expected: Any = None) -> Any:
     """A router, and the top 8 of 64 gated MLPs: the gradients of the weights and of the input."""
     ranks, count, top_k = jax.device_count(), 64, 8
 
@@ -110,10 +129,7 @@ def training_step(tokens: int, width: int, hidden: int) -> None:
         router, up, down = params
         scores, experts = lax.top_k(jnp.dot(x, router, preferred_element_type=jnp.float32), top_k)
         rows, sizes, combine = form(x, experts, count, tokens * top_k * 5 // 4)
-        gate, value = jnp.split(lax.ragged_dot(rows, up, sizes), 2, -1)
-        return x + combine(
-            lax.ragged_dot(jax.nn.silu(gate) * value, down, sizes), jax.nn.softmax(scores)
-        )
+        return x + combine(mlps(rows, sizes, up, down), jax.nn.softmax(scores))
 
     def gradients(form: Form, params: Any, x: jax.Array) -> Any:
         def body(params: Any, x: jax.Array) -> jax.Array:
@@ -137,7 +153,7 @@ def training_step(tokens: int, width: int, hidden: int) -> None:
     programs = {name: program.compile() for name, program in lowered.items()}
     with jr.enable():
         programs["all-to-all, enabled"] = lowered["all-to-all"].compile()
-    expected = programs["gather"](params, x)
+    expected = expected or programs["gather"](params, x)
     for program in programs.values():
         assert_close(program(params, x), expected)
     times = microseconds([*programs.values()], params, x, runs=4)
@@ -145,7 +161,8 @@ def training_step(tokens: int, width: int, hidden: int) -> None:
         [name, round(time), min(times[1:3]) / time, jr.explain(program).share]
         for (name, program), time in zip(programs.items(), times, strict=True)
     ]
-    print(format_table(["layer", "us", "over the best plain form", "share"], rows))
+    print(format_table([f"{mlps.__name__} layer", "us", "over the best plain form", "share"], rows))
+    return expected
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -164,7 +181,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         ]
         print(format_table(["tokens", "capacity", *FORMS, "speedup", "of the limit"], rows))
         if not args.no_layer:
-            training_step(4096 // args.shrink, 2048 // args.shrink, 768 // args.shrink)
+            sizes = 4096 // args.shrink, 2048 // args.shrink, 768 // args.shrink
+            training_step(batched, *sizes, expected=training_step(ragged, *sizes))
 
 
 if __name__ == "__main__":
