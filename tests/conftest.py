@@ -50,6 +50,17 @@ def roomy(monkeypatch):
 
 
 @pytest.fixture
+def on_host(monkeypatch):
+    """The transport through host memory."""
+    import jaxreduce as jr
+
+    monkeypatch.setenv("JAXREDUCE_TRANSPORT", "host")
+    yield
+    jax.clear_caches()
+    jr.release()
+
+
+@pytest.fixture
 def default_modes(monkeypatch):
     """For the examples and the manual, which are written for JAX's defaults."""
     for name in ("JAX_ENABLE_X64", "JAX_NUMPY_RANK_PROMOTION", "JAX_NUMPY_DTYPE_PROMOTION"):

@@ -20,9 +20,10 @@ namespace {
 // Every collective comes after a prologue. An API call takes its result, and XLA merges a
 // program's equal prologues into one. A prologue is never part of a CUDA graph, so it runs on the
 // host in every run, after XLA has loaded the program's modules. It raises an earlier failure, and
-// is the ranks' host barrier.
+// is the ranks' host barrier. One without groups only keeps its branch out of graphs.
 ffi::Error Prologue(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary,
                     Stream stream, ffi::RemainingArgs, ffi::RemainingRets) {
+  if (site->groups.empty()) return ffi::Error::Success();
   const TraceRange range("jaxreduce_gate");
   return Guard([&] {
     const auto [group, rank, ranks, first] = site->Find(device);

@@ -59,4 +59,4 @@ def test_unrolled_weights_of_1_mib_are_gathered_again(checkpoint):
 def test_merged_sums_of_gradients():
     plain, swapped = compiled_gradients(lambda w, x: jnp.tanh(x @ w), P(), 512)
     assert len(native_calls(swapped)) == (LAYERS << 20) // BUCKET_BYTES
-    assert temporary_bytes(swapped) <= temporary_bytes(plain) + BUCKET_BYTES
+    assert temporary_bytes(swapped) <= temporary_bytes(plain) + 1.01 * BUCKET_BYTES

@@ -42,14 +42,6 @@ pytestmark = needs_cuda
 emulated = pytest.mark.skipif(ON_GPU, reason="needs a machine that the test can change")
 
 
-@pytest.fixture
-def on_host(monkeypatch):
-    monkeypatch.setenv("JAXREDUCE_TRANSPORT", "host")
-    yield
-    jax.clear_caches()
-    jr.release()
-
-
 def transports(compiled):
     return set(re.findall(r'transport = \\?"(\w+)', compiled.as_text()))
 

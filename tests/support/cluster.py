@@ -25,6 +25,7 @@ def run_processes(code, devices, environments=None, succeed=True, **environment)
             ids = list(range(count))
             if max(devices) == 1:
                 own["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"].partition(":")[2]  # no shim
+                own["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"  # a GPU has only so many for all processes
                 # Any NCCL lets processes share a GPU if it takes them for hosts. It reads this
                 # later than jaxreduce does, which still sees the hosts that the test has named.
                 disguise = f"jax.devices(); import os; os.environ['NCCL_HOSTID'] = 'process {p}'"

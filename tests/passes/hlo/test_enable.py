@@ -1,5 +1,7 @@
 """`enable` takes the collectives of every kind of program, and says why it leaves the others."""
 
+import functools
+import re
 import threading
 
 import jax
@@ -14,6 +16,7 @@ from harness import (
     integers,
     make_mesh,
     native_calls,
+    needs_gpu,
     needs_xla_collectives,
     normal,
     on_ranks,
@@ -88,6 +91,24 @@ def test_loops_and_branches_beside_api_calls():
     assert_same_bits(run_enabled(program, xs)[0] + 0, expected + 0)
 
 
+@pytest.mark.parametrize("psum", [jr.psum, lax.psum])
+def test_a_branch_in_a_loop_loads_nothing_while_a_peer_waits(psum):
+    def program(x):
+        def turn(_, y):
+            total = psum(lax.psum(y, "i") % 7 + y, "i") % 5
+            return lax.cond(total[0] > 2, lambda: total + x, lambda: total[::-1] - x)
+
+        return lax.fori_loop(0, 4, turn, x)
+
+    expected = xs = integers((4, 64), np.float32)
+    for _ in range(4):
+        total = (expected.sum(0) % 7 + expected).sum(0) % 5
+        expected = total + xs if total[0] > 2 else total[::-1] - xs
+    ys, compiled = run_enabled(program, xs)
+    for y in (ys, compiled(shard_rows(xs, make_mesh(i=4)))):
+        assert_same_bits(np.asarray(y) + 0, expected + 0)
+
+
 @pytest.mark.kernels
 def test_many_independent_calls_of_both_kinds():
     def chain(x):
@@ -112,7 +133,7 @@ def test_an_api_call_keeps_its_options():
     ("collective", "dtype", "operation", "reason"),
     [
         (lambda x: lax.pmax(x, "i"), np.int8, "pmax", "bfloat16, not int8"),
-        (lambda x: lax.psum(x, "i"), np.int16, "psum", "bfloat16, not int16"),
+        (lambda x: lax.psum(x, "i"), np.uint8, "psum", "bfloat16, not uint8"),
     ],
 )
 def test_what_the_kernels_cannot_do_stays_xlas(collective, dtype, operation, reason):
@@ -204,3 +225,31 @@ def test_a_call_keeps_the_users_source_line():
         == theirs.source
         == f"test_enable.py:{product_of_shards.__code__.co_firstlineno + 1}"
     )
+
+
+@needs_gpu
+def test_gradients_that_queue_for_a_slow_link_train_as_on_a_fast_one(on_host, monkeypatch):
+    mesh = make_mesh(i=2)
+    x, first = place(normal((256, 1024)), mesh, "i"), normal((6, 1024, 1024)) / 32
+
+    def loss(weights, x):
+        return jnp.mean(functools.reduce(lambda y, w: jnp.tanh(y @ w), weights, x) ** 2)
+
+    def step(weights, x):
+        return jax.tree.map(jnp.subtract, weights, jax.grad(loss)(weights, x))
+
+    def train():
+        weights = [place(w, mesh) for w in first]
+        compiled = compile_enabled(jax.jit(step, donate_argnums=0), weights, x)
+        assert_all_taken(compiled)
+        for _ in range(4):
+            weights = compiled(weights, x)
+        return np.stack(weights) - first, "".join(
+            re.findall(r"call-(s|d)\w+\(", compiled.as_text())
+        )
+
+    slow, starts_and_dones = train()
+    assert "sss" in starts_and_dones
+    monkeypatch.setenv("JAXREDUCE_TRANSPORT", "peer")
+    jax.clear_caches()
+    assert np.linalg.norm(slow - train()[0]) < 0.01 * np.linalg.norm(slow)

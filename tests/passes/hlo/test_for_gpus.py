@@ -106,9 +106,48 @@ def test_gradients_are_summed_where_they_lie(mesh):
     assert " concatenate(" not in compiled.as_text()
 
 
-def test_through_host_memory_gradients_leave_sooner_unless_the_user_says_when(mesh, monkeypatch):
-    on_host = dataclasses.replace(discovery.topology_of(mesh.devices), transport="host")
-    monkeypatch.setattr(discovery, "topology_of", lambda _: on_host)
+@pytest.fixture
+def through_host(mesh, monkeypatch):
+    topology = dataclasses.replace(discovery.topology_of(mesh.devices), transport="host")
+    monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
+
+
+@pytest.mark.parametrize(
+    ("specs", "tokens"),
+    [((WHOLE, WHOLE, ROWS), 1024), ((WHOLE, WHOLE, ROWS), 65536), ((ROWS, COLUMNS, ROWS), 1024)],
+    ids=["in the wrong order", "without windows", "fsdp"],
+)
+def test_long_sums_overlap_the_backward_pass_on_one_stream(
+    mesh, through_host, specs, tokens, tmp_path
+):
+    def steps_by_depth(compiled):
+        steps = np.array([*schedule(compiled)])
+        return steps, np.cumsum(steps == "(") - np.cumsum(steps == ")")
+
+    _, gradient, args = model(mesh, *specs, tokens=tokens)
+    apart = {
+        f"xla_gpu_{name}_combine_threshold_bytes": 1
+        for name in ("all_reduce", "all_gather", "reduce_scatter")
+    }
+    with jr.enable(implementation="native"):
+        lowered = gradient.lower(*args)
+        queued = lowered.compile(apart | {"xla_dump_to": str(tmp_path)})
+        in_turn = lowered.compile(
+            apart | {"xla_gpu_experimental_enable_collective_multi_streaming": True}
+        )
+    assert_one_call_at_a_time(in_turn)
+    (thunks,) = tmp_path.glob("*thunk_sequence.txt")
+    assert len(set(re.findall(r"stream=\S+\]", thunks.read_text()))) == 1
+
+    steps, depths = steps_by_depth(queued)
+    assert 2 <= depths.max() <= 3 and not depths[steps == "c"].any()
+    # Only the forward pass, and the first gradient, come before the first sum.
+    assert (depths[steps == "w"] == 0).sum() <= 3 * LAYERS + 2
+    memory = [compiled.memory_analysis().temp_size_in_bytes for compiled in (in_turn, queued)]
+    assert memory[1] <= memory[0] + 3 * args[0][0][0].size * 2
+
+
+def test_through_host_memory_gradients_leave_sooner_unless_the_user_says_when(mesh, through_host):
     _, gradient, args = model(mesh, WHOLE, WHOLE, ROWS, tokens=16384)
     compiled = compile_enabled(gradient, *args)
     assert len(native_calls(compiled)) == LAYERS and "(" in schedule(compiled)
@@ -178,3 +217,27 @@ def test_only_a_long_call_gets_a_prologue_on_its_stream(
     bodies = compiled.as_text().split("ENTRY")[0]
     assert "(w" in schedule(compiled)
     assert bodies.count('"jaxreduce_gate"') == schedule(compiled).count("(") * leaves_graphs
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_only_a_branch_in_a_loop_stays_out_of_graphs(mesh, enabled, tmp_path):
+    def branch(x):
+        return lax.cond(x.sum() > 0, jnp.sin, lambda y: jnp.cos(y).cumsum(0), x)
+
+    @jax.shard_map(mesh=mesh, in_specs=ROWS, out_specs=ROWS)
+    def program(x):
+        def turn(_, y):
+            return y + (lax if enabled else jr).psum(branch(y), "i")
+
+        return lax.fori_loop(0, 3, turn, branch(x))
+
+    with jr.enable() if enabled else jr.disable():
+        lowered = jax.jit(program).lower(array(mesh, ROWS, 64, WIDTH))
+        lowered.compile({"xla_dump_to": str(tmp_path), "xla_gpu_graph_min_graph_size": 1})
+    (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    ancestors, parents = {}, []
+    for indent, kind in re.findall(r"^( *)\d+: (k\w+)", thunks.read_text(), re.MULTILINE):
+        ancestors = {depth: x for depth, x in ancestors.items() if depth < len(indent)}
+        parents += [[*ancestors.values()]] * (kind == "kConditional")
+        ancestors[len(indent)] = kind
+    assert parents == [["kCommandBuffer"], ["kWhile"]]

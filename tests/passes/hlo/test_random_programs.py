@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import pytest
 from enabling import compile_enabled
-from harness import ON_GPU, assert_same_bits, integers, make_mesh, needs_xla_collectives
+from harness import ON_GPU, assert_same_bits, integers, make_mesh, needs_gpu, needs_xla_collectives
 from random_programs import SIDE, Generator
 
 import jaxreduce as jr
+from jaxreduce._src.passes.hlo import long_calls
 
 pytestmark = needs_xla_collectives
 
@@ -42,3 +43,10 @@ def test_the_results_have_the_same_bits(seed):
     expected = np.asarray(program(x))
     for _ in range(3):  # a GPU replays graphs from the second run on
         assert_same_bits(np.asarray(compiled(x)), expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+def test_so_they_have_if_all_calls_queue_as_long_ones_do(seed, on_host, monkeypatch):
+    monkeypatch.setattr(long_calls, "_LONG_BYTES", 0)
+    test_the_results_have_the_same_bits(seed)

@@ -37,6 +37,7 @@ _TOKEN = "jaxreduce_compilation"  # a frontend attribute of the module
 _PACKING_PASS = "all-reduce-contiguous"
 # A combined sum starts only with its last gradient. A slow link should not idle until then.
 _COMBINING_ON_HOST = "xla_gpu_all_reduce_combine_threshold_bytes", 4 << 20
+_SEVERAL_STREAMS = "xla_gpu_experimental_enable_collective_multi_streaming"
 
 observers: list[Callable[[Any], None]] = []  # each gets the executables that are made under enable
 
@@ -45,6 +46,7 @@ observers: list[Callable[[Any], None]] = []  # each gets the executables that ar
 class Compilation:
     planner: Planner | None  # None if jaxreduce is not enabled, and only its own calls are moved
     has_streams: bool
+    has_one_stream: bool  # for all collectives
     requests: list[Request] = dataclasses.field(default_factory=list)
     decisions: list[Decision] = dataclasses.field(default_factory=list)
     error: Exception | None = None  # XLA would turn it into one of its own
@@ -56,7 +58,7 @@ class Compilation:
             Rewriter(module, len(self.planner.devices), needs_roles=needs_roles).run(self._decide)
         if self.has_streams:
             overlapping.overlap_api_calls(module)
-            streams.arrange(module)
+            streams.arrange(module, has_one_stream=self.has_one_stream)
 
     def note(self) -> bytes:
         """What the persistent cache stores under JAX's own key."""
@@ -119,7 +121,11 @@ def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: A
         compiler_compat.disable_xla_pass(options, _PACKING_PASS)
         if selected.transport == "host":
             compiler_compat.default_xla_flag(options, *_COMBINING_ON_HOST)
-    compilation = Compilation(planner, has_streams=is_gpu and not obstacle)
+    compilation = Compilation(
+        planner,
+        has_streams=is_gpu and not obstacle,
+        has_one_stream=_SEVERAL_STREAMS not in _flags(options),
+    )
     with _registered(compilation, _identity(module, devices, chosen)) as token:
         executable = compile(_with_token(module, token))
     if compilation.error:
@@ -134,9 +140,13 @@ def _has_calls_to_move(module: ir.Module, client: Any, options: Any) -> bool:
     return is_cuda and module in programs.modules and not (why_no_hook("gpu") or _obstacle(options))
 
 
-def _obstacle(options: Any) -> str | None:
+def _flags(options: Any) -> str:
     flags = [f"--{name}={value}" for name, value in options.env_option_overrides]
-    if peer_info.CONCURRENT in " ".join([os.environ.get("XLA_FLAGS", ""), *flags]):
+    return " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
+
+
+def _obstacle(options: Any) -> str | None:
+    if peer_info.CONCURRENT in _flags(options):
         return f"XLA would run several calls at once under {peer_info.CONCURRENT}"
     if jax.config.values["jax_share_binary_between_hosts"] and jax.process_count() > 1:
         return "only one process compiles under jax_share_binary_between_hosts"

@@ -62,9 +62,11 @@ def sites(module: Module) -> Iterator[Site]:
                 yield site
 
 
-def own_computations(module: Module) -> list[Computation]:
-    """The entry, and the loops, branches and functions that it runs."""
-    found = [module.entry]
+def own_computations(
+    module: Module, within: Sequence[Computation] | None = None
+) -> list[Computation]:
+    """The entry or else those `within`, and the loops, branches and functions that they run."""
+    found = [module.entry] if within is None else list(dict.fromkeys(within))
     for computation in found:
         for instruction in computation.instructions:
             if instruction.opcode in CONTROL_FLOW:

@@ -6,10 +6,9 @@ custom call takes. So it puts a call right before its first user, even on anothe
 
 from collections.abc import Iterable, Iterator
 
-from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import COLLECTIVES
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo import finding, schema, shapes, streams
+from jaxreduce._src.passes.hlo import finding, schema, shapes, streams, work
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
 
@@ -17,7 +16,6 @@ from jaxreduce._src.passes.hlo.schema import Message
 # bounds how far anything moves, and so how much longer a buffer lives.
 _SLOWDOWN = 8
 _NEVER_CROSSED = {*finding.CONTROL_FLOW, *finding.OPCODES, "async-start", "async-done"}
-_FREE = ("parameter", "constant", "bitcast", "get-tuple-element")
 _SUMS = {PREFIX + spec.name for spec in COLLECTIVES if spec.is_sum}
 
 
@@ -39,11 +37,11 @@ def _hoist(computation: Computation, order: list[Message], call: Message) -> Non
     """
     at = next(position for position, x in enumerate(order) if x is call)
     buffer = next(_buffers(computation, call))
-    needed, moved, start = _predecessors(call), [call], at
+    needed, moved, start = work.predecessors(call), [call], at
     for instruction in reversed(order[:at]):
-        if instruction.opcode in _FREE or instruction.custom_call_target == PROLOGUE:
+        if instruction.opcode in work.FREE or instruction.custom_call_target == PROLOGUE:
             if instruction.id in needed:
-                needed |= _predecessors(instruction)
+                needed |= work.predecessors(instruction)
                 moved.insert(0, instruction)
         elif instruction.id in needed or buffer in _buffers(computation, instruction):
             break
@@ -61,21 +59,24 @@ def _buffers(computation: Computation, instruction: Message) -> Iterator[int]:
 def _overlap(computation: Computation, order: list[Message], call: Message) -> None:
     """Moves its users later, and then, if that is too little, what it needs earlier."""
     at = next(position for position, x in enumerate(order) if x is call)
-    budget = _SLOWDOWN * _traffic(computation, call)
+    budget = _SLOWDOWN * work.traffic(computation, call)
 
     later, users = _nearby(computation, order[at + 1 :], budget), {call.id}
     for instruction in later:
-        if not users.isdisjoint(_predecessors(instruction)):
+        if not users.isdisjoint(work.predecessors(instruction)):
             users.add(instruction.id)
-    budget -= sum(_traffic(computation, x) for x in later if x.id not in users)
+    budget -= sum(work.traffic(computation, x) for x in later if x.id not in users)
 
-    earlier, needed = _nearby(computation, reversed(order[:at]), budget)[::-1], _predecessors(call)
+    earlier, needed = (
+        _nearby(computation, reversed(order[:at]), budget)[::-1],
+        work.predecessors(call),
+    )
     for instruction in reversed(earlier):
         if instruction.id in needed:
-            needed |= _predecessors(instruction)
+            needed |= work.predecessors(instruction)
 
     window = [x for x in earlier if x.id not in needed] + [x for x in later if x.id not in users]
-    if streams.has_work(window):
+    if work.has_work(window):
         start, done = _made_async(computation, call)
         before, after = [x for x in earlier if x.id in needed], [x for x in later if x.id in users]
         order[at - len(earlier) : at + 1 + len(later)] = [*before, start, *window, done, *after]
@@ -91,20 +92,8 @@ def _nearby(
         if budget <= 0 or is_ours or is_fixed:
             break
         found.append(instruction)
-        budget -= _traffic(computation, instruction)
+        budget -= work.traffic(computation, instruction)
     return found
-
-
-def _predecessors(instruction: Message) -> set[int]:
-    return {*instruction.operand_ids, *instruction.control_predecessor_ids}
-
-
-def _traffic(computation: Computation, instruction: Message) -> int:
-    """The bytes that it reads and writes."""
-    if not streams.has_work([instruction]):
-        return 0
-    touched = [x.shape for x in (instruction, *computation.operands(instruction))]
-    return packing.nbytes(shapes.type_of(part) for shape in touched for part in shapes.parts(shape))
 
 
 def _made_async(computation: Computation, call: Message) -> tuple[Message, Message]:

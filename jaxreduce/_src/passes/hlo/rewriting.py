@@ -13,7 +13,7 @@ from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.lowering.custom_calls import CustomCall
 from jaxreduce._src.lowering.plans import Launch, Plan
 from jaxreduce._src.lowering.selection import Fallback, Native
-from jaxreduce._src.passes.hlo import finding, groups, schema, shapes, streams
+from jaxreduce._src.passes.hlo import finding, graphs, groups, schema, shapes, streams, work
 from jaxreduce._src.passes.hlo.finding import Site
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.planning import Decision, Operand, Request
@@ -33,7 +33,7 @@ class Rewriter:
         self._edits: dict[Computation, dict[int, list[Message]]] = collections.defaultdict(dict)
         self._prologues: dict[bytes, None] = {}  # their attributes, in order
         self._readers = functools.cache(_readers_of_elements)
-        self._dones = functools.cache(streams.dones_by_start)
+        self._dones = functools.cache(work.dones_by_start)
 
     def run(self, decide: Callable[[Request], Decision]) -> None:
         for number, site in enumerate(list(finding.sites(self._module))):
@@ -161,7 +161,7 @@ class Rewriter:
     def _add_prologues(self) -> None:
         """At the very start, where they do not divide one of XLA's CUDA graphs."""
         entry = self._module.entry
-        prologues = [streams.new_prologue(entry, attributes) for attributes in self._prologues]
+        prologues = [graphs.new_prologue(entry, attributes) for attributes in self._prologues]
         entry.arrange([*prologues, *entry.instructions])
 
 

@@ -4,28 +4,15 @@ XLA schedules an async-start early and its async-done late. The instructions in 
 call's window.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
-from jaxreduce._src.core import packing
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo import finding, schema, shapes
+from jaxreduce._src.passes.hlo import finding, graphs, long_calls, schema, work
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
 
 _STREAM = "_xla_stream_annotation"
-_LONG_BYTES = 256 << 10  # through host memory, these take longer than leaving a graph does
-_NO_WORK = {
-    *("parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"),
-    *("after-all", "add-dependency", "async-done"),
-}
-
-
-def has_work(instructions: Sequence[Message]) -> bool:
-    return any(x.opcode not in _NO_WORK and x.custom_call_target != PROLOGUE for x in instructions)
-
-
-def dones_by_start(computation: Computation) -> dict[int, Message]:
-    return {x.operand_ids[0]: x for x in computation.instructions if x.opcode == "async-done"}
+_LONGEST_QUEUE = 3  # of long calls, each of which keeps its operand alive
 
 
 def new_body(computation: Computation, start: Message) -> Computation:
@@ -46,8 +33,11 @@ def new_body(computation: Computation, start: Message) -> Computation:
     return body
 
 
-def arrange(module: Module) -> None:
-    """After scheduling. No two of our calls may run at once, because they can share channels."""
+def arrange(module: Module, *, has_one_stream: bool) -> None:
+    """After scheduling. No two of our calls may run at once, because they can share channels.
+
+    If XLA has one stream for all collectives, long calls can queue up there.
+    """
     with_calls: set[int] = set()  # computations
 
     def communicates(instruction: Message) -> bool:
@@ -62,66 +52,62 @@ def arrange(module: Module) -> None:
             with_calls.add(computation.proto.id)
     for computation in finding.own_computations(module):
         if computation.proto.id in with_calls:
-            _arrange(computation, communicates)
+            _arrange(computation, communicates, has_one_stream)
+    if with_calls:
+        graphs.exclude_branches_in_loops(module)
 
 
-def _arrange(computation: Computation, communicates: Callable[[Message], bool]) -> None:
-    dones = dones_by_start(computation)
-    order: dict[int, Message] = {}
-    windows: dict[int, list[Message]] = {}  # by the id of the start
-    running = None
-    for instruction in computation.instructions:
-        if instruction.id in order:
-            continue
-        if running and (communicates(instruction) or instruction.id == dones[running].id):
-            order[dones[running].id], running = dones[running], None
-        elif running:
-            windows[running].append(instruction)
-        if communicates(instruction) and instruction.id in dones:
-            running = instruction.id
-            windows[running] = []
-        order[instruction.id] = instruction
-    computation.arrange(order.values())
+def _arrange(
+    computation: Computation, communicates: Callable[[Message], bool], can_queue: bool
+) -> None:
+    def is_ours(id: int) -> bool:  # or else the user has chosen its stream
+        return computation[id].frontend_attributes.map.get(_STREAM) == "collective"
 
+    dones = work.dones_by_start(computation)
+    long = {id: call for id, call in long_calls.find(computation).items() if is_ours(id)}
+    queued = long if can_queue else {}
+    long_calls.widen_windows(computation, queued)
     replacements: dict[int, Sequence[Message]] = {}
-    for id, window in windows.items():
+    for id, overlaps in _close_windows(computation, communicates, queued).items():
         start, done = computation[id], dones[id]
-        if start.frontend_attributes.map.get(_STREAM) != "collective":
-            continue  # the user has chosen its stream
-        if has_work(window):
+        if not is_ours(id):
+            continue
+        if overlaps:
             done.ClearField("called_computation_ids")
             _put_on_collective_stream(done)
-            _keep_out_of_graphs_if_long(computation.module, start)
+            if id in long:  # within a CUDA graph, XLA runs a call and its window in turn
+                graphs.exclude(long[id].body, long[id].config.encode())
         else:
             replacements |= {start.id: _inlined(computation, start, done.id), done.id: []}
     computation.splice(replacements)
 
 
-def _keep_out_of_graphs_if_long(module: Module, start: Message) -> None:
-    """Within a CUDA graph, XLA runs a call and its window in turn. No graph takes a prologue."""
-    (wrapper,) = module.callees(start)
-    body = next(iter(module.callees(wrapper.root)), wrapper)
-    call = next((x for x in body.instructions if x.custom_call_target.startswith(PREFIX)), None)
-    if call is None:  # the user has put a whole function on the stream
-        return
-    config = module.config(call)
-    size = max(
-        packing.nbytes(map(shapes.type_of, side))
-        for side in ([x.shape for x in body.operands(call)], shapes.parts(call.shape))
-    )
-    if size >= _LONG_BYTES and 'transport = "host"' in config:
-        body.arrange([new_prologue(body, config.encode()), *body.instructions])
+def _close_windows(
+    computation: Computation, communicates: Callable[[Message], bool], queued: Container[int]
+) -> dict[int, bool]:
+    """Ends each window before the next call. Only the starts in `queued` can wait for each other.
 
-
-def new_prologue(computation: Computation, attributes: bytes) -> Message:
-    return computation.make(
-        "custom-call",
-        schema.Shape(element_type=schema.S32, layout={}),
-        custom_call_target=PROLOGUE,
-        custom_call_api_version=schema.TYPED_FFI,
-        custom_call_has_side_effect=True,
-        backend_config=attributes,
-    )
+    Returns, by the id of each start, whether its call runs beside anything or has to queue.
+    """
+    dones = work.dones_by_start(computation)
+    order: dict[int, Message] = {}
+    overlaps: dict[int, bool] = {}
+    running: list[int] = []
+    for instruction in computation.instructions:
+        if instruction.id in order:
+            continue
+        if communicates(instruction):
+            joins = all(id in queued for id in (instruction.id, *running))
+            ending = running[: 1 - _LONGEST_QUEUE] if joins else running
+            order |= {dones[id].id: dones[id] for id in ending}
+        order[instruction.id] = instruction
+        running = [id for id in running if dones[id].id not in order]
+        overlaps |= dict.fromkeys(running if work.has_work([instruction]) else (), True)
+        if communicates(instruction) and instruction.id in dones:
+            overlaps[instruction.id] = bool(running)
+            running.append(instruction.id)
+    computation.arrange(order.values())
+    return overlaps
 
 
 def _inlined(computation: Computation, start: Message, result_id: int) -> list[Message]:

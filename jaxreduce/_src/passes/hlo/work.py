@@ -1,0 +1,33 @@
+"""What the passes that move instructions need to know about them."""
+
+from collections.abc import Sequence
+
+from jaxreduce._src.core import packing
+from jaxreduce._src.core.programs import PROLOGUE
+from jaxreduce._src.passes.hlo import shapes
+from jaxreduce._src.passes.hlo.module import Computation
+from jaxreduce._src.passes.hlo.schema import Message
+
+FREE = ("parameter", "constant", "bitcast", "get-tuple-element")  # these only name a value
+_NO_WORK = {*FREE, "tuple", "opt-barrier", "after-all", "add-dependency", "async-done"}
+
+
+def has_work(instructions: Sequence[Message]) -> bool:
+    return any(x.opcode not in _NO_WORK and x.custom_call_target != PROLOGUE for x in instructions)
+
+
+def traffic(computation: Computation, instruction: Message) -> int:
+    """The bytes that it reads and writes. An async-start's are touched on another stream."""
+    if not has_work([instruction]) or instruction.opcode == "async-start":
+        return 0
+    touched = [x.shape for x in (instruction, *computation.operands(instruction))]
+    return packing.nbytes(shapes.type_of(part) for shape in touched for part in shapes.parts(shape))
+
+
+def predecessors(instruction: Message) -> set[int]:
+    """Their ids. XLA adds a control edge where one instruction overwrites what another reads."""
+    return {*instruction.operand_ids, *instruction.control_predecessor_ids}
+
+
+def dones_by_start(computation: Computation) -> dict[int, Message]:
+    return {x.operand_ids[0]: x for x in computation.instructions if x.opcode == "async-done"}
