@@ -25,12 +25,14 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def output_of(page, folder, more=""):
+def output_of(page, folder, more="", **environment):
     make_mesh(i=4)
     script = folder / "step.py"
     script.write_text("\n".join([*blocks(page, "python"), more]))
     first = "; ".join(f"jax.config.update{setting}" for setting in SETTINGS.items())
-    return run_python(f"import runpy; runpy.run_path({str(script)!r})", first=first).stdout
+    return run_python(
+        f"import runpy; runpy.run_path({str(script)!r})", first=first, **environment
+    ).stdout
 
 
 @pytest.mark.slow
@@ -45,7 +47,8 @@ def test_the_readme_takes_a_gradient_step_with_a_native_sum(tmp_path):
 
 @pytest.mark.slow
 def test_explain_prints_what_the_manual_shows(tmp_path):
-    assert output_of(INSPECTING, tmp_path) == "".join(blocks(INSPECTING, "text")[:2])
+    output = output_of(INSPECTING, tmp_path, JAX_PLATFORMS="cpu")  # a GPU takes other algorithms
+    assert output == "".join(blocks(INSPECTING, "text")[:2])
 
 
 @pytest.mark.slow
