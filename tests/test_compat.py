@@ -179,3 +179,11 @@ def test_a_rename_in_jax_does_not_break_the_import(package, module, name, outcom
     """
     result = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
     assert outcome in result.stdout, result.stderr
+
+
+def test_xla_flags_can_be_in_a_file(tmp_path, monkeypatch):
+    file, flags = tmp_path / "flags", "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"
+    file.write_text(flags)
+    for value in (flags, str(file)):
+        monkeypatch.setenv("XLA_FLAGS", value)
+        assert compiler_compat.xla_flags() == flags

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from jaxreduce._src import compat
@@ -87,9 +88,15 @@ def disable_xla_pass(options: Any, name: str) -> None:
     debug.xla_disable_hlo_passes = ",".join(filter(None, [debug.xla_disable_hlo_passes, name]))
 
 
+def xla_flags() -> str:
+    """The flags of this process. XLA_FLAGS holds them, or else the name of a file that does."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    return flags if not flags or flags.startswith("-") else Path(flags).read_text()
+
+
 def default_xla_flag(options: Any, name: str, value: int) -> None:
     """Sets it for one compilation, unless the user has."""
-    if name not in dict(options.env_option_overrides) and name not in os.getenv("XLA_FLAGS", ""):
+    if name not in dict(options.env_option_overrides) and name not in xla_flags():
         options.env_option_overrides = [*options.env_option_overrides, (name, value)]
 
 

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 
 import jax
 
+from jaxreduce._src import compiler_compat
+
 _POOL_SIZE = "PJRT_NPROC"  # XLA reads it when it creates the client
 _ONE_POOL = jax.__version_info__ < (0, 12, 1)  # later versions run programs on a pool of their own
 
@@ -21,7 +23,7 @@ def requested_devices() -> int | None:
     """How many CPU devices this process has asked JAX for."""
     if (count := jax.config.values["jax_num_cpu_devices"]) >= 0:
         return count
-    flags = os.environ.get("XLA_FLAGS", "")
+    flags = compiler_compat.xla_flags()
     counts = re.findall(r"--xla_force_host_platform_device_count=[\"']?(\d+)", flags)
     return int(counts[-1]) if counts else None
 

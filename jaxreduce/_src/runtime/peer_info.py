@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from jaxreduce._src import compat
+from jaxreduce._src import compat, compiler_compat
 from jaxreduce._src.core.topology import Gpu, PciLocation
 from jaxreduce._src.runtime import bootstrap, peer_access, tuning
 from jaxreduce._src.version import __version__
@@ -107,7 +107,7 @@ def _host() -> str:
 
 
 def _settings() -> dict[str, str]:
-    concurrent = CONCURRENT in os.environ.get("XLA_FLAGS", "")
+    concurrent = CONCURRENT in compiler_compat.xla_flags()
     limit = peer_access.limit()
     return {
         "jaxreduce's version": __version__,

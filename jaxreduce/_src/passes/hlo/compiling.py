@@ -11,7 +11,6 @@ import functools
 import hashlib
 import itertools
 import json
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -142,7 +141,7 @@ def _has_calls_to_move(module: ir.Module, client: Any, options: Any) -> bool:
 
 def _flags(options: Any) -> str:
     flags = [f"--{name}={value}" for name, value in options.env_option_overrides]
-    return " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
+    return " ".join([compiler_compat.xla_flags(), *flags])
 
 
 def _obstacle(options: Any) -> str | None:

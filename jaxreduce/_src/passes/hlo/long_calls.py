@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import COLLECTIVES
 from jaxreduce._src.core.programs import PREFIX
-from jaxreduce._src.passes.hlo import finding, shapes, work
+from jaxreduce._src.passes.hlo import finding, ordering, shapes, work
 from jaxreduce._src.passes.hlo.module import Computation
 from jaxreduce._src.passes.hlo.schema import Message
 
@@ -76,10 +76,11 @@ class _Schedule:
 
     def __init__(self, computation: Computation) -> None:
         self._computation, self.order = computation, computation.instructions
+        self._before = ordering.predecessors(computation)
         self._users = collections.defaultdict[int, set[int]](set)
-        for instruction in self.order:
-            for id in work.predecessors(instruction):
-                self._users[id].add(instruction.id)
+        for user, ids in self._before.items():
+            for id in ids:
+                self._users[id].add(user)
 
     def position(self, id: int) -> int:
         return next(position for position, x in enumerate(self.order) if x.id == id)
@@ -90,7 +91,7 @@ class _Schedule:
     def way_up(self, id: int, passing: set[int]) -> tuple[slice, set[int]]:
         """The work that nothing else needs goes along, so no shared value lives longer."""
         first = at = self.position(id)
-        moved, needed = {id}, work.predecessors(self.order[at])
+        moved, needed = {id}, set(self._before[id])
         for x in reversed(self.order[:at]):
             if _is_fixed(x) and x.id not in passing:
                 break
@@ -99,7 +100,7 @@ class _Schedule:
                 if is_shared or x.opcode.startswith("async-"):
                     break
                 moved.add(x.id)
-                needed |= work.predecessors(x)
+                needed |= self._before[x.id]
             first -= 1
         return slice(first, at + 1), moved
 
@@ -108,7 +109,7 @@ class _Schedule:
         last = at = self.position(id)
         users, passed = {id}, set[int]()
         for x in self.order[at + 1 :]:
-            is_user = not users.isdisjoint(work.predecessors(x))
+            is_user = not users.isdisjoint(self._before[x.id])
             if budget <= 0 or (_is_fixed(x) and (is_user or x.id not in passing)):
                 break
             (users if is_user else passed).add(x.id)

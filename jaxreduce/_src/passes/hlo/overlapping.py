@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from jaxreduce._src.core.collectives import COLLECTIVES
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo import finding, schema, shapes, streams, work
+from jaxreduce._src.passes.hlo import finding, ordering, schema, shapes, streams, work
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
 
@@ -22,26 +22,31 @@ _SUMS = {PREFIX + spec.name for spec in COLLECTIVES if spec.is_sum}
 def overlap_api_calls(module: Module) -> None:
     for computation in finding.own_computations(module):
         order = computation.instructions
+        if not any(x.custom_call_target in finding.API_TARGETS for x in order):
+            continue
+        before = ordering.predecessors(computation)
         for call in [x for x in order if x.custom_call_target in _SUMS]:
-            _hoist(computation, order, call)
+            _hoist(computation, order, before, call)
         for call in [x for x in order if x.custom_call_target in finding.API_TARGETS]:
-            _overlap(computation, order, call)
+            _overlap(computation, order, before, call)
         if len(order) > len(computation.instructions):
             computation.arrange(order)
 
 
-def _hoist(computation: Computation, order: list[Message], call: Message) -> None:
+def _hoist(
+    computation: Computation, order: list[Message], before: ordering.Predecessors, call: Message
+) -> None:
     """XLA lets sums pile up at the end. This one moves to where its operand is last touched.
 
     Its result then takes the operand's place in memory.
     """
     at = next(position for position, x in enumerate(order) if x is call)
     buffer = next(_buffers(computation, call))
-    needed, moved, start = work.predecessors(call), [call], at
+    needed, moved, start = set(before[call.id]), [call], at
     for instruction in reversed(order[:at]):
         if instruction.opcode in work.FREE or instruction.custom_call_target == PROLOGUE:
             if instruction.id in needed:
-                needed |= work.predecessors(instruction)
+                needed |= before[instruction.id]
                 moved.insert(0, instruction)
         elif instruction.id in needed or buffer in _buffers(computation, instruction):
             break
@@ -56,30 +61,30 @@ def _buffers(computation: Computation, instruction: Message) -> Iterator[int]:
         yield from _buffers(computation, operand) if operand.opcode == "bitcast" else [operand.id]
 
 
-def _overlap(computation: Computation, order: list[Message], call: Message) -> None:
+def _overlap(
+    computation: Computation, order: list[Message], before: ordering.Predecessors, call: Message
+) -> None:
     """Moves its users later, and then, if that is too little, what it needs earlier."""
     at = next(position for position, x in enumerate(order) if x is call)
     budget = _SLOWDOWN * work.traffic(computation, call)
 
     later, users = _nearby(computation, order[at + 1 :], budget), {call.id}
     for instruction in later:
-        if not users.isdisjoint(work.predecessors(instruction)):
+        if not users.isdisjoint(before[instruction.id]):
             users.add(instruction.id)
     budget -= sum(work.traffic(computation, x) for x in later if x.id not in users)
 
-    earlier, needed = (
-        _nearby(computation, reversed(order[:at]), budget)[::-1],
-        work.predecessors(call),
-    )
+    earlier = _nearby(computation, reversed(order[:at]), budget)[::-1]
+    needed = set(before[call.id])
     for instruction in reversed(earlier):
         if instruction.id in needed:
-            needed |= work.predecessors(instruction)
+            needed |= before[instruction.id]
 
     window = [x for x in earlier if x.id not in needed] + [x for x in later if x.id not in users]
     if work.has_work(window):
         start, done = _made_async(computation, call)
-        before, after = [x for x in earlier if x.id in needed], [x for x in later if x.id in users]
-        order[at - len(earlier) : at + 1 + len(later)] = [*before, start, *window, done, *after]
+        first, last = [x for x in earlier if x.id in needed], [x for x in later if x.id in users]
+        order[at - len(earlier) : at + 1 + len(later)] = [*first, start, *window, done, *last]
 
 
 def _nearby(

@@ -24,10 +24,5 @@ def traffic(computation: Computation, instruction: Message) -> int:
     return packing.nbytes(shapes.type_of(part) for shape in touched for part in shapes.parts(shape))
 
 
-def predecessors(instruction: Message) -> set[int]:
-    """Their ids. XLA adds a control edge where one instruction overwrites what another reads."""
-    return {*instruction.operand_ids, *instruction.control_predecessor_ids}
-
-
 def dones_by_start(computation: Computation) -> dict[int, Message]:
     return {x.operand_ids[0]: x for x in computation.instructions if x.opcode == "async-done"}
