@@ -52,9 +52,9 @@ test: $(VENV)/installed
 test-gpu: $(VENV)/gpu-tests
 	$(ON_DEVICES) $(BIN)/pytest --gpu
 
-# What the pass makes of GPU programs, on a machine that has no GPU.
+# What XLA and the pass make of GPU programs, on a machine that has no GPU.
 test-for-gpus: $(VENV)/installed $(VENV)/plugin
-	PYTHONPATH=$(VENV)/plugin $(PYTEST) tests/passes/hlo/test_for_gpus.py
+	PYTHONPATH=$(VENV)/plugin $(PYTEST) $$(grep -rl --include='test_*.py' absent_gpus tests)
 
 # The CUDA code on the CPU, and the host code under sanitizers.
 test-emulator: $(VENV)/installed

@@ -4,8 +4,10 @@ import functools
 import importlib.metadata
 
 import jax
+import numpy as np
 import pytest
 from jax.experimental import topologies
+from jax.sharding import Mesh
 
 from jaxreduce._src.core.programs import PROLOGUE
 from jaxreduce._src.core.topology import Device, Gpu, Topology
@@ -63,11 +65,12 @@ def _devices():
     ).devices
 
 
-def pretend(monkeypatch):
-    """Returns the devices. jaxreduce then takes them for GPUs that NVLink joins."""
+def pretend(monkeypatch, transport="auto"):
+    """Returns a mesh of the devices. jaxreduce then takes them for GPUs that NVLink joins."""
     devices, extension = _devices(), backends.load("cpu")
     links = {str(device.id): "nvlink" for device in devices}
-    topology = Topology("cuda", {int(bus): Device(gpu=Gpu(bus, 132, 1, links)) for bus in links})
+    gpus = {int(bus): Device(gpu=Gpu(bus, 132, 1, links)) for bus in links}
+    topology = Topology("cuda", gpus, transport=transport)
     monkeypatch.setattr(backends, "platform_of", lambda c: c.platform.replace("gpu", "cuda"))
     monkeypatch.setattr(backends, "load", lambda _: extension)
     monkeypatch.setattr(extension, "workspace_bytes", lambda: 64 << 20, raising=False)
@@ -75,4 +78,4 @@ def pretend(monkeypatch):
     monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
     monkeypatch.setattr(planning, "algorithm", lambda *_, **__: "two_shot")
     monkeypatch.setattr(planning, "bulk_algorithm", lambda *_: "two_shot")
-    return devices
+    return Mesh(np.array(devices), ("i",))

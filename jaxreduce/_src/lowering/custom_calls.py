@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxreduce._src.core.collectives import RAGGED_ALL_TO_ALL, CollectiveSpec
 from jaxreduce._src.core.platforms import PLATFORMS
@@ -41,15 +42,26 @@ class CustomCall:
         """Traces the call in JAX. `ffi_options` go to `jax.ffi.ffi_call`."""
 
         def call(*operands: jax.Array) -> Arrays:
+            if ffi_options.get("input_output_aliases"):
+                operands = (*map(_unfused, operands),)
             if self.prologue is not None:  # XLA merges equal calls only if they have an operand
                 prologue = jax.ffi.ffi_call(PROLOGUE, jax.ShapeDtypeStruct((), np.int32))
                 operands = (*operands, prologue(np.int32(0), **self.prologue))
             function = jax.ffi.ffi_call(self.target, self.results, **ffi_options)
-            return function(*operands, **self.attributes)
+            return [*map(_unfused, function(*operands, **self.attributes))]
 
         # In a function with unused calls on empty arrays, XLA takes every FFI call for an untyped
         # one, and finds no handler. So each of ours gets a function of its own.
         return jax.jit(call)(*operands)
+
+
+def _unfused(x: jax.Array) -> jax.Array:
+    """On GPUs, XLA lets a call read a slice of an array and write into one, without copies.
+
+    It then drops the call's aliases, and can let its result overlap its operand. It does not look
+    through a barrier that has one array.
+    """
+    return lax.optimization_barrier(x)
 
 
 def describe(

@@ -1,7 +1,5 @@
 """What the pass makes of the programs of XLA's GPU compiler. They are compiled, and not run."""
 
-import dataclasses
-import functools
 import re
 
 import absent_gpus
@@ -12,12 +10,10 @@ import pytest
 from enabling import assert_all_taken, compile_enabled
 from harness import native_calls, xla_collectives
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from overwrites import overwrites
 
 import jaxreduce as jr
-from jaxreduce._src.runtime import discovery
 
 pytestmark = absent_gpus.needs_plugin
 
@@ -27,7 +23,7 @@ ROWS, COLUMNS, WHOLE = P("i"), P(None, "i"), P()
 
 @pytest.fixture
 def mesh(monkeypatch):
-    return Mesh(np.array(absent_gpus.pretend(monkeypatch)), ("i",))
+    return absent_gpus.pretend(monkeypatch)
 
 
 def array(mesh, spec, *shape):
@@ -110,8 +106,7 @@ def test_gradients_are_summed_where_they_lie(mesh):
 
 @pytest.fixture
 def through_host(mesh, monkeypatch):
-    topology = dataclasses.replace(discovery.topology_of(mesh.devices), transport="host")
-    monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
+    absent_gpus.pretend(monkeypatch, "host")
 
 
 @pytest.mark.parametrize(
@@ -206,8 +201,7 @@ def test_api_calls_overlap_the_work_beside_them(mesh, enabled):
 def test_only_a_long_call_gets_a_prologue_on_its_stream(
     mesh, monkeypatch, transport, leaves_graphs
 ):
-    topology = dataclasses.replace(discovery.topology_of(mesh.devices), transport=transport)
-    monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
+    absent_gpus.pretend(monkeypatch, transport)
     _, gradient, args = model(mesh, ROWS, COLUMNS, ROWS)
     with jr.enable(implementation="native"):
         compiled = gradient.lower(*args).compile(
@@ -243,36 +237,3 @@ def test_only_a_branch_in_a_loop_stays_out_of_graphs(mesh, enabled, tmp_path):
         parents += [[*ancestors.values()]] * (kind == "kConditional")
         ancestors[len(indent)] = kind
     assert parents == [["kCommandBuffer"], ["kWhile"]]
-
-
-def into_a_donated_operand(psum, a, b):
-    return b @ b, psum(a, "i")
-
-
-def into_what_a_sums_user_reads(psum, a, b):
-    return b @ b @ b, psum(b * 2, "i") + a
-
-
-def into_a_loops_state(psum, a, b):
-    return lax.fori_loop(
-        0, 9, lambda _, c: (c[1] @ c[1] @ c[1], psum(c[1] * 2, "i") @ c[0]), (a, b)
-    )
-
-
-def into_a_slice(psum, a, b):
-    total = psum(b * 2, "i") @ a
-    return lax.dynamic_update_slice(a, (b @ b)[:8], (b[0, 0].astype(int), 0)), total
-
-
-@pytest.mark.parametrize(
-    "writes",
-    [into_a_donated_operand, into_what_a_sums_user_reads, into_a_loops_state, into_a_slice],
-)
-def test_nothing_moves_past_a_write_to_what_it_reads(mesh, through_host, writes, tmp_path):
-    """XLA's schedule has such orders that neither an operand nor a control edge shows."""
-    function = functools.partial(writes, jr.psum)
-    mapped = jax.shard_map(function, mesh=mesh, in_specs=ROWS, out_specs=ROWS, check_vma=False)
-    x = array(mesh, ROWS, 4 * WIDTH, WIDTH).update(dtype=jnp.float32)
-    compiled = jax.jit(mapped, donate_argnums=0).lower(x, x).compile({"xla_dump_to": str(tmp_path)})
-    assert native_calls(compiled) == ["all_reduce"]
-    assert overwrites(tmp_path) == []
