@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import make_mesh, native_calls
+from harness import ON_GPU, make_mesh, native_calls
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from swapping import swap
@@ -59,4 +59,5 @@ def test_unrolled_weights_of_1_mib_are_gathered_again(checkpoint):
 def test_merged_sums_of_gradients():
     plain, swapped = compiled_gradients(lambda w, x: jnp.tanh(x @ w), P(), 512)
     assert len(native_calls(swapped)) == (LAYERS << 20) // BUCKET_BYTES
-    assert temporary_bytes(swapped) <= temporary_bytes(plain) + 1.01 * BUCKET_BYTES
+    buckets = 1.01 if ON_GPU else 1
+    assert temporary_bytes(swapped) <= temporary_bytes(plain) + buckets * BUCKET_BYTES
