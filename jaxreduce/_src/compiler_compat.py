@@ -94,9 +94,15 @@ def xla_flags() -> str:
     return flags if not flags or flags.startswith("-") else Path(flags).read_text()
 
 
+def flags_of(options: Any) -> str:
+    """Those of this process, and of one compilation."""
+    own = [f"--{name}={value}" for name, value in options.env_option_overrides]
+    return " ".join([xla_flags(), *own])
+
+
 def default_xla_flag(options: Any, name: str, value: int) -> None:
     """Sets it for one compilation, unless the user has."""
-    if name not in dict(options.env_option_overrides) and name not in xla_flags():
+    if name not in flags_of(options):
         options.env_option_overrides = [*options.env_option_overrides, (name, value)]
 
 

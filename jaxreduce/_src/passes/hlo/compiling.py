@@ -123,7 +123,7 @@ def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: A
     compilation = Compilation(
         planner,
         has_streams=is_gpu and not obstacle,
-        has_one_stream=_SEVERAL_STREAMS not in _flags(options),
+        has_one_stream=_SEVERAL_STREAMS not in compiler_compat.flags_of(options),
     )
     with _registered(compilation, _identity(module, devices, chosen)) as token:
         executable = compile(_with_token(module, token))
@@ -139,13 +139,8 @@ def _has_calls_to_move(module: ir.Module, client: Any, options: Any) -> bool:
     return is_cuda and module in programs.modules and not (why_no_hook("gpu") or _obstacle(options))
 
 
-def _flags(options: Any) -> str:
-    flags = [f"--{name}={value}" for name, value in options.env_option_overrides]
-    return " ".join([compiler_compat.xla_flags(), *flags])
-
-
 def _obstacle(options: Any) -> str | None:
-    if peer_info.CONCURRENT in _flags(options):
+    if peer_info.CONCURRENT in compiler_compat.flags_of(options):
         return f"XLA would run several calls at once under {peer_info.CONCURRENT}"
     if jax.config.values["jax_share_binary_between_hosts"] and jax.process_count() > 1:
         return "only one process compiles under jax_share_binary_between_hosts"

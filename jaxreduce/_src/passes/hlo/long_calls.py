@@ -11,15 +11,13 @@ from typing import NamedTuple
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import COLLECTIVES
 from jaxreduce._src.core.programs import PREFIX
-from jaxreduce._src.passes.hlo import finding, ordering, shapes, work
+from jaxreduce._src.passes.hlo import ordering, shapes, work
 from jaxreduce._src.passes.hlo.module import Computation
-from jaxreduce._src.passes.hlo.schema import Message
 
 _LONG_BYTES = 256 << 10  # these take longer than leaving a CUDA graph does
 # A call takes about as long as instructions that read and write this many times its bytes.
 _SLOWDOWN = 200
 _SUMS = tuple(spec.name for spec in COLLECTIVES if spec.is_sum)
-_FIXED = {*finding.CONTROL_FLOW, *finding.OPCODES, "async-start"}
 
 
 class LongCall(NamedTuple):
@@ -93,7 +91,7 @@ class _Schedule:
         first = at = self.position(id)
         moved, needed = {id}, set(self._before[id])
         for x in reversed(self.order[:at]):
-            if _is_fixed(x) and x.id not in passing:
+            if work.is_fixed(x) and x.id not in passing:
                 break
             if x.id in needed:
                 is_shared = x.opcode not in work.FREE and self._users[x.id] - moved
@@ -110,15 +108,9 @@ class _Schedule:
         users, passed = {id}, set[int]()
         for x in self.order[at + 1 :]:
             is_user = not users.isdisjoint(self._before[x.id])
-            if budget <= 0 or (_is_fixed(x) and (is_user or x.id not in passing)):
+            if budget <= 0 or (work.is_fixed(x) and (is_user or x.id not in passing)):
                 break
             (users if is_user else passed).add(x.id)
             budget -= 0 if is_user else work.traffic(self._computation, x)
             last += 1
         return slice(at, last + 1), passed
-
-
-def _is_fixed(instruction: Message) -> bool:
-    target = instruction.custom_call_target
-    is_ours = target.startswith(PREFIX) and target not in finding.LOCAL_TARGETS
-    return is_ours or instruction.opcode in _FIXED or instruction.custom_call_has_side_effect

@@ -15,7 +15,6 @@ from jaxreduce._src.passes.hlo.schema import Message
 # A call takes about as long as instructions that read and write this many times its bytes. It
 # bounds how far anything moves, and so how much longer a buffer lives.
 _SLOWDOWN = 8
-_NEVER_CROSSED = {*finding.CONTROL_FLOW, *finding.OPCODES, "async-start", "async-done"}
 _SUMS = {PREFIX + spec.name for spec in COLLECTIVES if spec.is_sum}
 
 
@@ -93,7 +92,7 @@ def _nearby(
     found = []
     for instruction in instructions:
         is_ours = instruction.custom_call_target.startswith(PREFIX)
-        is_fixed = instruction.opcode in _NEVER_CROSSED or instruction.custom_call_has_side_effect
+        is_fixed = work.is_fixed(instruction) or instruction.opcode == "async-done"
         if budget <= 0 or is_ours or is_fixed:
             break
         found.append(instruction)
