@@ -4,6 +4,7 @@
 
 #include <iterator>
 
+#include "platform/check.h"
 #include "platform/runtime.h"
 
 namespace jaxreduce::gpu {
@@ -43,16 +44,22 @@ Allocation AllocationAt(CUdeviceptr address) {
   return status == CUDA_SUCCESS ? found : Allocation{};
 }
 
+bool IsOpenTo(CUmemLocation location, CUmemoryPool pool) {
+  // In any other mode, this query would spoil the capture that XLA may have begun on this thread.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  Check(cudaThreadExchangeStreamCaptureMode(&mode), "can't relax XLA's capture");
+  CUmemAccess_flags access;
+  const CUresult status = TheDriver().get_pool_access(&access, pool, &location);
+  Check(cudaThreadExchangeStreamCaptureMode(&mode), "can't restore XLA's capture");
+  return status == CUDA_SUCCESS && access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+}
+
 // Peer access covers only cudaMalloc. A pool or a mapping has its own list of GPUs.
 bool IsOpenTo(int gpu, const Allocation& allocation, CUdeviceptr address) {
   CUmemLocation location{};
   location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   location.id = gpu;
-  if (allocation.pool) {
-    CUmemAccess_flags access;
-    return TheDriver().get_pool_access(&access, allocation.pool, &location) == CUDA_SUCCESS &&
-           access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-  }
+  if (allocation.pool) return IsOpenTo(location, allocation.pool);
   if (allocation.is_from_malloc) return true;
   unsigned long long access;
   return TheDriver().get_mapping_access(&access, &location, address) == CUDA_SUCCESS &&

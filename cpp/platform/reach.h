@@ -9,7 +9,7 @@ namespace jaxreduce::gpu {
 
 using GpuSet = std::bitset<64>;
 
-// It only queries the driver, so it may be used while a stream is being captured.
+// It may be used while a stream is being captured.
 class Reach {
  public:
   // Peer access must be enabled between these GPUs.

@@ -7,6 +7,7 @@ import numpy as np
 import oracle
 import pytest
 from harness import (
+    IS_SPLIT,
     NATIVE,
     assert_same_bits,
     compile_checked,
@@ -15,7 +16,6 @@ from harness import (
     needs_gpu,
     normal,
     on_ranks,
-    run,
     run_python,
     shard_rows,
 )
@@ -36,13 +36,17 @@ def all_three(x, **options):
     return [function(x, "i", **options, **NATIVE) for function in functions]
 
 
-def check_all_three(ranks, length, **options):
+def check_all_three(ranks, length, runs=1, **options):
     """Returns the change in `launches`."""
-    xs, before = normal((ranks, ranks, length)), launches()
-    total, part, gathered = run(functools.partial(all_three, **options), xs)
-    assert_same_bits(total, oracle.psum(xs))
-    assert_same_bits(part, oracle.psum(xs))
-    assert_same_bits(gathered, xs)
+    mesh, before = make_mesh(i=ranks), launches()
+    inputs = [normal((ranks, ranks, length), seed=seed) for seed in range(runs)]
+    mapped = on_ranks(functools.partial(all_three, **options), mesh)
+    compiled = compile_checked(mapped, shard_rows(inputs[0], mesh))
+    for xs in inputs:
+        total, part, gathered = jax.device_get(compiled(shard_rows(xs, mesh)))
+        assert_same_bits(total, oracle.psum(xs))
+        assert_same_bits(part, oracle.psum(xs))
+        assert_same_bits(gathered, xs)
     return launches() - before
 
 
@@ -101,12 +105,16 @@ def test_the_setting_turns_it_off_and_a_request_for_it_warns():
     ],
     ids=["default", "cuda_async", "platform", "unified"],
 )
-def test_every_allocator_gives_right_results(environment, lends):
+def test_every_allocator_gives_right_results_in_graphs(environment, lends):
+    flag = "--xla_gpu_graph_min_graph_size=1"
+    if IS_SPLIT and "platform" in environment.values():  # see docs/internals/development.md
+        flag = "--xla_gpu_enable_command_buffer="
     run_python(
         f"""
         from runtime.test_direct import LARGE, check_all_three
-        lent, refused = check_all_three(4, LARGE)
+        lent, refused = check_all_three(4, LARGE, runs=4)
         assert (bool(lent), bool(refused)) == {lends, not lends}, (lent, refused)
         """,
+        XLA_FLAGS=flag,
         **environment,
     )

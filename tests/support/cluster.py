@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from harness import ON_GPU, assert_same_bits, finish, start_python
+from harness import IS_SPLIT, ON_GPU, assert_same_bits, finish, start_python
 
 
 def run_processes(code, devices, environments=None, succeed=True, **environment):
@@ -21,7 +21,7 @@ def run_processes(code, devices, environments=None, succeed=True, **environment)
         own = {"EMULATOR_FIRST_GPU": str(first), "NCCL_SOCKET_IFNAME": "lo", **environment}
         own |= environments[p] if environments else {}
         ids, disguise = None, ""
-        if ON_GPU and "SPLIT_GPU_COUNT" in os.environ:
+        if ON_GPU and IS_SPLIT:
             ids = list(range(count))
             if max(devices) == 1:
                 own["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"].partition(":")[2]  # no shim

@@ -1,12 +1,10 @@
 """Generates the tables of ragged exchanges and the routings of experts, and checks failures."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import NATIVE, ON_CUDA, needs_xla_collectives, run
+from harness import IS_SPLIT, NATIVE, ON_CUDA, needs_xla_collectives, run
 from jax import lax
 from jax._src import dispatch
 
@@ -14,7 +12,7 @@ import jaxreduce as jr
 
 needs_xlas_ragged = [
     needs_xla_collectives,
-    pytest.mark.skipif("SPLIT_GPU_COUNT" in os.environ, reason="XLA's hangs on a shared GPU"),
+    pytest.mark.skipif(IS_SPLIT, reason="XLA's hangs on a shared GPU"),
 ]
 
 

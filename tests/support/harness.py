@@ -29,6 +29,7 @@ def nccl_version():
 DTYPES = [jnp.float32, jnp.float16, jnp.bfloat16]
 ALGORITHMS = ["one_shot", "two_shot", "direct"]
 ON_GPU = jax.default_backend() == "gpu"
+IS_SPLIT = "SPLIT_GPU_COUNT" in os.environ
 ON_CUDA = ON_GPU or "JAXREDUCE_EMULATOR" in os.environ
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -37,7 +38,7 @@ needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an sm_90 GPU")
 # conftest.py skips the tests with these two marks. They also select the emulator's tests.
 needs_cuda = pytest.mark.cuda
 needs_xla_collectives = pytest.mark.xla_collectives
-HAS_XLA_COLLECTIVES = "SPLIT_GPU_COUNT" not in os.environ or nccl_version() >= 23000
+HAS_XLA_COLLECTIVES = not IS_SPLIT or nccl_version() >= 23000
 
 # Options under which the rank-order contract holds.
 NATIVE = {"implementation": "native"}
