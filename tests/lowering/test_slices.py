@@ -7,16 +7,9 @@ import absent_gpus
 import jax
 import jax.numpy as jnp
 import pytest
-from harness import (
-    NATIVE,
-    assert_same_bits,
-    integers,
-    make_mesh,
-    native_calls,
-    needs_xla_collectives,
-    shard_rows,
-)
+from harness import NATIVE, assert_same_bits, integers, make_mesh, native_calls, shard_rows
 from jax import lax
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
@@ -78,12 +71,13 @@ def program(request):
     return on
 
 
-@needs_xla_collectives
 def test_the_results_are_xlas(program):
+    """Those come from CPU devices, because XLA's ragged exchange hangs on a shared GPU."""
     mesh, x = make_mesh(i=RANKS), integers((RANKS * ROWS, ROWS), jnp.float32)
     compiled = program(mesh, **NATIVE).lower(shard_rows(x, mesh)).compile()
     assert native_calls(compiled)
-    expected = program(mesh, implementation="xla")(shard_rows(x, mesh))
+    cpus = Mesh(jax.devices("cpu")[:RANKS], ("i",))
+    expected = program(cpus, implementation="xla")(shard_rows(x, cpus))
     assert_same_bits(*jax.device_get((compiled(shard_rows(x, mesh)), expected)))
 
 
