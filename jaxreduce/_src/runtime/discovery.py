@@ -1,5 +1,6 @@
 """Finds what some devices are, and how they are joined. Nothing is connected or run."""
 
+import collections
 import contextlib
 import contextvars
 import os
@@ -45,6 +46,16 @@ def topology_of(devices: Sequence[Any]) -> Topology:
         allows_direct=_allows_direct(platform),
         transport=_transport(),
     )
+
+
+def most_on_one_gpu(devices: Sequence[Any]) -> int:
+    """The most of these devices that are one physical GPU of this process."""
+    client = devices[0].client
+    own = [device for device in devices if device.process_index == client.process_index()]
+    if not own or backends.platform_of(client) not in backends.loaded():
+        return 1
+    buses = collections.Counter(d.gpu.bus for d in topology_of(own).devices.values() if d.gpu)
+    return max(buses.values(), default=1)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
+from jaxreduce._src.runtime import discovery
 
 pytestmark = absent_gpus.needs_plugin
 
@@ -178,8 +179,13 @@ def test_a_large_sum_stays_with_nccl(mesh):
     assert row.implementation == "xla" and "NCCL is likely to be faster" in row.reason
 
 
+@pytest.mark.parametrize("ranks_on_a_gpu", [4, 5])
 @pytest.mark.parametrize("enabled", [False, True])
-def test_api_calls_overlap_the_work_beside_them(mesh, enabled):
+def test_calls_overlap_the_work_beside_them_unless_many_ranks_share_a_gpu(
+    mesh, enabled, ranks_on_a_gpu, monkeypatch
+):
+    monkeypatch.setattr(discovery, "most_on_one_gpu", lambda _: ranks_on_a_gpu)
+
     @jax.shard_map(mesh=mesh, in_specs=ROWS, out_specs=ROWS)
     def program(x, w):
         sums = []
@@ -192,7 +198,7 @@ def test_api_calls_overlap_the_work_beside_them(mesh, enabled):
         x, w = array(mesh, ROWS, 8192, WIDTH), array(mesh, ROWS, 4 * WIDTH, WIDTH)
         compiled = jax.jit(program).lower(x, w).compile()
     assert native_calls(compiled).count("all_reduce") == LAYERS and not xla_collectives(compiled)
-    assert "(" in schedule(compiled)
+    assert ("(" in schedule(compiled)) == (ranks_on_a_gpu == 4)
     assert_one_call_at_a_time(compiled)
     assert [row.algorithm for row in jr.explain(compiled)].count("auto") == LAYERS
 

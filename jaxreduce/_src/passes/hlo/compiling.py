@@ -28,7 +28,7 @@ from jaxreduce._src.passes.hlo import overlapping, padding, settings, streams
 from jaxreduce._src.passes.hlo.module import Module
 from jaxreduce._src.passes.hlo.planning import Decision, Operand, Planner, Request
 from jaxreduce._src.passes.hlo.rewriting import Rewriter
-from jaxreduce._src.runtime import backends, peer_info
+from jaxreduce._src.runtime import backends, discovery, peer_info
 from jaxreduce._src.version import __version__
 
 _TOKEN = "jaxreduce_compilation"  # a frontend attribute of the module
@@ -37,6 +37,8 @@ _PACKING_PASS = "all-reduce-contiguous"
 # A combined sum starts only with its last gradient. A slow link should not idle until then.
 _COMBINING_ON_HOST = "xla_gpu_all_reduce_combine_threshold_bytes", 4 << 20
 _SEVERAL_STREAMS = "xla_gpu_experimental_enable_collective_multi_streaming"
+# A GPU's streams share 32 queues, so a kernel could be queued behind a peer's that waits for it.
+_MOST_OVERLAPPING_ON_A_GPU = 4
 
 observers: list[Callable[[Any], None]] = []  # each gets the executables that are made under enable
 
@@ -46,6 +48,7 @@ class Compilation:
     planner: Planner | None  # None if jaxreduce is not enabled, and only its own calls are moved
     has_streams: bool
     has_one_stream: bool  # for all collectives
+    can_overlap: bool
     requests: list[Request] = dataclasses.field(default_factory=list)
     decisions: list[Decision] = dataclasses.field(default_factory=list)
     error: Exception | None = None  # XLA would turn it into one of its own
@@ -56,8 +59,11 @@ class Compilation:
             needs_roles = bool(self.planner.settings.options.compression)
             Rewriter(module, len(self.planner.devices), needs_roles=needs_roles).run(self._decide)
         if self.has_streams:
-            overlapping.overlap_api_calls(module)
-            streams.arrange(module, has_one_stream=self.has_one_stream)
+            if self.can_overlap:
+                overlapping.overlap_api_calls(module)
+            streams.arrange(
+                module, can_overlap=self.can_overlap, has_one_stream=self.has_one_stream
+            )
 
     def note(self) -> bytes:
         """What the persistent cache stores under JAX's own key."""
@@ -124,6 +130,7 @@ def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: A
         planner,
         has_streams=is_gpu and not obstacle,
         has_one_stream=_SEVERAL_STREAMS not in compiler_compat.flags_of(options),
+        can_overlap=is_gpu and discovery.most_on_one_gpu(devices) <= _MOST_OVERLAPPING_ON_A_GPU,
     )
     with _registered(compilation, _identity(module, devices, chosen)) as token:
         executable = compile(_with_token(module, token))

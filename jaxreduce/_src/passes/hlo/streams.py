@@ -33,7 +33,7 @@ def new_body(computation: Computation, start: Message) -> Computation:
     return body
 
 
-def arrange(module: Module, *, has_one_stream: bool) -> None:
+def arrange(module: Module, *, can_overlap: bool, has_one_stream: bool) -> None:
     """After scheduling. No two of our calls may run at once, because they can share channels.
 
     If XLA has one stream for all collectives, long calls can queue up there.
@@ -52,13 +52,16 @@ def arrange(module: Module, *, has_one_stream: bool) -> None:
             with_calls.add(computation.proto.id)
     for computation in finding.own_computations(module):
         if computation.proto.id in with_calls:
-            _arrange(computation, communicates, has_one_stream)
+            _arrange(computation, communicates, can_overlap, can_overlap and has_one_stream)
     if with_calls:
         graphs.exclude_branches_in_loops(module)
 
 
 def _arrange(
-    computation: Computation, communicates: Callable[[Message], bool], can_queue: bool
+    computation: Computation,
+    communicates: Callable[[Message], bool],
+    can_overlap: bool,
+    can_queue: bool,
 ) -> None:
     def is_ours(id: int) -> bool:  # or else the user has chosen its stream
         return computation[id].frontend_attributes.map.get(_STREAM) == "collective"
@@ -72,7 +75,7 @@ def _arrange(
         start, done = computation[id], dones[id]
         if not is_ours(id):
             continue
-        if overlaps:
+        if overlaps and can_overlap:
             done.ClearField("called_computation_ids")
             _put_on_collective_stream(done)
             if id in long:  # within a CUDA graph, XLA runs a call and its window in turn
