@@ -10,23 +10,45 @@
 namespace jaxreduce::gpu {
 namespace {
 
-constexpr int kGroupSizes[] = {2, 3, 4, 8};
+// A small group is faster, so it replays its graphs more often between two checks.
+struct GroupShape {
+  int ranks, replays;
+};
+constexpr GroupShape kGroups[] = {{2, 3}, {3, 2}, {4, 2}, {8, 1}};
+constexpr int kMostReplays = 3;
 constexpr int kAllRanks = 17;
 constexpr int kCallsInAGraph = 1001;  // odd, so that the next replay finds the other buffers
 constexpr int64_t kMaxBytes = 1 << 20;
 
+// These streams are made before any other, so that no two ranks share one of the GPU's 32 queues.
+std::vector<Stream> FirstStreams() {
+  std::vector<Stream> streams(kAllRanks);
+  for (Stream& stream : streams) {
+    Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "can't make a stream");
+  }
+  return streams;
+}
+
 class Group {
  public:
-  explicit Group(int ranks)
-      : rig_(ranks, kMaxBytes, {}, kAllRanks), trips_(rig_, kMaxBytes), graphs_(ranks) {
+  // It replays its graphs on `streams`, which has one for each rank.
+  Group(GroupShape shape, const Stream* streams)
+      : rig_(shape.ranks, kMaxBytes, {}, kAllRanks),
+        trips_(rig_, kMaxBytes),
+        graphs_(shape.ranks),
+        streams_(streams),
+        replays_(shape.replays) {
     rig_.timeout = std::chrono::seconds(20);
-    for (int rank = 0; rank < ranks; ++rank) Record(rank);
+    for (int rank = 0; rank < shape.ranks; ++rank) Record(rank);
   }
 
-  void Replay() {
+  // Returns the number of calls that it has started.
+  int Replay(int turn) {
+    if (turn >= replays_) return 0;
     for (int rank = 0; rank < rig_.ranks(); ++rank) {
-      Check(cudaGraphLaunch(graphs_[rank], rig_.stream(rank)), "can't launch a graph");
+      Check(cudaGraphLaunch(graphs_[rank], streams_[rank]), "can't launch a graph");
     }
+    return kCallsInAGraph;
   }
 
   void ThrowIfWrong() {
@@ -50,13 +72,15 @@ class Group {
     cudaGraph_t graph;
     Check(cudaStreamEndCapture(stream, &graph), "can't capture");
     Check(cudaGraphInstantiate(&graphs_[rank], graph), "can't make a graph");
-    Check(cudaGraphUpload(graphs_[rank], stream), "can't upload a graph");
+    Check(cudaGraphUpload(graphs_[rank], streams_[rank]), "can't upload a graph");
     Check(cudaDeviceSynchronize(), "can't upload a graph");
   }
 
   Rig rig_;
   RoundTrips trips_;
   std::vector<cudaGraphExec_t> graphs_;
+  const Stream* streams_;
+  int replays_;
 };
 
 }  // namespace
@@ -67,12 +91,18 @@ int main(int argc, char** argv) {
   ConfigureDriver();
   const int64_t wanted = argc > 1 ? std::atoll(argv[1]) : 10'000'000;
   std::list<Group> groups;
-  for (int ranks : kGroupSizes) groups.emplace_back(ranks);
+  const std::vector<Stream> streams = FirstStreams();
+  for (int first = 0; GroupShape shape : kGroups) {
+    groups.emplace_back(shape, &streams[first]);
+    first += shape.ranks;
+  }
   constexpr int64_t kCallsInAReport = 1'000'000;
   for (int64_t made = 0; made < wanted;) {
     const int64_t goal = std::min(wanted, made + kCallsInAReport);
-    for (; made < goal; made += groups.size() * kCallsInAGraph) {
-      for (Group& group : groups) group.Replay();
+    while (made < goal) {
+      for (int turn = 0; turn < kMostReplays; ++turn) {
+        for (Group& group : groups) made += group.Replay(turn);
+      }
       for (Group& group : groups) group.ThrowIfWrong();
     }
     std::printf("No wrong bit in %ld calls of %zu kernels.\n", made, Group::kernels.size());

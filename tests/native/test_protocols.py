@@ -26,7 +26,7 @@ def test_protocols():
 @needs_gpu
 def test_a_short_endurance_run():
     output = subprocess.check_output([built("endurance"), "100000"], text=True, timeout=300)
-    assert output.startswith("No wrong bit in 100")
+    assert int(output.removeprefix("No wrong bit in ").split()[0]) >= 100000
 
 
 @needs_gpu
