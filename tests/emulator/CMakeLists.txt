@@ -92,8 +92,9 @@ function(add_mutant name header edit)
   set(mutated "${PROJECT_BINARY_DIR}/mutated/${name}/${header}")
   cmake_path(GET mutated PARENT_PATH folder)
   file(MAKE_DIRECTORY "${folder}")
-  add_custom_command(OUTPUT "${mutated}" DEPENDS "${ROOT}cpp/${header}" VERBATIM
-    COMMAND sed "${edit}" "${ROOT}cpp/${header}" > "${mutated}")
+  add_custom_command(OUTPUT "${mutated}" DEPENDS "${ROOT}cpp/${header}" translate.sed VERBATIM
+    COMMAND sed "${edit}" "${ROOT}cpp/${header}"
+      | sed -Ez -f "${PROJECT_SOURCE_DIR}/translate.sed" > "${mutated}")
   add_program(${name} "${mutated}" ${ARGN})
   target_include_directories(${name} BEFORE PRIVATE "${PROJECT_BINARY_DIR}/mutated/${name}")
 endfunction()

@@ -1,6 +1,7 @@
 // Tests of the emulator itself. What must abort, or needs a second process, runs this file again.
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "platform/check.h"
@@ -34,6 +35,21 @@ void WavesOfBlocks() {
   SumBlock<<<100, dim3(32, 4)>>>(sums);
   Check(cudaDeviceSynchronize(), "a kernel failed");
   for (int i = 0; i < 100; ++i) Expect(sums[i] == 128 * i + 127 * 64, "a block's sum");
+}
+
+__global__ void ReadBeforeWriting(uint32_t* seen, uint32_t written) {
+  __shared__ uint32_t first[1], second;
+  seen[2 * blockIdx.x] = first[0];
+  seen[2 * blockIdx.x + 1] = second;
+  first[0] = second = written;
+}
+
+void SharedMemoryStartsAsGarbage() {
+  uint32_t seen[200];
+  ReadBeforeWriting<<<100, 1>>>(seen, 42);
+  Check(cudaDeviceSynchronize(), "a kernel failed");
+  Expect(std::ranges::count(seen, 42u) == 0, "nothing from an earlier block");
+  for (uint32_t word : {0u, 1u, ~0u}) Expect(std::ranges::count(seen, word) > 0, Concat(word));
 }
 
 void MemoryIsSharedWithAnotherProcess() {
@@ -103,6 +119,7 @@ int main(int argc, char** argv) {
   return jaxreduce::RunTests(
       argc, argv,
       {{"waves_of_blocks", WavesOfBlocks},
+       {"shared_memory_starts_as_garbage", SharedMemoryStartsAsGarbage},
        {"memory_is_shared_with_another_process", MemoryIsSharedWithAnotherProcess},
        {"mistakes_abort", MistakesAbort}});
 }

@@ -8,7 +8,6 @@
 #define __noinline__
 #define __forceinline__ inline
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __shared__ static thread_local  // a block has a thread of the host to itself
 
 struct alignas(8) uint2 {
   unsigned x, y;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cfenv>
+#include <cstring>
 #include <thread>
 
 #include "errors.h"
@@ -46,6 +47,7 @@ void Sm::RunBlock(const Kernel& kernel, unsigned block) {
   blockDim = kernel.block;
   blockIdx = Unravel(block, gridDim);
   alive_ = Volume(blockDim);
+  declared_.clear();
   threads_.resize(alive_);
   for (unsigned i = 0; i < alive_; ++i) {
     ready_.push_back(&(threads_[i] = {.index = Unravel(i, blockDim)}));
@@ -155,7 +157,18 @@ uint32_t Sm::Votes(uint32_t mask, bool vote) {
   return votes;
 }
 
+// Other kernels leave small counts and flags behind, which uniformly random words would never be.
+void Sm::Declare(std::span<std::byte> variable) {
+  if (std::ranges::count(declared_, variable.data()) > 0) return;
+  declared_.push_back(variable.data());
+  for (size_t at = 0; at < variable.size(); at += sizeof(uint32_t)) {
+    const uint32_t random = random_(), words[] = {0, 1, ~0u, random};
+    std::memcpy(&variable[at], &words[random % 4], std::min(sizeof(random), variable.size() - at));
+  }
+}
+
 uint32_t Votes(uint32_t mask, bool vote) { return sm->Votes(mask, vote); }
+void Declare(std::span<std::byte> variable) { sm->Declare(variable); }
 void Yield() { sm->Yield(); }
 void Poll() { sm->Poll(); }
 void MaybeStall() { sm->MaybeStall(); }

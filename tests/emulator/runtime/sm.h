@@ -37,6 +37,7 @@ class Sm {
   void SyncWarp(uint32_t mask);
   uint32_t ShuffleXor(uint32_t mask, uint32_t value, unsigned lane_bits);
   uint32_t Votes(uint32_t mask, bool vote);
+  void Declare(std::span<std::byte> variable);
   [[noreturn]] void Exit();
 
  private:
@@ -66,6 +67,7 @@ class Sm {
   unsigned alive_;
   bool advanced_;  // whether a thread has ended or come to a barrier in this pass
   std::unordered_map<uint64_t, Barrier> barriers_;
+  std::vector<const std::byte*> declared_;  // the shared variables of this block
   std::vector<std::span<std::byte>> free_stacks_;
   std::minstd_rand random_;
 };

@@ -1,7 +1,9 @@
 // What a CUDA thread can ask of the block that it runs in.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "vector_types.h"
 
@@ -31,6 +33,9 @@ uint32_t ShuffleXor(uint32_t mask, uint32_t value, unsigned lane_bits);
 
 // Returns a bit for each lane of `mask` that votes true.
 uint32_t Votes(uint32_t mask, bool vote);
+
+// Fills a variable in shared memory with garbage, the first time that a block declares it.
+void Declare(std::span<std::byte> variable);
 
 void CheckLaunchBounds(unsigned most_threads, unsigned least_blocks = 0);
 

@@ -101,6 +101,9 @@ inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 
 namespace emulator {
 
+// translate.sed puts this after each declaration of shared memory.
+void Share(auto&... variables) { (Declare(std::as_writable_bytes(std::span(&variables, 1))), ...); }
+
 // translate.sed turns a launch with chevrons into `kernel * Chevrons(grid, block)(arguments)`.
 inline auto Chevrons(dim3 grid, dim3 block, size_t shared_bytes = 0, cudaStream_t stream = {}) {
   const cudaLaunchConfig_t config{grid, block, shared_bytes, stream, nullptr, 0};
