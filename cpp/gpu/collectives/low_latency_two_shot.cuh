@@ -18,10 +18,11 @@ __global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
   const int ranks = params.comm.ranks;
   const uint32_t i = blockIdx.x * params.tile + threadIdx.x;
   const bool active = threadIdx.x < params.tile && i < params.length;
-  Vector vectors[kRanks] = {};
+  Vector vectors[kRanks];
   JR_UNROLL for (int p = 0; p < kRanks; ++p) {
     const uint32_t start = kGathers ? params.starts[p] : p * params.length;
-    if (active && InGroup<kRanks>(p, ranks)) vectors[p] = input[start + i];
+    // For a rank that the group lacks, a needless load is faster than another condition.
+    if (active) vectors[p] = input[InGroup<kRanks>(p, ranks) ? start + i : i];
   }
   if (protocol.Open() && active) {
     protocol.template ExchangeTerms<Format>(vectors);

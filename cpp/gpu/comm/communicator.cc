@@ -91,6 +91,8 @@ DeviceComm Communicator::DeviceCommOf(int rank, uint32_t site,
                          .all_channel_states = {},
                          .audience = ((1u << ranks()) - 1) & ~(1u << rank),
                          .shared_by = {}};
+  // Kernels compute addresses, and don't use them, for the ranks that the group lacks.
+  std::ranges::fill(device_comm.workspaces, device_comm.own_workspace);
   for (int peer = 0; peer < ranks(); ++peer) {
     device_comm.workspaces[peer] =
         IsOwn(peer) ? ranks_[peer].workspace.get() : imports_.at({gpu(rank), peer});

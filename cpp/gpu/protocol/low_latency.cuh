@@ -35,14 +35,17 @@ class LowLatencyProtocol {
   // The bit sets `to` and `from` can leave peers out.
   __device__ void Exchange(int stage, Vector (&vectors)[kRanks], uint32_t to = kAll,
                            uint32_t from = kAll) {
+    // The compiler would compute an address anew under each condition, and branch around it.
+    Vector* outboxes[kRanks];
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      outboxes[p] = Slot(comm_.workspaces[p], stage, comm_.rank);
+    }
     Jitter();
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
       vectors[p].x = min(vectors[p].x, kEmpty - 1);
       vectors[p].z = min(vectors[p].z, kEmpty - 1);
       // After a failed stage, a late peer would take our data for a valid result.
-      if (ok_ && IsPeer(p, to)) {
-        StoreRelaxed(Slot(comm_.workspaces[p], stage, comm_.rank), vectors[p]);
-      }
+      if (ok_ && IsPeer(p, to)) StoreRelaxed(outboxes[p], vectors[p]);
     }
     ReceiveAll(stage, vectors, from);
   }
@@ -119,7 +122,8 @@ class LowLatencyProtocol {
   }
 
   __device__ void ReceiveAll(int stage, Vector (&vectors)[kRanks], uint32_t senders) {
-    auto slot = [&](int from) { return Slot(comm_.own_workspace, stage, from); };
+    Vector* inbox = Slot(comm_.own_workspace, stage, 0);
+    auto slot = [&](int from) { return inbox + from * kThreads; };
     Jitter();
     JR_UNROLL for (int p = 0; p < kRanks; ++p) {
       if (IsPeer(p, senders)) vectors[p] = LoadRelaxed(slot(p));
