@@ -45,6 +45,14 @@ __device__ inline void Prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+// Starts to bring vectors into the L2 cache. Only sm_90 and later have an instruction for that.
+__device__ inline void PrefetchVectors(const Vector* first, uint32_t count) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first),
+               "r"(count * uint32_t{sizeof(Vector)}));
+#endif
+}
+
 __device__ inline uint64_t Nanoseconds() {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -64,14 +64,15 @@ def test_the_platform_code_compiles_for_sm_80_and_with_jitter(tmp_path):
     """CI builds for sm_90 alone. These kernels use all that depends on the architecture."""
     source = tmp_path / "kernels.cu"
     source.write_text("""
+        #include "gpu/collectives/direct.cuh"
         #include "gpu/collectives/low_latency_two_shot.cuh"
-        #include "gpu/collectives/two_shot.cuh"
         #include "gpu/fused/rms_norm_epilogue.cuh"
         namespace jaxreduce::gpu {
         auto a = LowLatencyTwoShot<Operation::kAllReduce, Float16, 2>;
         auto b = SimpleTwoShot<Operation::kAllGather, Plain<Float32>, 2>;
         auto c = SimpleTwoShot<Operation::kReduceScatter, Quantized<BFloat16, BlockFp8>, 8>;
         auto d = SimpleTwoShot<Operation::kAllGather, Lossless<BFloat16>, 8>;
+        auto e = Direct<Operation::kAllGather, Float32, 4>;
         __global__ void Epilogue(NormParams params) {
           NormEpilogue<BFloat16, 1>(params).Run([](int) { return Vector{}; });
         }

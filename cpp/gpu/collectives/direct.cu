@@ -12,6 +12,18 @@ CollectiveKernel FindDirectKernel(Operation operation, const KernelKey& key) {
       });
 }
 
+CollectiveKernel FindOverlappedDirectKernel(const Collective& c, int ranks) {
+  return WithPlainCall(
+      c.operation, c, ranks,
+      []<class Known, class Format, class Ranks>(Known, Format, Ranks) -> CollectiveKernel {
+        if constexpr (TraitsOf(Known::value).is_chunked()) {
+          return &kKernel<OverlappedDirect<Known::value, Format, Ranks::value>>;
+        } else {
+          throw Error(TraitsOf(Known::value).target, " can't run beside a matmul");
+        }
+      });
+}
+
 CombinedKernel FindCombinedDirectKernel(const Collective& c, int ranks) {
   return WithPlainCall(
       c.operation, c, ranks,

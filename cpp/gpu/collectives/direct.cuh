@@ -123,6 +123,34 @@ __device__ bool TryArrayDirectly(const KernelParams& params, Hooks& hooks, uint3
                                                             work, poison);
 }
 
+// Hooks that prefetch a gather's operand. The first tile arrives during the announcements, and each
+// further one while the last is stored. A pair's blocks are too busy for that, and take more at the
+// start instead.
+template <int kRanks>
+class ReadAhead : public NoHooks {
+ public:
+  __device__ explicit ReadAhead(const KernelParams& params) : params_(params) {
+    if (!IsReader()) return;
+    Tile tile(params);
+    for (int left = kRanks == 2 ? 4 : 1; left > 0; --left, ++tile) Fetch(tile);
+  }
+
+  __device__ void Before(Tile tile) const {
+    ++tile;
+    if (kRanks > 2 && IsReader()) Fetch(tile);
+  }
+
+ private:
+  __device__ static bool IsReader() { return threadIdx.x == kWarp; }  // the first warp announces
+
+  __device__ void Fetch(const Tile& tile) const {
+    if (tile)
+      PrefetchVectors(static_cast<const Vector*>(params_.input) + tile.begin(), tile.size());
+  }
+
+  const KernelParams& params_;
+};
+
 // A call beside a GEMM, or one that has to be staged after all. Inlined, it would slow the others.
 template <Operation kOperation, class Format, int kRanks>
 __device__ __noinline__ void OverlapOrStage(const KernelParams& params) {
@@ -138,12 +166,23 @@ __device__ __noinline__ void OverlapOrStage(const KernelParams& params) {
 template <Operation kOperation, class Format, int kRanks>
 __global__ void __launch_bounds__(kDirectThreads, 1)
     Direct(const __grid_constant__ KernelParams params) {
-  NoHooks hooks;
-  const bool overlaps = kOperation != Operation::kAllReduce && params.overlap.progress.counts;
-  if (overlaps || !TryArrayDirectly<kOperation, Format, kRanks>(params, hooks, kDirectThreads))
-      [[unlikely]] {
+  const auto hooks = [&] {
+    if constexpr (kOperation == Operation::kAllGather) {
+      return ReadAhead<kRanks>(params);
+    } else {
+      return NoHooks{};
+    }
+  }();
+  if (!TryArrayDirectly<kOperation, Format, kRanks>(params, hooks, kDirectThreads)) [[unlikely]] {
     OverlapOrStage<kOperation, Format, kRanks>(params);
   }
+}
+
+// A kernel of its own, because a test for the GEMM at the start would delay every other call.
+template <Operation kOperation, class Format, int kRanks>
+__global__ void __launch_bounds__(kDirectThreads, 1)
+    OverlappedDirect(const __grid_constant__ KernelParams params) {
+  OverlapOrStage<kOperation, Format, kRanks>(params);
 }
 
 }  // namespace jaxreduce::gpu

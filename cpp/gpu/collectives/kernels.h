@@ -26,6 +26,7 @@ CollectiveKernel FindKernel(const KernelKey& key);
 
 // The kernels of the direct protocol are all in direct.cu, which has compiler flags of its own.
 CollectiveKernel FindDirectKernel(Operation operation, const KernelKey& key);
+CollectiveKernel FindOverlappedDirectKernel(const Collective& collective, int ranks);
 
 CollectiveKernel FindPairwiseKernel(const Collective& collective);
 

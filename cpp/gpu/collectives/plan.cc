@@ -118,9 +118,9 @@ void PlanSimple(const Collective& collective, const CommShape& comm, int blocks,
   plan.discards = comm.link == Link::kLocal && rounds > 1 && 2 * ranks * in_flight > kUsableL2Bytes;
 }
 
-void MakeDirect(const Collective& collective, const CommShape& comm, Plan& plan) {
+void MakeDirect(CollectiveKernel kernel, const CommShape& comm, Plan& plan) {
   if (plan.algorithm == Algorithm::kTwoShot) plan.algorithm = Algorithm::kDirect;
-  plan.kernel = KernelFor(collective, comm, plan, Protocol::kDirect);
+  plan.kernel = kernel;
   plan.direct_gpus = comm.direct_gpus;
   plan.threads = std::min(plan.threads, kDirectThreads / plan.thread_groups);
 }
@@ -137,7 +137,7 @@ void PlanDirect(const Collective& collective, const CommShape& comm, Plan& plan)
   plan.blocks = std::min<int64_t>(comm.layout.blocks, CeilDiv(plan.chunks.length, plan.tile));
   plan.thread_groups = 1;
   plan.threads = plan.tile + kWarp;  // a warp for the signals
-  MakeDirect(collective, comm, plan);
+  MakeDirect(KernelFor(collective, comm, plan, Protocol::kDirect), comm, plan);
 }
 
 // A plan that has only its algorithm and its chunks.
@@ -174,7 +174,9 @@ Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm, int
   Plan plan = Divided(collective, comm, InChunks(collective));
   PlanSimple(collective, comm, blocks, plan);
   plan.blocks = blocks;
-  if (IsDirect(collective, comm)) MakeDirect(collective, comm, plan);
+  if (IsDirect(collective, comm)) {
+    MakeDirect(FindOverlappedDirectKernel(collective, comm.ranks), comm, plan);
+  }
   return plan;
 }
 

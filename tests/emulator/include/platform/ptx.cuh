@@ -39,6 +39,11 @@ inline void DiscardLine(void* line) { std::memset(line, 0x5a, 128); }
 
 inline void Prefetch(const void*) {}
 
+// It reads the last one, so that an overrun is found.
+inline void PrefetchVectors(const Vector* first, uint32_t count) {
+  [[maybe_unused]] const volatile uint32_t last = first[count - 1].w;
+}
+
 inline uint64_t Nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
