@@ -42,7 +42,7 @@ def main() -> None:
     )
     for axes in (left, right):
         axes.axhline(1, color="gray", linewidth=0.8)
-        axes.legend()
+        axes.legend(ncols=3)
     figure.savefig(DOCS / "benchmarks.png", dpi=90)
 
 
