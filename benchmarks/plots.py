@@ -42,7 +42,8 @@ def main() -> None:
     )
     for axes in (left, right):
         axes.axhline(1, color="gray", linewidth=0.8)
-        axes.legend(ncols=3)
+    left.legend()
+    right.legend(ncols=3)
     figure.savefig(DOCS / "benchmarks.png", dpi=90)
 
 
