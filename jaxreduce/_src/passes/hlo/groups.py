@@ -26,41 +26,47 @@ def of_permute(collective: Message, partitions: int) -> list[list[int]]:
     An idle device joins others along its mesh axis, because the rest may not make the call.
     """
     pairs = [(pair.source, pair.target) for pair in collective.source_target_pairs]
-    lines, perm = _as_ppermute(np.array(pairs, int).reshape(-1, 2), partitions)
+    if not pairs:
+        return [[device] for device in range(partitions)]
+    lines, perm = _as_ppermute(np.array(pairs), partitions)
     connected = _connected(perm, lines.shape[1])
     return sorted(group for ranks in connected for group in lines[:, ranks].tolist())
 
 
 def sources(collective: Message, groups: Sequence[Sequence[int]]) -> list[int]:
     """For each member of those groups, the rank in its group that sends to it, or -1."""
-    source_of = {pair.target: pair.source for pair in collective.source_target_pairs}
-    return [
-        g.index(source_of[device]) if device in source_of else -1 for g in groups for device in g
-    ]
+    ranks = {device: rank for group in groups for rank, device in enumerate(group)}
+    source_of = {pair.target: ranks[pair.source] for pair in collective.source_target_pairs}
+    return [source_of.get(device, -1) for group in groups for device in group]
 
 
 def _as_ppermute(pairs: np.ndarray, partitions: int) -> tuple[np.ndarray, np.ndarray]:
     """The devices along the shortest mesh axis that gives these pairs, and the pairs of ranks."""
     divisors = [n for n in range(1, partitions + 1) if partitions % n == 0]
-    for size, stride in itertools.product(divisors, repeat=2):
-        if partitions % (size * stride):
-            continue
+    for size, stride in itertools.product(divisors[:-1], divisors):
         ranks = pairs // stride % size
         source_lines, target_lines = (pairs - ranks * stride).T
+        if partitions % (size * stride) or (source_lines != target_lines).any():
+            continue
         perm = np.unique(ranks, axis=0)
-        if (source_lines == target_lines).all() and len(perm) * partitions == len(pairs) * size:
-            break  # at the latest with all devices in one line
-    lines = np.arange(partitions).reshape(-1, size, stride).swapaxes(1, 2)
-    return lines.reshape(-1, size), perm
+        if len(perm) * partitions == len(pairs) * size:
+            lines = np.arange(partitions).reshape(-1, size, stride).swapaxes(1, 2)
+            return lines.reshape(-1, size), perm
+    return np.arange(partitions)[np.newaxis], pairs
 
 
 def _connected(perm: np.ndarray, ranks: int) -> list[list[int]]:
-    group_of = {rank: {rank} for rank in range(ranks)}
-    for source, target in perm.tolist():
-        joined = group_of[source] | group_of[target]
-        group_of |= dict.fromkeys(joined, joined)
-    groups = sorted(map(list, {tuple(sorted(group)) for group in group_of.values()}), key=len)
-    idle = sorted(group[0] for group in groups if len(group) == 1)
+    """A rank has at most one source and one target, so each group is a chain or a ring."""
+    target_of, unseen, groups = dict(perm.tolist()), set(range(ranks)), []
+    for first in [*unseen.difference(target_of.values()), *target_of]:
+        group, rank = [], first
+        while rank in unseen:
+            unseen.remove(rank)
+            group.append(rank)
+            rank = target_of.get(rank)
+        groups += [sorted(group)] if group else []
+    groups.sort(key=lambda group: (len(group), group[0]))
+    idle = [group[0] for group in groups if len(group) == 1]
     if 0 < len(idle) < ranks:  # every rank needs a group of two or more
         groups = groups[len(idle) :]
         groups = [idle, *groups] if len(idle) > 1 else [sorted(idle + groups[0]), *groups[1:]]
