@@ -24,21 +24,25 @@ struct Quantization {
   float* scales;  // one per row
 };
 
-// A cap of NaN gives NaN.
+// A cap of NaN gives NaN. A token of zeros, such as padding, gets a scale that is safe to divide
+// by.
 JR_INLINE float DynamicScale(Fp8 type, Scaling scaling, float amax, float cap) {
   const float top = type == Fp8::kE4M3Fn ? 448 : 224;
-  const float floor = scaling == Scaling::kPerToken ? 1 / (top * 512) : 0x1p-126f;
+  const float floor = scaling == Scaling::kPerToken && amax == 0 ? 1 / (top * 512) : 0x1p-126f;
   const float scale = (amax < cap ? amax : cap) / top;
   return scale < floor ? floor : scale;
 }
 
 // value / scale, with the bits of a division wherever they matter to FP8: a product with the
-// reciprocal, corrected once by its exact remainder.
+// reciprocal, corrected once by its exact remainder. With a tiny scale that remainder would
+// underflow, so both operands are raised by a power of two first.
 class DivideBy {
  public:
-  JR_INLINE explicit DivideBy(float scale) : scale_(scale), inverse_(1 / scale) {}
+  JR_INLINE explicit DivideBy(float scale)
+      : lift_(scale < 0x1p-64f ? 0x1p64f : 1), scale_(scale * lift_), inverse_(1 / scale_) {}
 
   JR_INLINE float operator()(float value) const {
+    value *= lift_;
     const float rough = value * inverse_;
     const float remainder = std::fma(-rough, scale_, value);
     // Not so for zeros, infinities and NaN, whose product is right as it is.
@@ -46,7 +50,7 @@ class DivideBy {
   }
 
  private:
-  float scale_, inverse_;
+  float lift_, scale_, inverse_;
 };
 
 // The code of a value in e4m3fnuz is that of twice the value in e4m3fn, which GPUs convert to in

@@ -71,7 +71,8 @@ def quantize_fp8(x, scale=None, axis=None, max_amax=np.inf, dtype=E4M3FN):
         x = x.astype(np.float32)
         if scale is None:
             amax = np.max(abs(x), axis, keepdims=axis is not None, initial=0, where=~np.isnan(x))
-            floor = np.finfo(np.float32).tiny if axis is None else 1 / (top * 512)
+            is_zero_token = (amax == 0) & (axis is not None)
+            floor = np.where(is_zero_token, 1 / (top * 512), np.finfo(np.float32).tiny)
             scale = np.maximum(np.minimum(amax, np.float32(max_amax)) / top, floor)
         scale = np.asarray(scale, np.float32)
         scaled = x * (1 / scale) if axis is None else x / scale

@@ -10,6 +10,7 @@ import numpy as np
 from jaxreduce._src.numerics import rounding
 
 TOPS = {np.dtype(jnp.float8_e4m3fn): 448, np.dtype(jnp.float8_e4m3fnuz): 224}
+_SMALLEST_SCALE = np.float32(2.0**-126)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Recipe:
         top, per_token = TOPS[self.dtype], self.scaling == "per_token"
         magnitudes = jnp.where(jnp.isnan(x), 0, abs(x))
         amax = magnitudes.max(-1 if per_token else None, initial=0, keepdims=per_token)
-        floor = np.float32(1 / (top * 512) if per_token else 2.0**-126)
+        # A token of zeros, such as padding, gets a scale that is safe to divide by.
+        floor = jnp.where(per_token & (amax == 0), np.float32(1 / (top * 512)), _SMALLEST_SCALE)
         return jnp.maximum(
             rounding.divide(jnp.minimum(rounding.widen(amax), parameter), top), floor
         )

@@ -99,6 +99,26 @@ def test_gradients_pass_straight_through(matmul, wrap):
     assert distance(d_w, plain_w) < 0.03  # the gathered tokens are quantized
 
 
+@pytest.mark.parametrize("matmul", [gather_matmul, matmul_scatter])
+def test_the_operands_magnitudes_change_only_the_exponents(matmul):
+    def with_gradients(x, w, ct):
+        y, pull = jax.vjp(matmul, x, w)
+        return y, *pull(jnp.resize(ct, y.shape))
+
+    mesh, ct = make_mesh(i=2), normal((2, 999), jnp.bfloat16, 2) / 1024
+    xs, ws = normal((2, 256, 32), jnp.bfloat16), normal((2, 32, 8), jnp.bfloat16, 1)
+    compiled = compile_checked(on_ranks(with_gradients, mesh), *shard_rows((xs, ws, ct), mesh))
+    assert any("matmul" in call for call in native_calls(compiled)) == ON_HOPPER
+
+    def results(of_x, of_w):
+        args = shard_rows((np.ldexp(xs, of_x), np.ldexp(ws, of_w), ct), mesh)
+        y, d_x, d_w = jax.device_get(compiled(*args))
+        return np.ldexp(y, -of_x - of_w), np.ldexp(d_x, -of_w), np.ldexp(d_w, -of_x)
+
+    for exponents in (120, -10), (-10, 120), (-30, 0), (0, -30), (120, -90), (-90, 120), (-50, -50):
+        jax.tree.map(assert_same_bits, results(*exponents), results(0, 0))
+
+
 def test_vmap_over_the_weights():
     xs, ws = operands(2, 4, 32, 8, np.float32)
     result = run(lambda x, w: jax.vmap(lambda v: gather_matmul(x, v))(w[None])[0], xs, ws)

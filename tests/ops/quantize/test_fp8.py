@@ -100,15 +100,26 @@ def test_a_scalar(implementation):
 def test_all_zeros(source, axis, implementation):
     q, scale = quantize(np.zeros((3, 40), source), implementation, axis=axis)
     assert not q.view(np.uint8).any()
-    assert (scale > 0).all()
+    assert (scale == np.float32(1 / (448 * 512) if axis else 2.0**-126)).all()
 
 
-def test_tiny_values_per_tensor(implementation):
-    def error(x):
-        return np.linalg.norm(jr.dequantize_fp8(*quantize(x, implementation)) / x - 1)
+@pytest.mark.parametrize("axis", [None, -1])
+def test_the_magnitude_changes_only_the_scale(axis, implementation):
+    x = normal((3, 1000))
+    q, scale = oracle.quantize_fp8(x, axis=axis)
+    for exponent in (-100, -30, 120):
+        results = quantize(np.ldexp(x, exponent), implementation, axis=axis)
+        jax.tree.map(assert_same_bits, tuple(results), (q, np.ldexp(scale, exponent)))
 
-    x = normal(1000)
-    assert error(x * np.float32(1e-9)) == pytest.approx(error(x), rel=0.01)
+
+@every_type
+def test_tokens_of_every_magnitude_around_every_tie(dtype, implementation):
+    codes = np.arange(127, dtype=np.uint8).view(dtype).astype(np.float32)
+    scales = np.ldexp(1 + abs(normal((61, 1))), np.arange(-126, 118, 4)[:, None])
+    ties = ((codes[1:] + codes[:-1]) / 2 * scales).view(np.int32)
+    near = [(ties + ulps).view(np.float32) for ulps in (-1, 0, 1)]
+    tokens = np.concatenate([*near, codes[-1] * scales], -1)
+    assert_matches_oracle(tokens, implementation, axis=-1, dtype=dtype)
 
 
 @every_mode

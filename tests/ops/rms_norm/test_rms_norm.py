@@ -95,6 +95,15 @@ def test_with_compression_each_token_starts_a_block(options):
 
 
 @every_implementation
+def test_tiny_results_keep_their_codes(options):
+    xs, residuals, weights = operands(2, (4, 256), jnp.bfloat16)
+    (q, scale), _ = fused((xs, residuals, np.ldexp(weights, -80)), options, fp8=True)
+    (right_q, right_scale), _ = oracle.rms_norm(oracle.psum(xs), residuals[0], weights[0], fp8=True)
+    assert_same_bits(q[0], right_q)
+    assert_same_bits(scale[0], np.ldexp(right_scale, -80))
+
+
+@every_implementation
 def test_a_token_that_is_not_finite_touches_no_other(options):
     xs, residuals, weights = arrays = operands(2, (4, 256), jnp.float16)
     xs[1, 0, 3], xs[0, 1, 9], xs[:, 2], residuals[:, 2] = np.nan, np.inf, 0, 0

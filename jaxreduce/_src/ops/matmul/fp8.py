@@ -12,6 +12,8 @@ from jaxreduce._src.core.options import Implementation
 from jaxreduce._src.ops.quantize import straight_through
 from jaxreduce._src.ops.quantize.api import quantize_fp8
 
+_DEFERRED = 2.0**64  # as in cpp/gpu/gemm/sm90/scales.cuh
+
 
 class Rows(NamedTuple):
     """Quantized vectors along the contracted dimension."""
@@ -49,4 +51,9 @@ class Fp8Dot(DotConfig):
             tokens.codes, columns.codes, contracted, preferred_element_type=jnp.float32
         )
         column_scales = columns.scales.reshape(*[1] * (sums.ndim - 1), len(columns.scales))
-        return (sums * tokens.scales * column_scales).astype(self.dtype)
+        # A sum times a huge token's scale could overflow, although a small column's would bring it
+        # back. So a power of two is applied last, which changes no rounding.
+        is_huge = tokens.scales > _DEFERRED
+        first = jnp.where(is_huge, tokens.scales * (1 / _DEFERRED), tokens.scales)
+        scaled = sums * first * column_scales
+        return jnp.where(is_huge, scaled * _DEFERRED, scaled).astype(self.dtype)
