@@ -97,8 +97,8 @@ def lower_for_each_device_list(applies: Callable[[Any], bool]) -> None:
         vars(pxla).update(_create_device_list=remember, _cached_lowering_to_hlo=lower_with_devices)
 
 
-def around_lowering(hook: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    """`hook` gets a program's jaxpr and a function that lowers it, and returns the result."""
+def around_lowering(hook: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
+    """`hook` gets a program's jaxpr and a function that lowers it or an edit of it."""
     with deferring_errors():
         from jax._src.interpreters import mlir
 
@@ -106,7 +106,7 @@ def around_lowering(hook: Callable[[Any, Callable[[], Any]], Any]) -> None:
 
         @functools.wraps(lower)
         def hooked(module_name: str, jaxpr: Any, **kwargs: Any) -> Any:
-            return hook(jaxpr, lambda: lower(module_name, jaxpr, **kwargs))
+            return hook(jaxpr, lambda edited: lower(module_name, edited, **kwargs))
 
         mlir.lower_jaxpr_to_module = hooked
 

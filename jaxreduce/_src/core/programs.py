@@ -41,12 +41,12 @@ def _holds_our_primitives(jaxpr: Any) -> bool:
     return _holds_ours[jaxpr]
 
 
-def _lower_and_number(jaxpr: Any, lower: Callable[[], Any]) -> Any:
+def _lower_and_number(jaxpr: Any, lower: Callable[[Any], Any]) -> Any:
     if not _holds_our_primitives(jaxpr):
-        return lower()
+        return lower(jaxpr)
     token = _numbers.set(itertools.count())
     try:
-        lowered = lower()
+        lowered = lower(jaxpr)
         with lowered.module.context:
             _Numbering(lowered.module).visit("main")
         modules.add(lowered.module)
