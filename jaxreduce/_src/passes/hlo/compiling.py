@@ -36,6 +36,9 @@ _TOKEN = "jaxreduce_compilation"  # a frontend attribute of the module
 _PACKING_PASS = "all-reduce-contiguous"
 # A combined sum starts only with its last gradient. A slow link should not idle until then.
 _COMBINING_ON_HOST = "xla_gpu_all_reduce_combine_threshold_bytes", 4 << 20
+# On CPUs, jax 0.10 drops the barrier of a `checkpoint`, and its scheduler starts all that it can.
+# A recomputed collective of lax's is merged with its original, but ours would be held beside it.
+_LATE_RECOMPUTATION = "xla_cpu_scheduler_type", 1  # the one that saves memory
 _SEVERAL_STREAMS = "xla_gpu_experimental_enable_collective_multi_streaming"
 # A GPU's streams share 32 queues, so a kernel could be queued behind a peer's that waits for it.
 _MOST_OVERLAPPING_ON_A_GPU = 4
@@ -109,6 +112,8 @@ def was_enabled(module: Module) -> bool:
 
 def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: Any) -> Any:
     chosen, client = settings.current.value, devices[0].client
+    if module in programs.modules and client.platform == "cpu" and jax.__version_info__ < (0, 11):
+        compiler_compat.default_xla_flag(options, *_LATE_RECOMPUTATION)
     if len(devices) == 1 or not (chosen or _has_calls_to_move(module, client, options)):
         return compile(module)
     if backends.platform_of(client) not in PLATFORMS:
