@@ -1,7 +1,6 @@
 """`compare`: times a step with XLA's collectives and with ours, and checks that they agree."""
 
 import dataclasses
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,17 +12,17 @@ import numpy as np
 
 from jaxreduce._src.core.log import warn
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
-from jaxreduce._src.numerics import codecs
-from jaxreduce._src.passes.hlo import api, settings
+from jaxreduce._src.passes.hlo import api, compiling, settings
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.passes.where import Where
 from jaxreduce._src.runtime import lifecycle
-from jaxreduce._src.tools import tables
+from jaxreduce._src.tools import agreement, explain_compiled, tables
+from jaxreduce._src.tools.contents import Contents
+from jaxreduce._src.tools.step_state import State
 
 _WARM_UP_RUNS = 3  # XLA builds its CUDA graphs in the second run, and our calls are warm after it
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 7, 200, 2.0
 _ROUNDS_WITH_PEERS = 20  # processes must run the same steps, so no clock can decide
-_ROUNDING_TOLERANCE = 2**-5  # a step may add in bfloat16, whatever the dtype of its results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +32,18 @@ class Comparison:
     Attributes:
       xla_seconds: the median time of a step with XLA's collectives.
       seconds: the same under `enable`.
-      error: the relative L2 distance between the two steps' results.
-      tolerance: the largest error that rounding and the compression explain.
+      error: the relative L2 distance between the two steps' values of `leaf`. If the leaf replaces
+        an argument, it is the relative L1 distance between its two changes.
+      tolerance: the largest error of that leaf that rounding and the compression explain.
+      leaf: the path of the result that is worst for its tolerance, such as `result[0]['w']` or
+        `args[0].linear.kernel`. None if all results are equal.
     """
 
     xla_seconds: float
     seconds: float
     error: float
     tolerance: float
+    leaf: str | None = None
 
     @property
     def speedup(self) -> float:
@@ -52,7 +55,7 @@ class Comparison:
         return self.error <= self.tolerance
 
     def __repr__(self) -> str:
-        verdict = f"{self.error:.1e}, {'agrees' if self.agrees else 'DISAGREES'}"
+        verdict = f"{self.error:.1e}, {'agrees' if self.agrees else f'DISAGREES in {self.leaf}'}"
         rows = [
             ["xla", self.xla_seconds * 1e3, 1.0, None],
             ["jaxreduce", self.seconds * 1e3, self.speedup, verdict],
@@ -73,16 +76,23 @@ def compare(
     """Times `fn(*args)` without and with `enable`, compares the results, and prints both.
 
     The two versions take turns, and each step is timed until its results are ready. Every step
-    starts from `args`. It gets copies of the arrays that it donates and of NNX objects, so yours
-    stay as they are. What it changes in an NNX object counts as a result.
+    starts from the same state, and yours stays as it is. That covers donated arrays, refs, NNX
+    objects and other Python objects, among the arguments or in what `fn` closes over. What the step
+    changes in them counts as a result.
 
-    It warns if the results differ by more than rounding and the compression explain. With several
-    processes, call it in each. A process compares the shards that it holds.
+    It warns if any leaf of the results differs by more than rounding and the compression explain.
+    A leaf that replaces an argument, such as a weight, is judged by its change. Before it warns, it
+    runs XLA's version on slightly different floats, to excuse the leaves that magnify rounding.
+
+    With several processes, call it in each. A process compares the shards that it holds.
 
     Args:
       fn: a jitted function, or one that calls jitted functions.
 
     The other arguments are those of `enable`.
+
+    Raises:
+      ValueError: if both versions are the same, because `fn` is compiled or has no collective.
     """
     options = Options(
         compression=compression,
@@ -94,23 +104,52 @@ def compare(
     if jax.process_index() == 0:
         print(comparison)
     if not comparison.agrees:
-        warn(f"jaxreduce.compare: the results differ by {comparison.error:.1e}.", RuntimeWarning)
+        difference = f"the results differ by {comparison.error:.1e} in {comparison.leaf}"
+        warn(f"jaxreduce.compare: {difference}.", RuntimeWarning)
     return comparison
 
 
 def measure(fn: Callable[..., Any], args: Sequence[Any], chosen: Settings) -> Comparison:
+    chosen = dataclasses.replace(chosen)  # JAX has no program for these, so each one is observed
     step, versions = _Step(fn, args), (None, chosen)
-    error = _distance(*([_to_host(x) for x in step.run(version)[1]] for version in versions))
+    verdict = _judge(step, chosen)
     for version in versions * _WARM_UP_RUNS:
-        step.run(version)
+        step.seconds(version)
 
     rounds, deadline = list[list[float]](), time.perf_counter() + _SECONDS
     while not _has_enough(len(rounds), deadline):
-        rounds.append([step.run(version)[0] for version in versions])
+        rounds.append([step.seconds(version) for version in versions])
     lifecycle.check()
     theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-    codec = codecs.lossy(chosen.options.compression)
-    return Comparison(theirs, ours, error, _ROUNDING_TOLERANCE + (codec.tolerance if codec else 0))
+    return Comparison(theirs, ours, verdict.error, verdict.tolerance, verdict.leaf)
+
+
+def _judge(step: "_Step", chosen: Settings) -> agreement.Verdict:
+    expected, executables = step.results(None), list[Any]()
+    compiling.observers.append(executables.append)
+    try:
+        actual = step.results(chosen)
+    finally:
+        compiling.observers.remove(executables.append)
+    verdict = agreement.judge(
+        step.state.arrays,
+        expected,
+        actual,
+        compression=chosen.options.compression,
+        rerun=lambda nudge: step.results(None, nudge),
+    )
+    if verdict.leaf is None and step.state.has_executable:
+        raise ValueError(
+            "jaxreduce.compare: the step holds a program that is already compiled, which would be "
+            "compared with itself. Pass the jitted function, without .lower(...).compile()."
+        )
+    if verdict.leaf is None and not any(any(explain_compiled.rows(x)) for x in executables):
+        raise ValueError(
+            "jaxreduce.compare: the step compiles no collective under enable, so it would be "
+            "compared with itself. Pass a jitted function, and shard its arguments over several "
+            "devices."
+        )
+    return verdict
 
 
 def _has_enough(rounds: int, deadline: float) -> bool:
@@ -121,60 +160,70 @@ def _has_enough(rounds: int, deadline: float) -> bool:
 
 class _Step:
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
-        self._fn = fn
-        self._leaves, self._structure = jax.tree.flatten(args)
-        self._copied = [isinstance(x, jax.Array) for x in self._leaves]
-        if isinstance(fn, jax.stages.Wrapped) and not _donates(fn, args):
-            self._copied = [False] * len(self._leaves)
+        self._fn, self.state = fn, State(fn, args)
+        self._may_donate = type(fn) is not type(jax.jit(len)) or _donates(fn, args)
+        self._donated: set[str] = set()
 
-    def run(self, chosen: Settings | None) -> tuple[float, list[Any]]:
-        """Returns its time and its results."""
-        pairs = zip(self._leaves, self._copied, strict=True)
-        given = jax.block_until_ready([_copy(x) if copied else x for x, copied in pairs])
-        args = jax.tree.unflatten(self._structure, given)
-        with settings.current(chosen):
+    def results(self, chosen: Settings | None, nudge: agreement.Nudge | None = None) -> Any:
+        """What it returns, and its state afterwards. New arrays are moved to the host."""
+        given = {
+            path: _copy(x) if self._may_donate and isinstance(x, jax.Array | np.ndarray) else x
+            for path, x in self.state.arrays.items()
+        }
+        if nudge:
+            given = {path: agreement.nudged(x, nudge) for path, x in given.items()}
+        with self.state.lent(given) as args:
+            with settings.current(chosen):
+                returned = self._fn(*args)
+            self._donated |= {path for path, x in given.items() if _is_deleted(x)}
+            results = {"result": jax.tree.map(_to_host, returned)}
+            for path, x in self.state.read(args).items():
+                is_kept = x is given.get(path) and isinstance(x, jax.Array)
+                results[path] = self.state.arrays[path] if is_kept else _to_host(x)
+            return results
+
+    def seconds(self, chosen: Settings | None) -> float:
+        given = {
+            path: _copy(x)
+            for path, x in self.state.arrays.items()
+            if path in self._donated or (self._may_donate and isinstance(x, np.ndarray))
+        }
+        with self.state.lent(given) as args, settings.current(chosen):
+            jax.block_until_ready(self.state.pending())
+            jax.block_until_ready(given)
             start = time.perf_counter()
             returned = self._fn(*args)
-        known = set(map(id, given))
-        results = jax.tree.leaves(returned) + [
-            x for x in jax.tree.leaves(args) if id(x) not in known
-        ]
-        jax.block_until_ready(results)
-        seconds = time.perf_counter() - start
-        self._copied = [isinstance(x, jax.Array) and x.is_deleted() for x in given]
-        return seconds, results
+            _wait_for([*jax.tree.leaves(returned), *self.state.pending()])
+            return time.perf_counter() - start
 
 
 def _donates(fn: Any, args: Sequence[Any]) -> bool:
-    return bool(getattr(fn.trace(*args), "donate_argnums", True))
+    with settings.current(None):
+        return any(x.donated for x in jax.tree.leaves(fn.trace(*args).args_info))
 
 
-def _copy(x: jax.Array) -> jax.Array:
+def _copy(x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        return x.copy()
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # jax 0.10 would return the same buffer
+        return jax.random.wrap_key_data(_copy(jax.random.key_data(x)), impl=jax.random.key_impl(x))
     return jax.device_put(x, may_alias=False)
 
 
-def _to_host(x: Any) -> np.ndarray:
-    if not isinstance(x, jax.Array):
-        return np.ravel(x)
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        x = jax.random.key_data(x)
-    distinct = {str(shard.index): shard.data for shard in x.addressable_shards}
-    return np.concatenate([np.ravel(data) for data in distinct.values()] or [np.empty(0)])
+def _is_deleted(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.is_deleted()
 
 
-def _distance(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
-    """Integers are measured apart from floats, or a random key's size would hide any error."""
-    squares = {True: np.zeros(2), False: np.zeros(2)}
-    for x, y in zip(expected, actual, strict=True):
-        if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool):
-            continue
-        total = squares[bool(jnp.issubdtype(x.dtype, jnp.inexact))]
-        x, y = (z.astype(complex if np.iscomplexobj(z) else float) for z in (x, y))
-        finite = np.isfinite(x) & np.isfinite(y)
-        if not np.array_equal(x[~finite], y[~finite], equal_nan=True):
-            return math.inf
-        total += [np.linalg.norm(z) ** 2 for z in (x[finite] - y[finite], x[finite])]
-    return max(
-        math.sqrt(difference / size) if size else math.inf if difference else 0.0
-        for difference, size in squares.values()
-    )
+def _wait_for(values: list[Any]) -> None:
+    jax.block_until_ready([x for x in values if isinstance(x, jax.Array) and not x.is_deleted()])
+
+
+def _to_host(x: Any) -> Any:
+    if isinstance(x, jax.Ref):
+        x = x[...]
+    if _is_deleted(x):
+        return None
+    if isinstance(x, jax.Array | np.ndarray):
+        return agreement.to_host(x).copy()
+    arrays = Contents({"": x}).arrays  # in an object that is no pytree
+    return {path: _to_host(array) for path, array in arrays.items()} or x
