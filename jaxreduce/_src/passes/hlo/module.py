@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from jax.extend.mlir import ir
+
 from jaxreduce._src import compat
 from jaxreduce._src.passes.hlo import schema
 from jaxreduce._src.passes.hlo.schema import Message
@@ -16,8 +18,8 @@ _LOCAL_BITS = 32  # an instruction's id is its computation's, followed by its ow
 class Computation:
     """`instructions` are in the order of the schedule, if there is one."""
 
-    def __init__(self, module: "Module", proto: Message) -> None:
-        self.module, self.proto, self.is_edited = module, proto, False
+    def __init__(self, module: "Module", proto: Message, *, is_new: bool = False) -> None:
+        self.module, self.proto, self.is_new, self.is_edited = module, proto, is_new, False
 
     @functools.cached_property
     def _by_id(self) -> dict[int, Message]:
@@ -100,17 +102,19 @@ class Module:
 
     def reachable(self) -> list[Computation]:
         """The entry and what it calls, directly or not. Each comes after those that it calls."""
-        found: dict[int, Computation] = {}
+        found: dict[Computation, None] = {}
+        path = [(self.entry, self._all_callees(self.entry))]
+        while path:
+            if callee := next((c for c in path[-1][1] if c not in found), None):
+                path.append((callee, self._all_callees(callee)))
+            else:
+                found[path.pop()[0]] = None
+        return list(found)
 
-        def visit(computation: Computation) -> None:
-            for instruction in computation.instructions:
-                for id in instruction.called_computation_ids:
-                    if id not in found:
-                        visit(self._computations[id])
-            found[computation.proto.id] = computation
-
-        visit(self.entry)
-        return list(found.values())
+    def _all_callees(self, computation: Computation) -> Iterator[Computation]:
+        for instruction in computation.instructions:
+            for id in instruction.called_computation_ids:
+                yield self._computations[id]
 
     def new_name(self, stem: str) -> str:
         return f"{stem}.jr{next(self._new_names)}"
@@ -121,7 +125,7 @@ class Module:
         """From these shapes to that one. It has its parameters, and is yet to be completed."""
         id, name = next(self._new_ids), self.new_name("computation")
         proto = schema.Computation(id=id, name=name, execution_thread=thread)
-        computation = self._computations[id] = Computation(self, proto)
+        computation = self._computations[id] = Computation(self, proto, is_new=True)
         computation.arrange(
             [
                 computation.make("parameter", shape, parameter_number=number)
@@ -138,6 +142,15 @@ class Module:
         payload = instruction.backend_config_payload
         shared = self.proto.payloads[payload.id] if payload.HasField("id") else b""
         return (instruction.backend_config or payload.value or shared).decode()
+
+    def attributes(self, call: Message) -> dict[str, Any]:
+        """Those of a call of ours, which XLA's FFI keeps in MLIR's syntax. An array is a list."""
+        fields: Any = ir.Attribute.parse(self.config(call) or "{}", self._mlir_context)
+        return {x.name: x.attr.value if hasattr(x.attr, "value") else [*x.attr] for x in fields}
+
+    @functools.cached_property
+    def _mlir_context(self) -> ir.Context:
+        return ir.Context()
 
     def source(self, metadata: Message) -> str:
         """The innermost line behind an instruction that is not in JAX or jaxreduce."""

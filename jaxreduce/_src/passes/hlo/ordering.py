@@ -46,9 +46,11 @@ class _Buffer:
         self.shape, self._parent = shape, self
 
     def owner(self) -> "_Buffer":
-        while self._parent._parent is not self._parent:
-            self._parent = self._parent._parent
-        return self._parent
+        buffer = self
+        while buffer._parent is not buffer:
+            buffer._parent = buffer._parent._parent  # halves the way for those that follow
+            buffer = buffer._parent
+        return buffer
 
     def join(self, other: "_Buffer") -> None:
         self.owner()._parent = other.owner()

@@ -4,54 +4,67 @@ XLA's scheduler hides its own collectives behind other work, but has no estimate
 custom call takes. So it puts a call right before its first user, even on another stream.
 """
 
+import bisect
+import collections
+import itertools
 from collections.abc import Iterable, Iterator
 
 from jaxreduce._src.core.collectives import COLLECTIVES
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo import finding, ordering, schema, shapes, streams, work
+from jaxreduce._src.passes.hlo import finding, moving, ordering, schema, shapes, streams, work
 from jaxreduce._src.passes.hlo.module import Computation, Module
+from jaxreduce._src.passes.hlo.movable import is_movable
 from jaxreduce._src.passes.hlo.schema import Message
 
 # A call takes about as long as instructions that read and write this many times its bytes. It
-# bounds how far anything moves, and so how much longer a buffer lives.
+# bounds every move that makes a buffer live longer.
 _SLOWDOWN = 8
 _SUMS = {PREFIX + spec.name for spec in COLLECTIVES if spec.is_sum}
 
 
 def overlap_api_calls(module: Module) -> None:
-    for computation in finding.own_computations(module):
-        order = computation.instructions
-        if not any(x.custom_call_target in finding.API_TARGETS for x in order):
+    for computation in () if work.has_receives(module) else finding.own_computations(module):
+        instructions = computation.instructions
+        calls = {x.id for x in instructions if x.custom_call_target in finding.API_TARGETS}
+        if not calls:
             continue
-        before = ordering.predecessors(computation)
-        for call in [x for x in order if x.custom_call_target in _SUMS]:
-            _hoist(computation, order, before, call)
-        for call in [x for x in order if x.custom_call_target in finding.API_TARGETS]:
-            _overlap(computation, order, before, call)
-        if len(order) > len(computation.instructions):
+        starts = {x.id for x in instructions if work.is_our_start(computation, x)}
+        schedule = moving.Schedule(computation, passing=calls | starts)
+        _hoist_sums(computation, schedule)
+        order, rest = list[Message](), collections.deque(schedule.order)
+        while rest:
+            if (x := rest.popleft()).id in calls:
+                _overlap(computation, schedule.before, order, x, rest)
+            else:
+                order.append(x)
+        if len(order) > len(instructions):
             computation.arrange(order)
 
 
-def _hoist(
-    computation: Computation, order: list[Message], before: ordering.Predecessors, call: Message
-) -> None:
-    """XLA lets sums pile up at the end. This one moves to where its operand is last touched.
+def _hoist_sums(computation: Computation, schedule: moving.Schedule) -> None:
+    """XLA lets sums pile up at the end. Each moves to where its operand is last touched.
 
-    Its result then takes the operand's place in memory.
+    Its result then takes the operand's place in memory. If the operand lives on, the move is short.
     """
-    at = next(position for position, x in enumerate(order) if x is call)
-    buffer = next(_buffers(computation, call))
-    needed, moved, start = set(before[call.id]), [call], at
-    for instruction in reversed(order[:at]):
-        if instruction.opcode in work.FREE or instruction.custom_call_target == PROLOGUE:
-            if instruction.id in needed:
-                needed |= before[instruction.id]
-                moved.insert(0, instruction)
-        elif instruction.id in needed or buffer in _buffers(computation, instruction):
-            break
-        start -= 1
-    ids = {x.id for x in moved}
-    order[start : at + 1] = [*moved, *(x for x in order[start:at] if x.id not in ids)]
+    order = computation.instructions
+    clock = [*itertools.accumulate((work.traffic(computation, x) for x in order), initial=0)]
+    readers = [x for x in order if x.opcode not in work.FREE]
+    last_reader = {buffer: x.id for x in readers for buffer in _buffers(computation, x)}
+    touched = collections.defaultdict[int, int](int)  # the last slot so far, by buffer
+
+    def goes_along(x: Message, _: set[int]) -> bool:
+        return x.opcode in work.FREE or x.custom_call_target == PROLOGUE
+
+    for x in readers:
+        if x.custom_call_target in _SUMS:
+            buffer = next(_buffers(computation, x))
+            limit = touched[buffer]
+            if last_reader[buffer] != x.id or _is_given(computation, computation[buffer]):
+                since = clock[schedule.slot_of[x.id] - 1] - _budget(computation, x)
+                limit = max(limit, bisect.bisect_left(clock, since))
+            schedule.move_up(schedule.way_up(x.id, goes_along, limit))
+        for buffer in _buffers(computation, x):
+            touched[buffer] = max(touched[buffer], schedule.slot_of[x.id])
 
 
 def _buffers(computation: Computation, instruction: Message) -> Iterator[int]:
@@ -60,30 +73,50 @@ def _buffers(computation: Computation, instruction: Message) -> Iterator[int]:
         yield from _buffers(computation, operand) if operand.opcode == "bitcast" else [operand.id]
 
 
-def _overlap(
-    computation: Computation, order: list[Message], before: ordering.Predecessors, call: Message
-) -> None:
-    """Moves its users later, and then, if that is too little, what it needs earlier."""
-    at = next(position for position, x in enumerate(order) if x is call)
-    budget = _SLOWDOWN * work.traffic(computation, call)
+def _is_given(computation: Computation, value: Message) -> bool:
+    """Whether it is a part of a parameter or a constant, whose memory is never freed here."""
+    operands = computation.operands(value)
+    return value.opcode in work.FREE and all(_is_given(computation, x) for x in operands)
 
-    later, users = _nearby(computation, order[at + 1 :], budget), {call.id}
+
+def _budget(computation: Computation, call: Message) -> int:
+    return _SLOWDOWN * work.traffic(computation, call)
+
+
+def _overlap(
+    computation: Computation,
+    before: ordering.Predecessors,
+    order: list[Message],
+    call: Message,
+    rest: collections.deque[Message],
+) -> None:
+    """Adds the call to `order`, with the part of `rest` that it overlaps or that waits for it.
+
+    It moves its users later, and then, if that is too little, what it needs earlier.
+    """
+    budget = _budget(computation, call)
+
+    later, users = _nearby(computation, rest, budget), {call.id}
     for instruction in later:
         if not users.isdisjoint(before[instruction.id]):
             users.add(instruction.id)
     budget -= sum(work.traffic(computation, x) for x in later if x.id not in users)
 
-    earlier = _nearby(computation, reversed(order[:at]), budget)[::-1]
+    earlier = _nearby(computation, reversed(order), budget)[::-1]
     needed = set(before[call.id])
     for instruction in reversed(earlier):
         if instruction.id in needed:
             needed |= before[instruction.id]
 
     window = [x for x in earlier if x.id not in needed] + [x for x in later if x.id not in users]
-    if work.has_work(window):
-        start, done = _made_async(computation, call)
-        first, last = [x for x in earlier if x.id in needed], [x for x in later if x.id in users]
-        order[at - len(earlier) : at + 1 + len(later)] = [*first, start, *window, done, *last]
+    if not work.has_work(window):
+        order.append(call)
+        return
+    start, done = _made_async(computation, call)
+    first, last = [x for x in earlier if x.id in needed], [x for x in later if x.id in users]
+    order[len(order) - len(earlier) :] = [*first, start, *window, done, *last]
+    for _ in later:
+        rest.popleft()
 
 
 def _nearby(
@@ -91,9 +124,10 @@ def _nearby(
 ) -> list[Message]:
     found = []
     for instruction in instructions:
-        is_ours = instruction.custom_call_target.startswith(PREFIX)
-        is_fixed = work.is_fixed(instruction) or instruction.opcode == "async-done"
-        if budget <= 0 or is_ours or is_fixed:
+        is_ours = (
+            instruction.custom_call_target.startswith(PREFIX) or instruction.opcode == "async-done"
+        )
+        if budget <= 0 or is_ours or not is_movable(computation, instruction):
             break
         found.append(instruction)
         budget -= work.traffic(computation, instruction)

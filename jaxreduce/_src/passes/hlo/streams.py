@@ -38,6 +38,7 @@ def arrange(module: Module, *, can_overlap: bool, has_one_stream: bool) -> None:
 
     If XLA has one stream for all collectives, long calls can queue up there.
     """
+    can_overlap = can_overlap and not work.has_receives(module)
     with_calls: set[int] = set()  # computations
 
     def communicates(instruction: Message) -> bool:
@@ -50,11 +51,10 @@ def arrange(module: Module, *, can_overlap: bool, has_one_stream: bool) -> None:
     for computation in module.reachable():
         if any(map(communicates, computation.instructions)):
             with_calls.add(computation.proto.id)
-    for computation in finding.own_computations(module):
-        if computation.proto.id in with_calls:
             _arrange(computation, communicates, can_overlap, can_overlap and has_one_stream)
     if with_calls:
         graphs.exclude_branches_in_loops(module)
+    _remove_barriers_on_other_streams(module)
 
 
 def _arrange(
@@ -63,17 +63,15 @@ def _arrange(
     can_overlap: bool,
     can_queue: bool,
 ) -> None:
-    def is_ours(id: int) -> bool:  # or else the user has chosen its stream
-        return computation[id].frontend_attributes.map.get(_STREAM) == "collective"
-
-    dones = work.dones_by_start(computation)
-    long = {id: call for id, call in long_calls.find(computation).items() if is_ours(id)}
+    if not (dones := work.dones_by_start(computation)):
+        return
+    long = long_calls.find(computation)
     queued = long if can_queue else {}
     long_calls.widen_windows(computation, queued)
     replacements: dict[int, Sequence[Message]] = {}
     for id, overlaps in _close_windows(computation, communicates, queued).items():
         start, done = computation[id], dones[id]
-        if not is_ours(id):
+        if not work.is_our_start(computation, start):
             continue
         if overlaps and can_overlap:
             done.ClearField("called_computation_ids")
@@ -133,6 +131,21 @@ def _inlined(computation: Computation, start: Message, result_id: int) -> list[M
         ids[instruction.id] = copy.id
         copies.append(copy)
     return copies
+
+
+def _remove_barriers_on_other_streams(module: Module) -> None:
+    """They have done their job. XLA removes only the main thread's, and can't compile the rest."""
+    for computation in module.reachable():
+        if computation.proto.execution_thread in ("", "main"):
+            continue
+        sources: dict[int, int] = {}
+        for x in computation.instructions:
+            for ids in (x.operand_ids, x.control_predecessor_ids):
+                ids[:] = [sources.get(id, id) for id in ids]
+            if x.opcode == "opt-barrier":
+                (sources[x.id],) = x.operand_ids
+        computation.proto.root_id = sources.get(root := computation.proto.root_id, root)
+        computation.splice(dict.fromkeys(sources, ()))
 
 
 def _put_on_collective_stream(instruction: Message) -> None:

@@ -3,25 +3,28 @@
 from collections.abc import Sequence
 
 from jaxreduce._src.core import packing
-from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo import finding, shapes
-from jaxreduce._src.passes.hlo.module import Computation
+from jaxreduce._src.core.programs import PROLOGUE
+from jaxreduce._src.passes.hlo import shapes
+from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
 
 FREE = ("parameter", "constant", "bitcast", "get-tuple-element")  # these only name a value
 _NO_WORK = {*FREE, "tuple", "opt-barrier", "after-all", "add-dependency", "async-done"}
-_FIXED = {*finding.CONTROL_FLOW, *finding.OPCODES, "async-start"}
 
 
 def has_work(instructions: Sequence[Message]) -> bool:
     return any(x.opcode not in _NO_WORK and x.custom_call_target != PROLOGUE for x in instructions)
 
 
-def is_fixed(instruction: Message) -> bool:
-    """Whether it may communicate or have a side effect, so that a move stops there."""
-    target = instruction.custom_call_target
-    is_ours = target.startswith(PREFIX) and target not in finding.LOCAL_TARGETS
-    return is_ours or instruction.opcode in _FIXED or instruction.custom_call_has_side_effect
+def is_our_start(computation: Computation, instruction: Message) -> bool:
+    """Whether the pass has made it run a call on another stream. A user can choose a stream too."""
+    callees = computation.module.callees(instruction)
+    return instruction.opcode == "async-start" and all(callee.is_new for callee in callees)
+
+
+def has_receives(module: Module) -> bool:
+    """A receive holds up its stream. A call queued there could wait for a later send."""
+    return any(x.opcode == "recv" for c in module.reachable() for x in c.instructions)
 
 
 def traffic(computation: Computation, instruction: Message) -> int:
