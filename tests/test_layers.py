@@ -9,10 +9,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 # What each layer may import besides itself.
-BASE = {"compat", "compiler_compat", "version"}
+BASE = {"compat", "compiler_compat", "placement_compat", "version"}
 PYTHON_LAYERS = {
     "compat": set(),
     "compiler_compat": {"compat"},
+    "placement_compat": {"compat"},
     "version": set(),
     "core": BASE,
     "numerics": BASE | {"core"},
@@ -87,7 +88,7 @@ def test_only_compat_imports_private_jax():
         for path, text in files("jaxreduce/**/*.py").items()
         if any(name.startswith(("jax._src", "jaxlib")) for name in imports(text))
     ]
-    assert sorted(private) == ["jaxreduce/_src/compat.py", "jaxreduce/_src/compiler_compat.py"]
+    assert sorted(private) == [f"jaxreduce/_src/{name}.py" for name in sorted(BASE - {"version"})]
 
 
 def test_cpp_includes_run_one_way():

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxreduce._src import compat
+from jaxreduce._src import compat, placement_compat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +23,7 @@ class LoweringContext:
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "LoweringContext":
-        platforms = tuple(ctx.platforms or ctx.module_context.platforms)
+        platforms = tuple(map(_placed, ctx.platforms or ctx.module_context.platforms))
         program = compat.program_name(ctx)
         if shard_map := compat.enclosing_shard_map(ctx):
             return cls(platforms, 1, program=program).within(*shard_map)
@@ -60,3 +61,19 @@ class LoweringContext:
     def partitions(self) -> bool:
         """Whether an operand may be spread over several devices."""
         return bool(self.automatic_axes) if self.mesh else self.device_count > 1
+
+
+def _placed(platform: str) -> str:
+    """Where `compute_on` puts a GPU program's operation, if no kernel can run there.
+
+    On a stream that the user chose, only the pass keeps two calls from running at once.
+    """
+    if platform == "cpu":
+        return platform
+    if placement_compat.is_on_host():
+        return f"{platform} under compute_on('device_host')"
+    is_shared = jax.config.values["jax_share_binary_between_hosts"]
+    has_pass = jax.__version_info__ >= (0, 11) and not is_shared
+    if placement_compat.is_on_chosen_stream() and not has_pass:
+        return f"{platform} under compute_on('gpu_stream') without the pass of jaxreduce.enable"
+    return platform

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxreduce._src import placement_compat
 from jaxreduce._src.core.collectives import RAGGED_ALL_TO_ALL, CollectiveSpec
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.primitives import Arrays
@@ -51,8 +52,10 @@ class CustomCall:
             return [*map(_unfused, function(*operands, **self.attributes))]
 
         # In a function with unused calls on empty arrays, XLA takes every FFI call for an untyped
-        # one, and finds no handler. So each of ours gets a function of its own.
-        return jax.jit(call)(*operands)
+        # one, and finds no handler. So each of ours gets a function of its own. Under `compute_on`,
+        # XLA would start a stream from a stream for each operation in there.
+        with placement_compat.unplaced():
+            return jax.jit(call)(*operands)
 
 
 def _unfused(x: jax.Array) -> jax.Array:
