@@ -10,16 +10,26 @@ import pytest
 from enabling import assert_all_taken, compile_enabled
 from harness import native_calls, xla_collectives
 from jax import lax
+from jax.experimental.compute_on import compute_on
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
+from jaxreduce._src import compiler_compat
+from jaxreduce._src.core.programs import PREFIX, PROLOGUE
+from jaxreduce._src.passes.hlo import overlapping
+from jaxreduce._src.passes.hlo.module import Module
 from jaxreduce._src.runtime import discovery
 
 pytestmark = absent_gpus.needs_plugin
 
 WIDTH, LAYERS = 512, 3
 ROWS, COLUMNS, WHOLE = P("i"), P(None, "i"), P()
+# XLA would otherwise combine so small a model's collectives into one, with nothing to overlap.
+APART = {
+    f"xla_gpu_{name}_combine_threshold_bytes": 1
+    for name in ("all_reduce", "all_gather", "reduce_scatter")
+}
 
 
 @pytest.fixture
@@ -87,13 +97,15 @@ def test_a_decode_step_stays_on_the_main_stream(mesh):
 )
 def test_a_training_step_keeps_its_memory_and_its_overlap(mesh, specs, operations):
     _, gradient, args = model(mesh, *specs, tokens=16384)
-    theirs, ours = gradient.lower(*args).compile(), compile_enabled(gradient, *args)
+    theirs = gradient.lower(*args).compile(APART)
+    with jr.enable():
+        ours = gradient.lower(*args).compile(APART)
     assert_all_taken(ours)
     assert {row.operation for row in jr.explain(ours)} == operations
     assert len(native_calls(ours)) == len(xla_collectives(theirs))
     assert_one_call_at_a_time(ours)
-    overlapped = re.search(r"-start\(.*\n(?:(?!.*-done\().*\n)*.* fusion\(", theirs.as_text())
-    assert ("(" in schedule(ours)) == bool(overlapped)
+    assert re.search(r"-start\(.*\n(?:(?!.*-done\().*\n)*.* fusion\(", theirs.as_text())
+    assert "(w" in schedule(ours)
     memory = [compiled.memory_analysis().temp_size_in_bytes for compiled in (theirs, ours)]
     assert memory[1] <= 1.05 * memory[0]
 
@@ -123,15 +135,11 @@ def test_long_sums_overlap_the_backward_pass_on_one_stream(
         return steps, np.cumsum(steps == "(") - np.cumsum(steps == ")")
 
     _, gradient, args = model(mesh, *specs, tokens=tokens)
-    apart = {
-        f"xla_gpu_{name}_combine_threshold_bytes": 1
-        for name in ("all_reduce", "all_gather", "reduce_scatter")
-    }
     with jr.enable(implementation="native"):
         lowered = gradient.lower(*args)
-        queued = lowered.compile(apart | {"xla_dump_to": str(tmp_path)})
+        queued = lowered.compile(APART | {"xla_dump_to": str(tmp_path)})
         in_turn = lowered.compile(
-            apart | {"xla_gpu_experimental_enable_collective_multi_streaming": True}
+            APART | {"xla_gpu_experimental_enable_collective_multi_streaming": True}
         )
     assert_one_call_at_a_time(in_turn)
     (thunks,) = tmp_path.glob("*thunk_sequence.txt")
@@ -210,12 +218,7 @@ def test_only_a_long_call_gets_a_prologue_on_its_stream(
     absent_gpus.pretend(monkeypatch, transport)
     _, gradient, args = model(mesh, ROWS, COLUMNS, ROWS)
     with jr.enable(implementation="native"):
-        compiled = gradient.lower(*args).compile(
-            {
-                "xla_gpu_all_gather_combine_threshold_bytes": 1,
-                "xla_gpu_reduce_scatter_combine_threshold_bytes": 1,
-            }
-        )
+        compiled = gradient.lower(*args).compile(APART)
     bodies = compiled.as_text().split("ENTRY")[0]
     assert "(w" in schedule(compiled)
     assert bodies.count('"jaxreduce_gate"') == schedule(compiled).count("(") * leaves_graphs
@@ -243,3 +246,91 @@ def test_only_a_branch_in_a_loop_stays_out_of_graphs(mesh, enabled, tmp_path):
         parents += [[*ancestors.values()]] * (kind == "kConditional")
         ancestors[len(indent)] = kind
     assert parents == [["kCommandBuffer"], ["kWhile"]]
+
+
+def compile_on_rows(function, mesh):
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=ROWS, out_specs=ROWS, check_vma=False)
+    return jax.jit(mapped).lower(array(mesh, ROWS, 4 * WIDTH, WIDTH)).compile()
+
+
+@pytest.mark.filterwarnings("ignore:jax.lax.p(send|recv) is deprecated")
+def test_a_send_stays_before_its_receive(mesh, monkeypatch):
+    def program(x):
+        total, pairs = jr.psum(x, "i"), [(0, 1)]
+        lax.psend(total, "i", pairs)
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return total, lax.precv(lax.create_token(), out_shape=like, axis_name="i", perm=pairs)
+
+    def steps():
+        text = compile_on_rows(lambda x: program(x), mesh).as_text()
+        return re.findall(r'(?:send|recv)(?:-done)?(?=\()|"jaxreduce_all_reduce"', text)
+
+    ours = steps()
+    assert ours.index('"jaxreduce_all_reduce"') < ours.index("send") < ours.index("recv-done")
+    monkeypatch.setattr(overlapping, "overlap_api_calls", lambda _: None)
+    assert ours == steps()
+
+
+def placed(function, place):
+    return compute_on(function, compute_type=place, out_memory_spaces=jax.memory.Space.Device)
+
+
+def calls_on_other_streams(compiled):
+    """Checks that no call begins while another runs, or before a prologue. Counts the former."""
+    module = Module(compiler_compat.serialized_hlo(compiled.runtime_executable()))
+
+    def calls(computation, x):
+        callees = [] if x.opcode == "async-done" else module.callees(x)
+        inner = sum(calls(callee, y) for callee in callees for y in callee.instructions)
+        if not (x.custom_call_target.startswith(PREFIX) and x.custom_call_target != PROLOGUE):
+            return inner
+        prologue = computation.operands(x)[-1]
+        assert prologue.custom_call_target == PROLOGUE or prologue.opcode == "parameter"
+        return 1
+
+    for computation in module.reachable():
+        running = None
+        for x in computation.instructions:
+            if x.opcode == "async-done" and x.operand_ids[0] == running:
+                running = None
+            elif calls(computation, x):
+                assert running is None
+                running = x.id if x.opcode == "async-start" else None
+    starts = [x for x in module.entry.instructions if x.opcode == "async-start"]
+    chosen = [x for x in starts if x.frontend_attributes.map["_xla_stream_annotation"].isdigit()]
+    return sum(calls(module.entry, x) for x in chosen)
+
+
+def test_calls_on_the_users_streams_take_turns(mesh):
+    def others(x):
+        parts = jr.all_gather(x, "i"), jr.all_to_all(x, "i", 0, 1, tiled=True)
+        return *parts, jr.barrier(x, "i"), *jr.psum_rms_norm(x, x, x[0], "i")
+
+    def program(x):
+        first = placed(lambda x: jr.psum(x, "i"), "gpu_stream:1")(x)
+        third = placed(lambda x: jr.pmax(x, "i"), "gpu_stream:collective")(x)
+        return first, placed(others, "gpu_stream:2")(x), third, jr.psum(2 * x, "i")
+
+    compiled = compile_on_rows(program, mesh)
+    assert len(native_calls(compiled)) == 7 and calls_on_other_streams(compiled) == 5
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="XLA compiles no loop on such a stream")
+def test_so_they_do_in_nested_loops(mesh):
+    def turn(_, x):
+        return jax.jit(lambda x: jr.psum(x, "i"))(x) + jax.jit(lambda x: jr.pmax(x, "i"))(x)
+
+    def loops(x):
+        return lax.fori_loop(0, 3, lambda _, x: lax.fori_loop(0, 2, turn, x), x)
+
+    assert calls_on_other_streams(compile_on_rows(placed(loops, "gpu_stream:1"), mesh)) == 2
+
+
+@pytest.mark.parametrize(("place", "has_pass"), [("device_host", True), ("gpu_stream:1", False)])
+def test_a_call_that_no_kernel_can_safely_take_there_is_xlas(mesh, place, has_pass):
+    function = placed(lambda x: jr.psum(x, "i", deterministic=True), place)
+    jax.config.update("jax_share_binary_between_hosts", not has_pass)
+    try:
+        assert not native_calls(compile_on_rows(function, mesh))
+    finally:
+        jax.config.update("jax_share_binary_between_hosts", False)

@@ -10,8 +10,10 @@ import random
 import absent_gpus
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from harness import (
+    ON_CUDA,
     assert_same_bits,
     integers,
     make_mesh,
@@ -21,11 +23,23 @@ from harness import (
     shard_rows,
 )
 from jax import lax
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from overwrites import overwrites
+from schedules import on_one_stream
 
 import jaxreduce as jr
+from jaxreduce._src.passes.hlo import (
+    compiling,
+    finding,
+    graphs,
+    long_calls,
+    ordering,
+    overlapping,
+    streams,
+)
+from jaxreduce._src.passes.hlo.module import Module
 
 RANKS, SIDE, MATRICES = 4, 512, 3
 FIRST, LAST = map(int, os.environ.get("SEEDS", "25,29").split(","))
@@ -108,6 +122,118 @@ def test_no_buffer_is_reused_too_soon(program, api, transport, monkeypatch, tmp_
     )
     compile_with_donations(program, api, mesh, [x] * MATRICES, xla_dump_to=str(tmp_path))
     assert overwrites(tmp_path) == []
+
+
+def forget_the_buffers(monkeypatch):
+    """A mutant of ordering.py, for which no two arrays share their memory."""
+    monkeypatch.setattr(ordering._Buffer, "join", lambda *_: None)
+
+
+@absent_gpus.needs_plugin
+def test_a_mutant_reuses_one_too_soon(monkeypatch, tmp_path):
+    forget_the_buffers(monkeypatch)
+    with pytest.raises(AssertionError, match=r"assert \[\(.*== \[\]"):
+        test_no_buffer_is_reused_too_soon(into_a_donated_operand, jr, "peer", monkeypatch, tmp_path)
+
+
+def drop_copies_of_arguments(module):
+    """As XLA does for GPUs: one is needless if it is read before a result overwrites its source."""
+    entry = module.entry
+    position = {x.id: i for i, x in enumerate(entry.instructions)}
+    for donation in module.proto.input_output_alias.entries:
+        writer = entry.operands(entry.root)[donation.output_shape_index[0]]
+        for copy in [x for x in entry.instructions if x.opcode == "copy"]:
+            (source,) = entry.operands(copy)
+            readers = [x for x in entry.instructions if copy.id in x.operand_ids]
+            if (
+                (source.opcode, source.parameter_number) == ("parameter", donation.parameter_number)
+                and writer.opcode == "copy"
+                and all(x.opcode == "fusion" for x in readers)
+                and all(position[x.id] < position[writer.id] for x in readers)
+            ):
+                for x in readers:
+                    x.operand_ids[:] = [source.id if id == copy.id else id for id in x.operand_ids]
+                entry.splice({copy.id: []})
+
+
+def reorder_as_for_gpus(module, *, late):
+    """Makes a CPU program's calls asynchronous, schedules them, and puts them back on one stream.
+
+    Returns whether anything has moved.
+    """
+    drop_copies_of_arguments(module)
+    for computation in module.reachable():
+        for x in computation.instructions:
+            x.ClearField("control_predecessor_ids")  # a GPU program has only its schedule
+        calls = [x for x in computation.instructions if "_combined_" in x.custom_call_target]
+        computation.splice({x.id: overlapping._made_async(computation, x) for x in calls})
+
+    def other_steps():
+        return [x.id for c in scheduled for x in c.instructions if x.opcode != "async-start"]
+
+    scheduled = finding.own_computations(module)
+    before = other_steps()
+    overlapping.overlap_api_calls(module)
+    streams.arrange(module, can_overlap=True, has_one_stream=True)
+    on_one_stream(module, late=late)
+    return other_steps() != before
+
+
+def assert_reordering_changes_no_bit(program, api, monkeypatch):
+    """Returns whether anything has moved."""
+    mesh, rng, moved = make_mesh(i=RANKS), np.random.default_rng(0), []
+    values = rng.standard_normal((MATRICES, RANKS * SIDE, SIDE), np.float32) / 64
+    rewrite = compiling.Compilation.rewrite
+
+    def results(late):
+        def rewrite_and_reorder(compilation, module):
+            rewrite(compilation, module)
+            if late is not None:
+                moved.append(reorder_as_for_gpus(module, late=late))
+
+        monkeypatch.setattr(compiling.Compilation, "rewrite", rewrite_and_reorder)
+        args = shard_rows([*values.copy()], mesh)
+        with jr.enable():
+            return jax.device_get(
+                on_mesh(program, api, mesh, donate_argnums=range(MATRICES))(*args)
+            )
+
+    monkeypatch.setattr(Module, "attributes", lambda *_: {"transport": "host"})
+    monkeypatch.setattr(long_calls, "_LONG_BYTES", 0)
+    monkeypatch.setattr(graphs, "exclude", lambda *_: None)  # CPUs have no prologue
+    expected = results(None)
+    assert all(np.isfinite(x).all() and x.any() for x in expected)
+    for late in (False, True):
+        jax.tree.map(assert_same_bits, results(late), expected)
+    assert len(moved) == 2
+    return any(moved)
+
+
+@pytest.fixture
+def on_cpus():
+    """The persistent cache's key does not tell the three schedules of a program apart."""
+    if ON_CUDA:
+        pytest.skip("a GPU runs its own schedules")
+    cache = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", cache)
+    compilation_cache.reset_cache()
+
+
+@every_api
+@pytest.mark.parametrize("program", WRITES + RANDOM)
+def test_a_reordered_program_has_the_same_results(program, api, on_cpus, monkeypatch):
+    has_moved = assert_reordering_changes_no_bit(program, api, monkeypatch)
+    assert has_moved or program not in WRITES
+
+
+@every_api
+def test_a_mutant_changes_the_results(api, on_cpus, monkeypatch):
+    forget_the_buffers(monkeypatch)
+    with pytest.raises(AssertionError, match="differ, first at"):
+        assert_reordering_changes_no_bit(into_what_a_sums_user_reads, api, monkeypatch)
 
 
 @needs_gpu
