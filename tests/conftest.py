@@ -1,11 +1,16 @@
 """One suite for every back end: it runs on JAX's default devices, be they CPUs or GPUs."""
 
+import gc
 import os
 
+import absent_nnx
+import executables
 import jax
 import pytest
 import ranges
 
+gc.set_threshold(50_000)  # JAX makes many objects that live long
+gc.freeze()
 os.environ.setdefault("JAXREDUCE_TIMEOUT", "60")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start other processes
 jax.config.update("jax_num_cpu_devices", 12)
@@ -18,6 +23,7 @@ if build := os.environ.get("JAXREDUCE_EMULATOR"):
 
     emulator.install(build)
 ranges.install()
+executables.install()
 
 
 def pytest_addoption(parser):
@@ -27,6 +33,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--gpu") and jax.default_backend() != "gpu":
         raise pytest.UsageError("--gpu was given, but JAX finds no GPU")
+    absent_nnx.install()
+    executables.forget_unused()
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -36,6 +48,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU or the emulator")
     if item.get_closest_marker("xla_collectives") and not harness.HAS_XLA_COLLECTIVES:
         pytest.skip("NCCL before 2.30 refuses ranks that share a GPU")
+    if item.get_closest_marker("for_gpus") and not harness.CAN_COMPILE_FOR_GPUS:
+        pytest.skip("needs JAX's CUDA plugin and CPU devices, as in `make test-for-gpus`")
+    # Optimizing takes longer than running. These tests check the bits that XLA's own code gives.
+    checks_bits = item.nodeid.startswith(("tests/ops/", "tests/numerics/"))
+    executables.optimize(checks_bits and "JAXREDUCE_EMULATOR" not in os.environ)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Compiles for four H100s on a machine that has none. It takes JAX's CUDA plugin, but no driver."""
 
 import functools
-import importlib.metadata
 
 import jax
 import numpy as np
@@ -14,11 +13,7 @@ from jaxreduce._src.core.topology import Device, Gpu, Topology
 from jaxreduce._src.lowering import planning
 from jaxreduce._src.runtime import backends, communicators, discovery
 
-needs_plugin = pytest.mark.skipif(
-    jax.default_backend() != "cpu"
-    or not any("cuda" in x for x in importlib.metadata.entry_points(group="jax_plugins").names),
-    reason="needs JAX's CUDA plugin and CPU devices, as in `make test-for-gpus`",
-)
+needs_plugin = pytest.mark.for_gpus  # conftest.py skips these tests without it
 
 # XLA's GpuTargetConfigProto, with the figures of the H100 SXM's data sheet.
 _H100 = """

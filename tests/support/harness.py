@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib.metadata
 import math
 import os
 import re
@@ -31,6 +32,9 @@ ALGORITHMS = ["one_shot", "two_shot", "direct"]
 ON_GPU = jax.default_backend() == "gpu"
 IS_SPLIT = "SPLIT_GPU_COUNT" in os.environ
 ON_CUDA = ON_GPU or "JAXREDUCE_EMULATOR" in os.environ
+CAN_COMPILE_FOR_GPUS = not ON_GPU and any(
+    "cuda" in name for name in importlib.metadata.entry_points(group="jax_plugins").names
+)
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
