@@ -19,9 +19,3 @@ target_link_libraries(bounds PRIVATE rig gpu)
 add_library(nvtx_recorder MODULE nvtx_recorder.cc)
 target_include_directories(nvtx_recorder SYSTEM PRIVATE "${NVTX_DIR}/include")
 install(TARGETS protocols endurance bounds nvtx_recorder DESTINATION jaxreduce/_bin)
-
-# test_ptx.py reads the PTX that the product's kernels were built from.
-set(kept "${CMAKE_CURRENT_BINARY_DIR}/ptx")
-file(MAKE_DIRECTORY "${kept}")
-target_compile_options(gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--keep;--keep-dir=${kept}>")
-install(DIRECTORY "${kept}" DESTINATION jaxreduce/_bin FILES_MATCHING PATTERN "*.ptx")

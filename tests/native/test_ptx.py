@@ -3,31 +3,50 @@
 import re
 import shutil
 import subprocess
-from importlib import resources
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.nvcc
 ROOT = Path(__file__).parents[2]
+# The counts in progress.cuh are the one signal that stays within a GPU. A reduce-scatter awaits
+# them, and a gather resets and raises them. The keys are the numbers in `enum class Operation`.
+PROGRESS = {
+    "1": {"ld.acquire.gpu.b32"},
+    "2": {"st.relaxed.gpu.b32", "membar.gl", "st.release.gpu.b32"},
+}
 
 
 @pytest.fixture(scope="module")
 def functions():
-    """The PTX that the installed kernels were built from, by function."""
-    files = list(Path(resources.files("jaxreduce") / "_bin" / "ptx").glob("*.ptx"))
-    if not files:
-        pytest.skip("built without JAXREDUCE_NATIVE_TESTS; `make gpu-programs` builds with it")
-    return [body for file in files for body in re.split(r"\.(?:entry|func) ", file.read_text())[1:]]
+    """The PTX in the installed extension, by function."""
+    if not (extension := find_spec("jaxreduce._src._cuda")):
+        pytest.skip("built without the CUDA kernels")
+    cuobjdump = shutil.which("cuobjdump") or next(
+        file.locate()
+        for file in metadata.files("nvidia-cuda-cuobjdump")
+        if file.name == "cuobjdump"
+    )
+    ptx = subprocess.check_output([cuobjdump, "-ptx", extension.origin], text=True)
+    return re.split(r"\.(?:entry|func) ", ptx)[1:] or pytest.skip("built without PTX")
+
+
+def narrower_than_the_system(body):
+    orders = r"(?:ld|st)\.(?:relaxed|acquire|release|volatile)|fence\.\w+|membar"
+    return set(re.findall(rf"\s((?:{orders})\.(?!sys)[\w.]+)", body))
 
 
 def test_signals_are_system_scope(functions):
     """One GPU forgives a narrower scope, so no test that runs could notice one."""
-    # The counts in progress.cuh are the one signal that stays within a GPU. Only they are 32-bit.
-    ptx = re.sub(r"\.gpu\.b32", ".sys.b32", "".join(functions)).replace("membar.gl", "")
-    ordered = re.findall(r"\b((?:ld|st)\.(?:relaxed|acquire|release|volatile))\.(\w+)", ptx)
-    assert {scope for _, scope in ordered} == {"sys"}
-    assert set(re.findall(r"\b(?:fence\.\w+|membar)\.(\w+)", ptx)) <= {"sys"}
+    found = set()
+    for body in functions:
+        overlaps = re.match(r"\w*\d(?:SimpleTwoShot|OverlapOrStage)ILNS_9OperationE([12])", body)
+        narrower = narrower_than_the_system(body)
+        assert not narrower or (overlaps and narrower == PROGRESS[overlaps[1]]), body[:200]
+        found |= narrower
+    assert found == set.union(*PROGRESS.values())
 
 
 @pytest.mark.parametrize(
