@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import absent_nnx
 import pytest
 from harness import make_mesh, run_python
 
@@ -12,6 +13,8 @@ import jaxreduce as jr
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 INSPECTING = ROOT / "docs/guides/inspecting.md"
+BENCHMARKS = ROOT / "docs/reference/benchmarks.md"
+RATIO = r"\d+\.\d+x"
 PAGES = [README, *sorted(ROOT.glob("docs/*/*.md"))]
 SETTINGS = {  # the manual is written for four devices, and for JAX's defaults
     "jax_num_cpu_devices": 4,
@@ -25,10 +28,27 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def sections(page):
+    """The text below each heading, by its anchor."""
+    _, *parts = re.split(r"^#+ (.*)", page.read_text(), flags=re.MULTILINE)
+    anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in parts[::2]]
+    return dict(zip(anchors, parts[1::2], strict=True))
+
+
+def rows(text):
+    """Each row of the text's tables, with the header of its table."""
+    for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
+        lines = [line.replace("`", "").split("|")[1:-1] for line in table.splitlines()]
+        header, _, *body = [[cell.strip() for cell in line] for line in lines]
+        yield from ((header, row) for row in body)
+
+
 def output_of(page, folder, more="", **environment):
     make_mesh(i=4)
     script = folder / "step.py"
     script.write_text("\n".join([*blocks(page, "python"), more]))
+    if "import nnx" in script.read_text():
+        absent_nnx.skip_if_absent()
     first = "; ".join(f"jax.config.update{setting}" for setting in SETTINGS.items())
     return run_python(
         f"import runpy; runpy.run_path({str(script)!r})", first=first, **environment
@@ -63,12 +83,10 @@ def test_the_code_runs_and_its_assertions_hold(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+        assert not anchor or anchor in sections(target)
     for path in re.findall(r"`((?:cpp|ffi|tests|benchmarks|examples)/[\w/.]+)`", page.read_text()):
         assert (ROOT / path).exists()
 
@@ -79,10 +97,23 @@ def test_the_readme_lists_every_page():
     }
 
 
-def test_the_readmes_figures_are_those_of_the_benchmarks():
-    figures = set(re.findall(r"\d\.\d+x", README.read_text()))
-    measured = (ROOT / "docs/reference/benchmarks.md").read_text()
-    assert figures and figures <= set(re.findall(r"\d\.\d+x", measured))
+def test_each_ratio_in_the_readme_is_the_cell_that_it_links_to():
+    """As in [1.50x](docs/reference/benchmarks.md#section "first cell; second cell; Column")."""
+    link = rf'\[({RATIO})\]\(docs/reference/benchmarks\.md#(\S+)\s+"([^"]+)"\)'
+    text = " ".join(README.read_text().split())
+    assert not re.findall(RATIO, re.sub(link, "", text)), "these ratios link to no cell"
+    links = re.findall(link, text)
+    assert links
+    for ratio, anchor, title in links:
+        *labels, column = title.split("; ")
+        cells = [
+            value
+            for header, row in rows(sections(BENCHMARKS)[anchor])
+            if [cell for cell in row if cell][: len(labels)] == labels
+            for name, value in zip(header, row, strict=True)
+            if name == column
+        ]
+        assert cells == [ratio], title
 
 
 def test_the_reference_is_that_of_the_docstrings():
