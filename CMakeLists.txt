@@ -8,6 +8,7 @@ set(JAXREDUCE_PEERS "" CACHE PATH "An unpacked flashinfer wheel; builds the CUDA
 # Parsing headers takes longer than compiling most of our files, so each library is one unit.
 option(CMAKE_UNITY_BUILD "Turn this off for faster rebuilds after small edits" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)  # so that ccache knows a unit again in another checkout
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)

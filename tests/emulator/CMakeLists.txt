@@ -9,6 +9,7 @@ set(TRANSLATED "${PROJECT_BINARY_DIR}/translated")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
 add_compile_options(-O1 -g1 -Wall -Werror=switch -Wno-unknown-pragmas -ffp-contract=off -fno-trapping-math
   -fno-strict-aliasing -fno-sanitize-recover=all -fno-semantic-interposition)
 if(SANITIZE)
