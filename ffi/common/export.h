@@ -47,17 +47,28 @@ struct ExchangeHandlers {
   }
 };
 
+inline nb::capsule Capsule(XLA_FFI_Handler* handler) {
+  return nb::capsule(reinterpret_cast<void*>(handler));
+}
+
+// A type of state that XLA keeps for the handlers.
+template <class State>
+nb::dict StateType() {
+  static auto type_info = xla::ffi::MakeTypeInfo<State>();
+  nb::dict type;
+  type["type_id"] = nb::capsule(&State::id);
+  type["type_info"] = nb::capsule(&type_info);
+  return type;
+}
+
 template <class Site>
 void Export(nb::module_& module, XLA_FFI_Handler* instantiate,
             const std::vector<Target>& executors) {
-  static auto type_info = xla::ffi::MakeTypeInfo<Site>();
-  nb::dict call_site_type, targets, codecs, constants;
-  call_site_type["type_id"] = nb::capsule(&Site::id);
-  call_site_type["type_info"] = nb::capsule(&type_info);
+  nb::dict targets, codecs, constants;
   for (auto [name, execute] : executors) {
     nb::dict stages;
-    stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(instantiate));
-    stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
+    stages["instantiate"] = Capsule(instantiate);
+    stages["execute"] = Capsule(execute);
     targets[name] = stages;
   }
   for (Compression codec : kCodecs) {
@@ -67,7 +78,7 @@ void Export(nb::module_& module, XLA_FFI_Handler* instantiate,
   constants["MAX_RANKS"] = kMaxRanks;
   constants["MAX_NORM_ROW_BYTES"] = kMaxNormRowBytes;
 
-  module.attr("call_site_type") = call_site_type;
+  module.attr("call_site_type") = StateType<Site>();
   module.attr("targets") = targets;
   module.attr("codecs") = codecs;
   module.attr("constants") = constants;

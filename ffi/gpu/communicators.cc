@@ -13,7 +13,9 @@
 
 #include "gpu/collectives/launch.h"
 #include "gpu/comm/host_barrier.h"
+#include "gpu/comm/load_lock.h"
 #include "gpu/comm/registry.h"
+#include "gpu/comm/warmth.h"
 #include "gpu/exchanges/plan.h"
 #include "gpu/transport/topology.h"
 #include "platform/launch.h"
@@ -101,6 +103,7 @@ void ExportCommunicators(nb::module_& module) {
   module.def("communicators", Communicators);
   module.def("workspace_bytes", WorkspaceBytes);
   module.def("host_barriers", HostBarrierCount);
+  module.def("keep_cold", Warmth::KeepCold);
   module.def("default_algorithm", DefaultAlgorithm, "target"_a, "bytes"_a, "norm_rows"_a,
              "in_place"_a, "transport"_a, "ranks"_a, "ranks_per_gpu"_a, "sms"_a, "one_context"_a,
              "prefers_direct"_a);
@@ -111,6 +114,8 @@ void ExportCommunicators(nb::module_& module) {
   auto def = [&](const char* name, auto function) {
     module.def(name, function, nb::call_guard<nb::gil_scoped_release>());
   };
+  def("begin_loading", BeginLoading);
+  def("end_loading", EndLoading);
   def("describe_gpu", DescribeGpu);
   def("load_kernels", [](int device) { LoadKernelTable(GpuOf(device)); });
   def("forbid_peer_access", [](int from, int to, const std::string& reason) {

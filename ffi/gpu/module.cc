@@ -20,8 +20,9 @@ namespace {
 // Every collective comes after a prologue. An API call takes its result, and XLA merges a
 // program's equal prologues into one. A prologue is never part of a CUDA graph, so it runs on the
 // host in every run, after XLA has loaded the program's modules. It raises an earlier failure, and
-// is the ranks' host barrier. One without groups only keeps its branch out of graphs.
-ffi::Error Prologue(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary,
+// is the ranks' host barrier. One without groups only keeps its branch out of graphs. One with the
+// attribute `meets` is only a barrier, around a library's calls.
+ffi::Error Prologue(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary attributes,
                     Stream stream, ffi::RemainingArgs, ffi::RemainingRets) {
   if (site->groups.empty()) return ffi::Error::Success();
   const TraceRange range("jaxreduce_gate");
@@ -29,10 +30,26 @@ ffi::Error Prologue(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dict
     const auto [group, rank, ranks, first] = site->Find(device);
     const Communicator& comm = site->guard.comm(group);
     comm.ThrowIfFailed();
-    if (const auto number = site->guard.EnterRun(group, rank, run.run_id)) {
-      LaunchBeginRun(site->DeviceCommOf(comm, rank), *number, stream);
+    if (!attributes.contains("meets")) {
+      const auto number = site->guard.EnterRun(group, rank, run.run_id);
+      if (number) LaunchBeginRun(site->DeviceCommOf(comm, rank), *number, stream);
+    } else if (Attribute<std::string_view>(attributes, "meets") == "always") {
+      site->guard.MeetAlways(group, rank, run.run_id);
+    } else {
+      site->guard.MeetIfCold(group, rank, run.run_id);
     }
   });
+}
+
+// XLA makes one for each prologue when a device begins a run, and keeps it until that is launched.
+struct RunState {
+  std::unique_ptr<Launching> launching;
+  static inline ffi::TypeId id = {};
+};
+
+ffi::ErrorOr<std::unique_ptr<RunState>> Prepare(GpuCallSite* site, ffi::RunId run, ffi::Dictionary,
+                                                ffi::RemainingArgs, ffi::RemainingRets) {
+  return std::make_unique<RunState>(site->guard.HoldOffLoading(run.run_id));
 }
 
 template <Operation kOperation>
@@ -98,6 +115,13 @@ ffi::Error Barrier(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dicti
 }
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate<GpuCallSite>, ffi::Ffi::BindInstantiate().Attrs());
+XLA_FFI_DEFINE_HANDLER(kPrepare, Prepare,
+                       ffi::Ffi::BindPrepare()
+                           .Ctx<ffi::State<GpuCallSite>>()
+                           .Ctx<ffi::RunId>()
+                           .Attrs()
+                           .RemainingArgs()
+                           .RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kPrologue, Prologue, BindStream().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kAllReduceNorm, AllReduceNorm, (WithBuffers<4, 3>(BindStream())),
                        {kInGraphs});
@@ -122,6 +146,8 @@ NB_MODULE(_cuda, module) {
   AddMatmuls(targets);
   HandlersOfExchanges().AddTo(targets);
   Export<GpuCallSite>(module, kInstantiate, targets);
+  module.attr("run_type") = StateType<RunState>();
+  module.attr("targets")["jaxreduce_gate"]["prepare"] = Capsule(kPrepare);
   ExportCommunicators(module);
 
   const nb::object constants = module.attr("constants");

@@ -50,6 +50,16 @@ class Site {
     }
   }
 
+  void MeetAlways(const Device& device) {
+    guard_.MeetAlways(device.id / 2, device.id % 2, device.run);
+  }
+
+  void MeetIfCold(const Device& device) {
+    guard_.MeetIfCold(device.id / 2, device.id % 2, device.run);
+  }
+
+  auto HoldOffLoading(const Device& device) { return guard_.HoldOffLoading(device.run); }
+
   void Sum(Device& device) {
     guard_.Launch(device.id / 2, device.id % 2, device.run, kStream, [&] {
       Launch(kSum, MakePlan(kSum, guard_.comm(device.id / 2).shape()), CommOf(device),
@@ -146,18 +156,83 @@ void AnotherGroupStillLoads() {
   }
 }
 
+// First the rank that launches late, and then the one that loads late, is the danger.
+void LibraryBetweenGraphs() {
+  Site prologue(1), sum(1), before(1), after(1);
+  Run(2, [&](Device& device) {
+    const emulator::Graph graph(kStream, [&] { sum.Sum(device); });
+    prologue.Prologue(device);
+    device.BeLateIf(1);
+    graph.Launch(kStream);
+    before.MeetIfCold(device);
+    device.CallNewLibrary(1);
+    after.MeetIfCold(device);
+    graph.Launch(kStream);
+  });
+}
+
 void BranchTakenLate() {
-  Site prologue(1), in_branch(1), after(1);
-  for (int run = 0; run < 5; ++run) {
+  Site prologue(1), before(1), after(1), sum(1);
+  for (int run = 0; run < 4; ++run) {
     Run(2, [&](Device& device) {
       prologue.Prologue(device);
-      if (run == 4) {
-        in_branch.Sum(device);
-        device.CallNewLibrary(1);
-      }
-      after.Sum(device);
+      before.MeetAlways(device);
+      if (run == 3 && device.id == 1) device.CallNewLibrary(1);
+      after.MeetAlways(device);
+      sum.Sum(device);
     });
   }
+}
+
+// A warm run, in which device 1 launches late. `meanwhile` begins between the two launches.
+void WarmRunBeside(const std::function<void()>& meanwhile,
+                   const std::function<void(Device&)>& afterwards) {
+  Site prologue(1), sum(1);
+  for (int run = 0; run < 3; ++run) {
+    std::jthread other;
+    Run(2, [&](Device& device) {
+      {
+        const auto launching = prologue.HoldOffLoading(device);
+        prologue.Prologue(device);
+        if (run == 2 && device.id == 1) other = std::jthread(meanwhile);
+        for (int i = 0; i < 2; ++i) device.BeLateIf(1);
+        if (device.id == 0) device.BeLateIf(0);
+        sum.Sum(device);
+      }
+      afterwards(device);
+    });
+  }
+}
+
+void AnotherThreadCompiles() {
+  auto compile = [] {
+    const int64_t ticket = BeginLoading({});
+    std::this_thread::sleep_for(150ms);
+    EmulatorLoadModule();
+    EndLoading(ticket);
+  };
+  WarmRunBeside(compile, [](Device&) {});
+}
+
+void RunWaitsForACompilation() {
+  Site prologue(1);
+  std::atomic<bool> is_loading = true;
+  const std::jthread compiler([&, ticket = BeginLoading({})] {
+    std::this_thread::sleep_for(100ms);
+    is_loading = false;
+    EndLoading(ticket);
+  });
+  Run(2, [&](Device& device) {
+    const auto launching = prologue.HoldOffLoading(device);
+    Expect(!is_loading, "no launch while another thread loads");
+  });
+}
+
+// The run gets ahead of another thread's new program, which then starts on the same threads.
+void AnotherProgramFollows() {
+  const std::shared_ptr<void> loading(
+      nullptr, [ticket = BeginLoading({0, 1})](void*) { EndLoading(ticket); });
+  WarmRunBeside([] {}, [](Device& device) { device.CallNewLibrary(-1); });
 }
 
 void WarmRunsMeetOnlyInThePrologue() {
@@ -211,7 +286,11 @@ int main(int argc, char** argv) {
        {"library_before_a_sum", LibraryBeforeASum},
        {"library_after_a_loop", LibraryAfterALoop},
        {"another_group_still_loads", AnotherGroupStillLoads},
+       {"library_between_graphs", LibraryBetweenGraphs},
        {"branch_taken_late", BranchTakenLate},
+       {"another_thread_compiles", AnotherThreadCompiles},
+       {"run_waits_for_a_compilation", RunWaitsForACompilation},
+       {"another_program_follows", AnotherProgramFollows},
        {"warm_runs_meet_only_in_the_prologue", WarmRunsMeetOnlyInThePrologue},
        {"ranks_notice_a_profiler_apart", RanksNoticeAProfilerApart},
        {"only_one_group_takes_a_branch", OnlyOneGroupTakesABranch}});

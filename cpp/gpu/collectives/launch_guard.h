@@ -11,12 +11,12 @@
 #include <chrono>
 #include <memory>
 #include <optional>
-#include <set>
 #include <utility>
 #include <vector>
 
 #include "gpu/collectives/control.h"
 #include "gpu/comm/host_barrier.h"
+#include "gpu/comm/load_lock.h"
 #include "gpu/comm/warmth.h"
 #include "platform/runtime.h"
 
@@ -28,12 +28,10 @@ class LaunchGuard {
   LaunchGuard(const std::vector<std::shared_ptr<Communicator>>& communicators, uint32_t site,
               std::chrono::nanoseconds timeout)
       : groups_(communicators.size()), site_(site), timeout_(timeout) {
-    std::multiset<int> gpus;
     for (const auto& comm : communicators) {
-      for (int rank : comm->own_ranks()) gpus.insert(comm->gpu(rank));
+      for (int rank : comm->own_ranks()) devices_.push_back(comm->devices()[rank]);
     }
-    for (int gpu : gpus) share_a_gpu_ |= gpus.count(gpu) > 1;
-    needed_ = gpus.size() > 1;
+    needed_ = devices_.size() > 1;
 
     for (size_t i = 0; i < groups_.size(); ++i) {
       groups_[i].comm = communicators[i];
@@ -49,13 +47,28 @@ class LaunchGuard {
 
   Communicator& comm(int group) const { return *groups_[group].comm; }
 
+  // Each of a run's threads keeps the result from before XLA's first load until its last launch.
+  std::unique_ptr<Launching> HoldOffLoading(int64_t run) const {
+    return needed_ ? std::make_unique<Launching>(run, devices_, timeout_) : nullptr;
+  }
+
   // For a prologue. Returns what Communicator::EnterRun does, once the ranks have met. They meet in
   // warm runs too, because XLA builds a program's graphs again after it has compiled any other.
   std::optional<uint32_t> EnterRun(int group, int rank, int64_t run) {
-    const bool cold = IsCold(group, run);
     const std::optional<uint32_t> number = comm(group).EnterRun(rank, run);
-    if (number && !Meet(group, rank, {run, site_, 0}) && !cold) groups_diverge_ = true;
+    if (number) MeetAlways(group, rank, run);
     return number;
+  }
+
+  // For the two ends of a branch that calls a library, which can be first taken in any run.
+  void MeetAlways(int group, int rank, int64_t run) {
+    const bool cold = IsCold(group, run);
+    if (!Meet(group, rank, {run, site_, 0}) && !cold) groups_diverge_ = true;
+  }
+
+  // For the two ends of other library calls, whose neighbours may be replayed from a graph.
+  void MeetIfCold(int group, int rank, int64_t run) {
+    if (needed_ && IsCold(group, run)) Meet(group, rank, {run, site_, 0});
   }
 
   // Calls `launch`. In a cold run, all ranks are in here from the first launch to the last.
@@ -79,10 +92,7 @@ class LaunchGuard {
     Warmth warmth;
   };
 
-  // Ranks on one GPU never become warm, because there any rank's load waits for all their kernels.
-  bool IsCold(int group, int64_t run) {
-    return share_a_gpu_ || groups_[group].warmth.IsColdIn(run);
-  }
+  bool IsCold(int group, int64_t run) { return groups_[group].warmth.IsColdIn(run); }
 
   bool IsCaptured(int group, Stream stream) {
     const bool capturing = IsCapturing(stream);
@@ -97,10 +107,10 @@ class LaunchGuard {
   }
 
   std::vector<Group> groups_;
+  Devices devices_;  // of all groups, in this process
   uint32_t site_;
   std::chrono::nanoseconds timeout_;
   bool needed_;
-  bool share_a_gpu_ = false;
   std::atomic<bool> groups_diverge_ = false;  // the call is in a branch that only some groups take
 };
 

@@ -9,18 +9,19 @@
 namespace jaxreduce::gpu {
 
 // A call is cold in the first runs that reach it, however late its branch is first taken. It stays
-// cold for the whole of such a run, because new code may follow the last turn of a loop. It also
-// makes the run's later calls cold, because new code may follow it.
+// cold for the whole of such a run, because new code may follow the last turn of a loop.
 class Warmth {
  public:
+  // For a JAX that can't run the pass which guards a program's branches.
+  static void KeepCold() { keeps_cold_ = true; }
+
   // The first rank to ask decides for the group. The prologue keeps the ranks in the same run.
   bool IsColdIn(int64_t run) {
     std::lock_guard lock(mutex_);
     if (run != run_) {
       run_ = run;
-      cold_ = cold_runs_left_ > 0 || run == latest_cold_run_;
-      if (cold_runs_left_ > 0) --cold_runs_left_;
-      if (cold_) latest_cold_run_ = run;
+      cold_ = cold_runs_left_ > 0;
+      if (cold_ && !keeps_cold_) --cold_runs_left_;
     }
     return cold_;
   }
@@ -33,7 +34,7 @@ class Warmth {
   }
 
  private:
-  static inline std::atomic<int64_t> latest_cold_run_ = INT64_MIN;
+  static inline std::atomic<bool> keeps_cold_ = false;
 
   std::mutex mutex_;
   int cold_runs_left_ = 2;  // XLA builds some graphs in a program's second run

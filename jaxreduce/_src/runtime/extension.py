@@ -35,6 +35,8 @@ class Extension(Protocol):
 class GpuExtension(Extension, Protocol):
     """What the module of a platform with communicators has besides."""
 
+    run_type: Any  # for jax.ffi.register_ffi_type
+
     def describe_gpu(self, device: int, /) -> tuple[str, int, int, dict[str, str]]:
         """The first fields of a `topology.Gpu`. This only queries the driver."""
 
@@ -46,6 +48,14 @@ class GpuExtension(Extension, Protocol):
 
     def host_barriers(self) -> int:
         """How often a rank of this process has come to a barrier on the host."""
+
+    def keep_cold(self) -> None:
+        """Makes the ranks meet around every launch, and not only in a program's first runs."""
+
+    def begin_loading(self, devices: list[int], /) -> int:
+        """Holds back other threads' runs. cpp/gpu/comm/load_lock.h has the details."""
+
+    def end_loading(self, ticket: int, /) -> None: ...
 
     def default_algorithm(
         self,
