@@ -21,6 +21,9 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
+from jaxreduce._src.core.hierarchy import Hierarchy
+from jaxreduce._src.lowering import planning
+from jaxreduce._src.lowering.selection import Native
 
 pytestmark = [pytest.mark.kernels, pytest.mark.jax_version]
 
@@ -177,3 +180,21 @@ def test_a_symbolic_shape():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, n"), np.float32)
     rows = jr.explain(on_ranks(lambda x: jr.psum(x, "i") + lax.psum(x, "i"), make_mesh(i=2)), x)
     assert [(row.implementation, row.bytes_sent) for row in rows] == [("xla", None), ("lax", None)]
+
+
+@pytest.mark.parametrize(
+    ("collective", "compression", "within", "between"),
+    [
+        (jr.psum, None, 4096, 2048),
+        (jr.psum, "q4", 4096, 288),
+        (jr.psum_scatter, "q8", 2048, 272),
+        (jr.all_gather, None, 8192, 4096),
+    ],
+)
+def test_bytes_between_hosts_are_xlas(collective, compression, within, between, monkeypatch):
+    hosts = ((0, 1), (2, 3))
+    selected = Native("cpu", hosts, hierarchy=Hierarchy(hosts))
+    monkeypatch.setattr(planning, "for_collective", lambda *_: selected)
+    rows = explain(lambda x: collective(x, "i", compression=compression), normal((4, 4, 256)))
+    assert (rows.native_bytes, rows.total_bytes) == (within, within + between)
+    assert rows.share == within / (within + between)

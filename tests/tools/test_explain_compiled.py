@@ -77,3 +77,14 @@ def test_the_stages_of_nnx_and_equinox():
     x = place(normal((2, 8)), make_mesh(i=2), "i")
     for jit in (nnx.jit, eqx.filter_jit):
         assert jr.explain(compile_enabled(jit(lambda x: x.sum(0)), x)).share == 1
+
+
+@pytest.mark.parametrize("permute", [lax.ppermute, jr.ppermute])
+@pytest.mark.parametrize(("pairs", "sent"), [([], 0), ([(1, 1)], 0), ([(0, 1)], 32)])
+def test_a_permute_sends_only_between_two_devices(permute, pairs, sent):
+    mesh = make_mesh(i=2, j=2)
+    step = jax.jit(on_ranks(lambda x: permute(x, "i", pairs), mesh))
+    x = shard_rows(normal((4, 8)), mesh)
+    for program in ((step, x), (step.lower(x),), (compile_enabled(step, x),)):
+        rows = jr.explain(*program)
+        assert [(row.operation, row.bytes_sent) for row in rows] == [("ppermute", sent)], rows

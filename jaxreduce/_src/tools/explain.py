@@ -1,7 +1,6 @@
 """`explain`: finds a function's calls, and prints their plans as a table."""
 
 import dataclasses
-import math
 import numbers
 from collections.abc import Iterator
 from typing import Any
@@ -25,18 +24,22 @@ class Explanation(tuple[Row, ...]):
     @property
     def total_bytes(self) -> int:
         """What one rank sends in a run. A call whose count is unknown is counted once."""
-        return sum((row.bytes_sent or 0) * (1 if row.count is None else row.count) for row in self)
+        return sum((row.bytes_sent or 0) * _runs(row) for row in self)
+
+    @property
+    def native_bytes(self) -> int:
+        """The part of `total_bytes` that native kernels send."""
+        native = [row for row in self if row.implementation.startswith("native")]
+        return sum(((x.bytes_sent or 0) - x.bytes_between_hosts) * _runs(x) for x in native)
 
     @property
     def share(self) -> float:
         """The fraction of `total_bytes` that native kernels send. It is 0 if nothing is sent."""
-        native = Explanation(row for row in self if row.implementation.startswith("native"))
-        return native.total_bytes / (self.total_bytes or 1)
+        return self.native_bytes / (self.total_bytes or 1)
 
     def summary(self) -> str:
         """The total and the share, in words."""
-        percent = math.floor(self.share * 1000) / 10  # so that 100% means all
-        return f"native kernels send {percent:g}% of a rank's {self.total_bytes:,} bytes"
+        return describe_share(self.native_bytes, self.total_bytes)
 
     def __repr__(self) -> str:
         if not self:
@@ -45,11 +48,20 @@ class Explanation(tuple[Row, ...]):
                 "automatic sharding."
             )
         rows = [dataclasses.asdict(row) for row in self]
-        names = [*rows[0]]
+        names = [name for name in rows[0] if name != "bytes_between_hosts"]
         names.insert(names.index("reason"), names.pop())  # the long text comes last
         header = [name.replace("_", " ") for name in names]
         table = tables.format_table(header, [[row[name] for name in names] for row in rows])
         return f"{table}\nIn a run, {self.summary()}."
+
+
+def _runs(row: Row) -> int:
+    return 1 if row.count is None else row.count
+
+
+def describe_share(native_bytes: int, total_bytes: int) -> str:
+    percent = native_bytes * 1000 // (total_bytes or 1) / 10  # so that 100% means all
+    return f"native kernels send {percent:g}% of a rank's {total_bytes:,} bytes"
 
 
 def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:

@@ -11,6 +11,7 @@ from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import (
     ALL_GATHER,
     ALL_REDUCE,
+    PERMUTE,
     RAGGED_ALL_TO_ALL,
     REDUCE_SCATTER,
     REPLACEABLE,
@@ -82,6 +83,8 @@ def _of_xla(computation: Computation, collective: Message, count: int | None, op
     if spec := finding.spec_of(module, collective):
         xs = xs[:1] if spec is RAGGED_ALL_TO_ALL else xs
         operation, sent = spec.function, spec.bytes_sent(packing.nbytes(xs), ranks or 1)
+        if spec is PERMUTE and all(pair.source == pair.target for pair in pairs):
+            sent, reason = 0, "no device sends to another"
         if compiling.was_enabled(module):
             reason = reason or "XLA runs it within another operation, or on another stream"
     else:
@@ -127,6 +130,9 @@ def _native(computation: Computation, call: Message, count: int | None, executab
             * plans.encoded_bytes(xs, codec)
             / xs[0].shape[0]
         )
+    if spec is PERMUTE:
+        ranks = (rank for group in sizes for rank in range(group))
+        size *= any(x not in (-1, r) for x, r in zip(attributes["sources"], ranks, strict=True))
     if extremum := attributes.get("extremum"):
         operation = f"p{extremum}"
     detour = ON_HOST if attributes.get("transport") == "host" else None

@@ -5,11 +5,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
 from jaxreduce._src import compat
 from jaxreduce._src.core import jaxprs, packing, primitives
+from jaxreduce._src.core.collectives import ALL_REDUCE
 from jaxreduce._src.core.lowering_context import LoweringContext
+from jaxreduce._src.lowering import hierarchical, plans
+from jaxreduce._src.lowering.plans import Launch
+from jaxreduce._src.lowering.selection import Native
 from jaxreduce._src.passes.jaxpr import lax_collectives
 
 
@@ -32,6 +37,7 @@ class Row:
       reason: why the native kernel does not run, or why it goes through host memory. Under `enable`
         or `swap_psum` with `compression`, it also says why a sum is or is not compressed.
       count: how often a run of the program makes the call. None if that depends on the data.
+      bytes_between_hosts: the part of `bytes_sent` that XLA sends for a hierarchical call.
     """
 
     source: str
@@ -44,6 +50,7 @@ class Row:
     bytes_sent: int | None = None
     reason: str | None = None
     count: int | None = 1
+    bytes_between_hosts: int = 0
 
 
 def describe(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
@@ -65,9 +72,25 @@ def _ours(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
             plan.implementation(launch),
             launch.algorithm,
             launch.codec,
-            launch.bytes_sent,
+            0 if _is_idle_permute(eqn) else launch.bytes_sent,
             plan.reason(launch),
+            bytes_between_hosts=_between_hosts(eqn, launch),
         )
+
+
+def _between_hosts(eqn: JaxprEqn, launch: Launch) -> int:
+    """Every collective divides its bytes among the two levels in the same proportion."""
+    hierarchy = launch.selection.hierarchy if isinstance(launch.selection, Native) else None
+    if not (hierarchy and launch.bytes_sent):
+        return 0
+    sent = eqn.outvars if eqn.primitive.name.endswith("psum_scatter") else eqn.invars
+    value = [jax.ShapeDtypeStruct((), primitives.data_type(sent[launch.operands[0]].aval).dtype)]
+    encoded = plans.encoded_bytes(value, launch.codec)
+    between, both = (
+        hierarchical.bytes_sent(ALL_REDUCE, hierarchy, size, encoded)
+        for size in (0, packing.nbytes(value))
+    )
+    return round(launch.bytes_sent * between / both)
 
 
 def _lax(eqn: JaxprEqn) -> Row:
@@ -81,8 +104,14 @@ def _lax(eqn: JaxprEqn) -> Row:
         return row
     size = math.prod(jaxprs.mesh_of(eqn).shape[axis] for axis in axes)
     sizes = {len(group) for group in eqn.params.get("axis_index_groups") or [range(size)]}
-    sent = spec.bytes_sent(packing.nbytes(xs), max(sizes))
+    sent = 0 if _is_idle_permute(eqn) else spec.bytes_sent(packing.nbytes(xs), max(sizes))
     return dataclasses.replace(row, group=_group(axes, sizes), bytes_sent=round(sent))
+
+
+def _is_idle_permute(eqn: JaxprEqn) -> bool:
+    if "sources" in eqn.params:
+        return all(source in (-1, rank) for rank, source in enumerate(eqn.params["sources"]))
+    return "perm" in eqn.params and all(source == target for source, target in eqn.params["perm"])
 
 
 def describe_types(xs: Sequence[Any]) -> str:
