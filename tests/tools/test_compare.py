@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cluster import run_processes
 from enabling import place
 from flax import nnx
-from harness import assert_same_bits, make_mesh, needs_xla_collectives, normal
+from harness import ON_CUDA, assert_same_bits, make_mesh, needs_xla_collectives, normal
 
 import jaxreduce as jr
 from jaxreduce._src.passes.hlo import settings
@@ -208,3 +209,18 @@ def test_an_honest_step_of_adam_agrees(compression, width):
     options = {"compression": compression, "where": "all"} if compression else {}
     comparison = jr.compare(step, params, adam.init(params), batch(width), **options)
     assert comparison.agrees and comparison.error > (1e-3 if compression else 0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_CUDA, reason="does not depend on the devices")
+def test_all_processes_hear_of_a_difference_in_one():
+    code = """
+        from jaxreduce._src.passes.hlo import settings
+
+        mesh = make_mesh(i=2)
+        wrong = lambda: np.float32([[1], [2 if settings.current.value else 1]])
+        step = jax.jit(lambda x: x + x.sum(0)[None] * wrong(), out_shardings=P("i"))
+        with jax.set_mesh(mesh), pytest.warns(RuntimeWarning, match="in result"):
+            assert not jr.compare(step, shard_rows(normal((2, 8)), mesh)).agrees
+    """
+    run_processes(code, [1, 1])

@@ -73,7 +73,11 @@ def judge(
     if rerun and (doubted or jax.process_count() > 1):  # processes must run the same steps
         noise = _noise(doubted, rerun, tolerance / 4)
         verdicts = [_excused(x, noise.get(x.leaf or "", 0)) for x in verdicts]
-    return max([Verdict(0.0, tolerance), *verdicts], key=lambda x: x.error / x.tolerance)
+    return worst([Verdict(0.0, tolerance), *verdicts])
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda x: (x.error / x.tolerance, x.leaf is not None))
 
 
 def to_host(x: Any) -> np.ndarray:
@@ -98,9 +102,10 @@ def nudged(x: Any, nudge: Nudge) -> Any:
     if not x.committed:
         return jax.device_put(nudge(np.asarray(x)))
     shards = [
-        jax.device_put(nudge(np.asarray(s.data)), s.data.format) for s in x.addressable_shards
+        jax.device_put(nudge(np.asarray(s.data)), s.data.sharding) for s in x.addressable_shards
     ]
-    return jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards, dtype=x.dtype)
+    y = jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards, dtype=x.dtype)
+    return y if y.format == x.format else jax.device_put(y, x.format)
 
 
 @dataclasses.dataclass(frozen=True)

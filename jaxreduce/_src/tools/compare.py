@@ -1,6 +1,7 @@
 """`compare`: times a step with XLA's collectives and with ours, and checks that they agree."""
 
 import dataclasses
+import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from jaxreduce._src.core.log import warn
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
@@ -23,6 +25,7 @@ from jaxreduce._src.tools.step_state import State
 _WARM_UP_RUNS = 3  # XLA builds its CUDA graphs in the second run, and our calls are warm after it
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 7, 200, 2.0
 _ROUNDS_WITH_PEERS = 20  # processes must run the same steps, so no clock can decide
+_LONGEST_PATH = 256  # characters, each of which takes up to 12 bytes in JSON
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +87,7 @@ def compare(
     A leaf that replaces an argument, such as a weight, is judged by its change. Before it warns, it
     runs XLA's version on slightly different floats, to excuse the leaves that magnify rounding.
 
-    With several processes, call it in each. A process compares the shards that it holds.
+    With several processes, call it in each. All get the same verdict.
 
     Args:
       fn: a jitted function, or one that calls jitted functions.
@@ -131,13 +134,14 @@ def _judge(step: "_Step", chosen: Settings) -> agreement.Verdict:
         actual = step.results(chosen)
     finally:
         compiling.observers.remove(executables.append)
-    verdict = agreement.judge(
+    own = agreement.judge(
         step.state.arrays,
         expected,
         actual,
         compression=chosen.options.compression,
         rerun=lambda nudge: step.results(None, nudge),
     )
+    verdict = agreement.worst(_of_all_processes(own))
     if verdict.leaf is None and step.state.has_executable:
         raise ValueError(
             "jaxreduce.compare: the step holds a program that is already compiled, which would be "
@@ -152,6 +156,16 @@ def _judge(step: "_Step", chosen: Settings) -> agreement.Verdict:
     return verdict
 
 
+def _of_all_processes(own: agreement.Verdict) -> list[agreement.Verdict]:
+    if jax.process_count() == 1:
+        return [own]
+    text = json.dumps([own.error, own.tolerance, own.leaf and own.leaf[-_LONGEST_PATH:]])
+    padded = np.frombuffer(text.encode().ljust(16 * _LONGEST_PATH), np.uint8)
+    with settings.current(None):
+        texts = multihost_utils.process_allgather(padded)
+    return [agreement.Verdict(*json.loads(x.tobytes())) for x in texts]
+
+
 def _has_enough(rounds: int, deadline: float) -> bool:
     if jax.process_count() > 1:
         return rounds >= _ROUNDS_WITH_PEERS
@@ -163,6 +177,7 @@ class _Step:
         self._fn, self.state = fn, State(fn, args)
         self._may_donate = type(fn) is not type(jax.jit(len)) or _donates(fn, args)
         self._donated: set[str] = set()
+        self._stores = False  # results in its state, which take time to find
 
     def results(self, chosen: Settings | None, nudge: agreement.Nudge | None = None) -> Any:
         """What it returns, and its state afterwards. New arrays are moved to the host."""
@@ -176,6 +191,7 @@ class _Step:
             with settings.current(chosen):
                 returned = self._fn(*args)
             self._donated |= {path for path, x in given.items() if _is_deleted(x)}
+            self._stores |= not {*map(id, self.state.pending())} <= {*map(id, given.values())}
             results = {"result": jax.tree.map(_to_host, returned)}
             for path, x in self.state.read(args).items():
                 is_kept = x is given.get(path) and isinstance(x, jax.Array)
@@ -189,11 +205,10 @@ class _Step:
             if path in self._donated or (self._may_donate and isinstance(x, np.ndarray))
         }
         with self.state.lent(given) as args, settings.current(chosen):
-            jax.block_until_ready(self.state.pending())
-            jax.block_until_ready(given)
+            _wait_for([*given.values(), *self.state.pending()])
             start = time.perf_counter()
             returned = self._fn(*args)
-            _wait_for([*jax.tree.leaves(returned), *self.state.pending()])
+            _wait_for([*jax.tree.leaves(returned), *(self.state.pending() if self._stores else ())])
             return time.perf_counter() - start
 
 

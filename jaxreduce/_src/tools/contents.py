@@ -34,41 +34,45 @@ class Holder:
 
 
 class Contents:
-    """What can be reached from some values, each under the first path that leads to it."""
+    """What can be reached from some values, each under its shortest path from the first of them."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self.arrays: dict[str, Any] = {}  # and refs
-        self.holders: list[tuple[Holder, Entries, bool]] = []  # with whether arrays are in there
+        self.holders: list[tuple[Holder, Entries]] = []
         self.has_executable = False
-        self._seen: dict[int, tuple[Any, bool]] = {}
+        self._values: dict[int, Any] = {}  # keeps the ids apart
+        self._owners = collections.defaultdict[int, list[int]](list)
         for path, root in roots.items():
-            self._visit(path, root)
+            queue = collections.deque([(path, root, 0)])
+            while queue:
+                queue.extend(self._visit(*queue.popleft()))
 
-    def _visit(self, path: str, value: Any) -> bool:
-        """Whether it holds an array."""
-        if value is None or isinstance(value, int | float | str | bytes):
-            return False
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value, False
-            self._seen[id(value)] = value, self._enter(path, value)
-        return self._seen[id(value)][1]
+    def holders_of_arrays(self, *, skip: int) -> list[tuple[Holder, Entries]]:
+        """Those that lead to an array, among all but the first `skip`."""
+        found, unvisited = set[int](), [*map(id, self.arrays.values())]
+        while unvisited:
+            if (value := unvisited.pop()) not in found:
+                found.add(value)
+                unvisited += self._owners[value]
+        return [x for x in self.holders[skip:] if not found.isdisjoint(map(id, x[1].values()))]
 
-    def _enter(self, path: str, value: Any) -> bool:
-        if isinstance(value, jax.core.Tracer):  # left behind by a trace
-            return False
+    def _visit(self, path: str, value: Any, owner: int) -> Iterator[tuple[str, Any, int]]:
+        if value is None or isinstance(value, int | float | str | bytes | jax.core.Tracer):
+            return
+        self._owners[id(value)].append(owner)
+        if id(value) in self._values:
+            return
+        self._values[id(value)] = value
         if isinstance(value, jax.Array | jax.Ref | np.ndarray):
             while path in self.arrays:  # two functions can have variables of one name
                 path += "'"
             self.arrays[path] = value
-            return True
+            return
         self.has_executable |= isinstance(value, jax.stages.Compiled)
-        found = [self._visit(path + step, part) for step, part in _fixed_parts(value)]
+        yield from ((path + step, part, id(value)) for step, part in _fixed_parts(value))
         for holder in _holders(value):
-            entries = holder.read()
-            inside = [self._visit(holder.name(path, key), x) for key, x in entries.items()]
-            self.holders.append((holder, entries, any(inside)))
-            found += inside
-        return any(found)
+            self.holders.append((holder, entries := holder.read()))
+            yield from ((holder.name(path, key), x, id(value)) for key, x in entries.items())
 
 
 def _fixed_parts(value: Any) -> list[tuple[str, Any]]:

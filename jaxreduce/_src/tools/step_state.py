@@ -22,11 +22,7 @@ class State:
         self._roots = {"args": self._args, "fn": fn}
         given, whole = Contents({"args": self._args}), Contents(self._roots)
         self.has_executable = whole.has_executable
-        self._holders = [
-            (holder, entries)
-            for i, (holder, entries, has_arrays) in enumerate(whole.holders)
-            if has_arrays or i < len(given.holders)
-        ]
+        self._holders = [*given.holders, *whole.holders_of_arrays(skip=len(given.holders))]
         self._refs = {path: x for path, x in whole.arrays.items() if isinstance(x, jax.Ref)}
         self.arrays = {
             path: x[...] if isinstance(x, jax.Ref) else x
