@@ -1,7 +1,6 @@
 """The contract with JAX's internals. When JAX changes them, this file fails first."""
 
 import argparse
-import contextlib
 import inspect
 import subprocess
 import sys
@@ -31,7 +30,7 @@ def use_everything():
     clients = []
     compat.on_every_backend(clients.append)
     assert jax.devices()[0].client in clients
-    compat.around_cpu_start(contextlib.nullcontext)
+    compat.wait_after_launching(lambda _: False)
     assert compat.distributed_store() is None
     assert compat.under_jit(jax.jit(jnp.sin), lambda _: jnp.cos)(0.0) == 1
 

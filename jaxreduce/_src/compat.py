@@ -146,18 +146,26 @@ def on_every_backend(hook: Callable[[Any], None]) -> None:
 
 
 @_private
-def around_cpu_start(context: Callable[[], AbstractContextManager[None]]) -> None:
-    """If JAX has yet to start its CPU client, it will do so inside `context()`."""
-    from jax._src import xla_bridge
+def wait_after_launching(applies: Callable[[Any], bool]) -> None:
+    """If a loaded executable `applies`, each call of it returns only once it has ended."""
+    from jax._src.interpreters import pxla
 
-    start = xla_bridge._init_backend
+    build = pxla.UnloadedMeshExecutable.build_unsafe_call
 
-    @functools.wraps(start)
-    def start_inside(platform: str) -> Any:
-        with context() if platform == "cpu" else contextlib.nullcontext():
-            return start(platform)
+    @functools.wraps(build)
+    def build_and_wrap(program: Any) -> Any:
+        launch = build(program)
 
-    xla_bridge._init_backend = start_inside
+        def launch_and_wait(*args: Any) -> Any:  # JAX's fast path skips only its own launcher
+            results = launch(*args)
+            refs = [*args, *program.mut.in_mut] if program.mut else []
+            with contextlib.suppress(RuntimeError, ValueError):  # the results raise it when used
+                jax.block_until_ready([results, [x._refs._buf for x in refs if type(x) is jax.Ref]])
+            return results
+
+        return launch_and_wait if applies(program.xla_executable) else launch
+
+    setattr(pxla.UnloadedMeshExecutable, build.__name__, build_and_wrap)
 
 
 @_private

@@ -1,11 +1,12 @@
 """Loops on CPU devices that outnumber the cores."""
 
-import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
-from harness import ON_CUDA, make_mesh, run, run_python
+from harness import ON_CUDA, make_mesh, on_ranks, run, run_python
 from jax import lax
 
 import jaxreduce as jr
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.skipif(ON_CUDA, reason="is about CPU devices")
 
 @pytest.mark.slow
 @pytest.mark.jax_version
-def test_a_loop_that_blocks_only_at_the_end():
+def test_loops_that_block_only_at_the_end():
     two_cores = """if True:
         import os
         os.environ.pop("PJRT_NPROC", None)
@@ -30,6 +31,22 @@ def test_a_loop_that_blocks_only_at_the_end():
         for _ in range(500):
             x = step(x)
         assert (np.asarray(x) == 500).all()
+
+        total = jax.new_ref(x)
+
+        @jax.jit
+        def in_place():
+            total[...] = step(total[...])
+
+        for _ in range(200):
+            in_place()
+        assert (np.asarray(total[...]) == 700).all()
+
+        for _ in range(50):  # other programs fill XLA's queue too
+            x = step(x)
+            for _ in range(40):
+                x = -x
+        assert (np.asarray(x) == 550).all()
     """
     run_python(code, first=two_cores.rstrip(), JAXREDUCE_TIMEOUT="20")
 
@@ -48,22 +65,39 @@ def test_a_timeout_names_the_cure(monkeypatch):
         jr.release()
 
 
+@pytest.mark.slow
+@pytest.mark.jax_version
+def test_the_import_changes_no_bit_of_a_convolutions_gradient():
+    code = """if True:
+        import os
+        os.environ.pop("PJRT_NPROC", None)
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        import hashlib, numpy as np, jax, {}
+        jax.config.update("jax_num_cpu_devices", 8)
+        rng = np.random.default_rng(0)
+        x, w = (rng.standard_normal(shape, np.float32) for shape in [(8, 32, 32, 3), (3, 3, 3, 16)])
+
+        @jax.jit
+        @jax.grad
+        def gradient(w, x):
+            layout = "NHWC", "HWIO", "NHWC"
+            y = jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=layout)
+            return (y**2).sum()
+
+        print(hashlib.sha256(np.asarray(gradient(w, x)).tobytes()).hexdigest())
+    """
+    plain, imported = (
+        subprocess.check_output([sys.executable, "-P", "-c", code.format(module)], timeout=200)
+        for module in ("jax", "jaxreduce")
+    )
+    assert plain == imported
+
+
 @pytest.mark.parametrize(
-    ("devices", "environment", "size"),
-    [
-        (4, {}, "8"),
-        (4, {"NPROC": "7"}, "8"),
-        (4, {"NPROC": "64"}, None),
-        (4, {"PJRT_NPROC": "3"}, "3"),
-        (-1, {"XLA_FLAGS": "--xla_force_host_platform_device_count=6"}, "12"),
-        (-1, {"NPROC": "1"}, None),
-    ],
+    ("psum", "threads", "waits"), [(jr.psum, 1, True), (jr.psum, 64, False), (lax.psum, 1, False)]
 )
-def test_only_a_small_default_pool_grows(devices, environment, size, monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(environment))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr(type(jax.config), "values", {"jax_num_cpu_devices": devices})
-    monkeypatch.setattr(cpu_threads, "_ONE_POOL", True)
-    with cpu_threads.two_for_each_device():
-        assert os.environ.get("PJRT_NPROC") == size
-    assert os.environ == environment
+def test_only_our_calls_on_a_small_pool_are_awaited(psum, threads, waits, monkeypatch):
+    mesh = make_mesh(i=2, j=jax.device_count() // 2)
+    program = jax.jit(on_ranks(lambda x: psum(x, "i"), mesh)).lower(np.ones(mesh.size, np.float32))
+    monkeypatch.setenv("PJRT_NPROC", str(threads))
+    assert cpu_threads._could_starve(program.compile().runtime_executable()) == waits

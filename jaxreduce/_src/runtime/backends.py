@@ -115,6 +115,6 @@ def _limit_peer_access(platform: str, devices: list[int]) -> None:
 # A stored program is loaded without being lowered, so the handlers cannot wait for a lowering.
 try:
     compat.on_every_backend(_start)
-    compat.around_cpu_start(cpu_threads.two_for_each_device)
+    cpu_threads.pace_programs()
 except compat.IncompatibleJaxError:
     _unstarted.update(PLATFORMS)
