@@ -1,6 +1,6 @@
 """`all_gather_matmul` with `fp8=True`, quantization included, beside our bfloat16 one.
 
-Run it with PYTHONPATH=examples. On one GPU, run it in tests/split_gpu/run.sh.
+On one GPU, run it in tests/split_gpu/run.sh.
 """
 
 import functools
@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import loops
 import numpy as np
-import whole_steps
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -43,7 +43,7 @@ def measure(m: int, k: int, n: int) -> list[float]:
     plain, *coded = (np.asarray(version(*args))[::61].astype(np.float32) for version in versions)
     error = max(float(np.linalg.norm(y - plain) / np.linalg.norm(plain)) for y in coded)
     assert error < 0.05, error
-    slow, *fast = whole_steps.seconds_in_a_loop(versions, args)
+    slow, *fast = loops.seconds_in_a_loop([functools.partial(f, *args) for f in versions])
     return [m, k, n, round(1e6 * slow), *(slow / time for time in fast), error]
 
 

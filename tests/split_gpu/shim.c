@@ -15,6 +15,11 @@ typedef struct {
 static _Thread_local int asked_ordinal;
 static atomic_bool first_has_context;
 
+static int has_nvlink(void) {
+  const char* value = getenv("NVLINK");
+  return value && *value;
+}
+
 int cuDeviceGetCount(int* count) {
   const char* n = getenv("SPLIT_GPU_COUNT");
   *count = n ? atoi(n) : 1;
@@ -47,12 +52,19 @@ int cuDeviceGetDefaultMemPool(void** pool, int device) {
   return REAL(cuDeviceGetDefaultMemPool)(pool, 0);
 }
 
-int cuDeviceCanAccessPeer(int* can, int device, int peer) {
-  return REAL(cuDeviceCanAccessPeer)(can, 0, 0);
-}
-
 int cuMemSetAccess(unsigned long long ptr, size_t size, const AccessDesc* desc, size_t count) {
   AccessDesc first = *desc;
   first.location_id = 0;
   return REAL(cuMemSetAccess)(ptr, size, &first, 1);
+}
+
+// The devices reach each other's memory in any case. XLA's own kernels need to be told so.
+int cuDeviceCanAccessPeer(int* can, int device, int peer) {
+  if (!has_nvlink()) return REAL(cuDeviceCanAccessPeer)(can, 0, 0);
+  *can = 1;
+  return 0;
+}
+
+int cuCtxEnablePeerAccess(void* peer, unsigned flags) {
+  return has_nvlink() ? 0 : REAL(cuCtxEnablePeerAccess)(peer, flags);
 }

@@ -1,0 +1,112 @@
+"""Compiles a program as XLA would, and then takes its collectives out.
+
+That happens after scheduling, so the other kernels and their order stay. Each rank goes on with
+values of its own, because matmuls run faster on zeros or NaNs than on real data. A sum or an
+exchange passes its operand on, a scatter takes a part of it, and a gather repeats it. The first
+two then cost nothing, and the others only the writing of their result.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend
+
+from jaxreduce._src.passes.hlo import finding, schema, shapes, work
+from jaxreduce._src.passes.hlo.finding import Site
+from jaxreduce._src.passes.hlo.module import Computation, Module
+from jaxreduce._src.passes.hlo.schema import Message
+
+# Fields of XLA's instructions, and of their slices, that the library's schema has no need for.
+_FUSION_KIND, _SLICE, _LIMIT, _STRIDE = 11, 17, 2, 3
+
+
+def marked(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
+    """A function that loses its collectives if it is the one that is jitted."""
+    _register(platform)
+
+    def without_collectives(*args: Any) -> Any:
+        return function(*args)
+
+    return without_collectives
+
+
+@functools.cache
+def _register(platform: str) -> None:
+    jax.extend.xla.register_hlo_module_transformation(
+        _transform,
+        name="no_collectives",
+        stage=jax.extend.xla.PipelineStage.POST_SCHEDULER,
+        platforms="cuda" if platform == "gpu" else platform,
+    )
+
+
+def _transform(serialized: bytes) -> bytes | None:
+    module = Module(serialized)
+    if module.proto.name != "jit_without_collectives":
+        return None
+    for site in list(finding.sites(module)):
+        _replace(site)
+    return module.serialize()
+
+
+def _replace(site: Site) -> None:
+    computation, first = site.computation, site.instruction
+    last = work.dones_by_start(computation).get(first.id, first)
+    pairs = zip(site.operands, site.results, strict=True)
+    local = [_stand_in(site, operand, result) for operand, result in pairs]
+    if last.shape.element_type == schema.TUPLE:
+        local.append(computation.make("tuple", last.shape, operand_ids=[x.id for x in local]))
+    local[-1].id = last.id  # which its users know
+    computation.splice({last.id: [], first.id: local})
+
+
+def _stand_in(site: Site, operand: Message, result: Message) -> Message:
+    computation, module = site.computation, site.computation.module
+    growth = shapes.size(result) // shapes.size(operand.shape)
+    if growth == 1:
+        is_spare = site.instruction.output_operand_aliasing or _is_spare(computation, operand)
+        return computation.make("bitcast" if is_spare else "copy", result, operand_ids=[operand.id])
+
+    body = module.new_computation([operand.shape], result, computation.proto.execution_thread)
+    ids = [parameter.id for parameter in body.instructions]
+    if growth:
+        along = site.collective.dimensions
+        root = body.make("concatenate", result, operand_ids=ids * growth, dimensions=along)
+    else:
+        root = body.make("slice", result, operand_ids=ids)
+        for size in result.dimensions:
+            root.MergeFromString(_field(_SLICE, _field(_LIMIT, size) + _field(_STRIDE, 1)))
+    body.complete([root])
+    body.store()
+    body.is_edited = False  # a fusion's body must have no schedule
+    del module.proto.schedule.sequences[body.proto.id]
+    fusion = computation.make(
+        "fusion", result, operand_ids=[operand.id], called_computation_ids=[body.proto.id]
+    )
+    fusion.MergeFromString(_field(_FUSION_KIND, b"kLoop"))
+    return fusion
+
+
+def _is_spare(computation: Computation, value: Message) -> bool:
+    """Whether its buffer has only one reader, whose users may therefore overwrite it."""
+    if sum(x.operand_ids[:].count(value.id) for x in computation.instructions) > 1:
+        return False
+    if value.opcode == "get-tuple-element":
+        (source,) = computation.operands(value)
+        return source.opcode in ("custom-call", "fusion")
+    if value.opcode == "bitcast":
+        return _is_spare(computation, *computation.operands(value))
+    return value.opcode not in work.FREE
+
+
+def _field(number: int, value: int | bytes) -> bytes:
+    """In protobuf's wire format."""
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value)
+    return _varint(number << 3 | 2) + _varint(len(value)) + value
+
+
+def _varint(n: int) -> bytes:
+    return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + _varint(n >> 7)
