@@ -44,6 +44,47 @@ def within(value: Any) -> Iterator[Any]:
             yield from within(item)
 
 
+def map_within(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `function` to those. It returns `value` itself if none of them changes."""
+    if isinstance(value, JAXPRS):
+        return function(value)
+    if not isinstance(value, tuple):
+        return value
+    items = [map_within(function, item) for item in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    return getattr(value, "_make", tuple)(items)  # it may be a named tuple
+
+
+def map_bodies(function: Callable[[Any], Any], eqn: JaxprEqn) -> JaxprEqn:
+    """The same for all of an equation's parameters."""
+    params = {key: map_within(function, value) for key, value in eqn.params.items()}
+    is_same = all(params[key] is value for key, value in eqn.params.items())
+    return eqn if is_same else eqn.replace(params=params)
+
+
+def map_equations(function: Callable[[JaxprEqn], list[JaxprEqn]], jaxpr: Any) -> Any:
+    """The same for a jaxpr's own equations, whose types and effects have to stay."""
+    eqns = [new for eqn in jaxpr.eqns for new in function(eqn)]
+    if eqns == jaxpr.eqns:
+        return jaxpr
+    if isinstance(jaxpr, Jaxpr):
+        return jaxpr.replace(eqns=eqns)
+    return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns), jaxpr.consts)
+
+
+def carries(loop: JaxprEqn, body: Any) -> slice:
+    """Which inputs of a loop's body its first results become in the next iteration."""
+
+    def count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        """The values that a scan stacks have a dimension more."""
+        pairs = zip(reversed(outer), reversed(inner), strict=False)
+        return sum(getattr(x.aval, "ndim", 0) != getattr(y.aval, "ndim", 0) for x, y in pairs)
+
+    end = len(body.invars) - count_stacked(loop.invars, body.invars)
+    return slice(end - (len(body.outvars) - count_stacked(loop.outvars, body.outvars)), end)
+
+
 def mesh_of(eqn: JaxprEqn) -> jax.sharding.AbstractMesh:
     with compat.context_of(eqn):
         return jax.sharding.get_abstract_mesh()

@@ -44,6 +44,9 @@ class Options:
     deterministic: bool = False
     algorithm: Algorithm | None = None
     implementation: Implementation | None = None
+    # The rest are no keywords.
+    is_swapped: bool = False  # the program called `lax`, so it has to work wherever that does
+    obstacle: str | None = None  # why such a call has to be `lax`'s after all
 
     def __post_init__(self) -> None:
         require("deterministic", self.deterministic, (False, True))
@@ -93,7 +96,9 @@ class Options:
 
     def exact(self) -> "Options":
         """For the indices and weights that go with a call's values."""
-        return Options(algorithm=self.algorithm, implementation=self.implementation)
+        return Options(
+            algorithm=self.algorithm, implementation=self.implementation, is_swapped=self.is_swapped
+        )
 
     def lenient(self) -> "Options":
         """For a call that a pass takes over where it can, and otherwise leaves to XLA."""
@@ -111,6 +116,7 @@ class Options:
     def keywords(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
+        del values["is_swapped"], values["obstacle"]
         return {name: value for name, value in values.items() if value}
 
     def given(self) -> str:

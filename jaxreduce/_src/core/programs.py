@@ -31,18 +31,18 @@ def call_numbers() -> Iterator[int]:
     return _numbers.get(itertools.count())
 
 
-def _holds_our_primitives(jaxpr: Any) -> bool:
+def holds_our_primitives(jaxpr: Any) -> bool:
     if jaxpr not in _holds_ours:
         _holds_ours[jaxpr] = any(
             eqn.primitive.name.startswith(PREFIX)
-            or any(map(_holds_our_primitives, jaxprs_in_params(eqn.params)))
+            or any(map(holds_our_primitives, jaxprs_in_params(eqn.params)))
             for eqn in jaxpr.eqns
         )
     return _holds_ours[jaxpr]
 
 
 def _lower_and_number(jaxpr: Any, lower: Callable[[Any], Any]) -> Any:
-    if not _holds_our_primitives(jaxpr):
+    if not holds_our_primitives(jaxpr):
         return lower(jaxpr)
     token = _numbers.set(itertools.count())
     try:
@@ -115,5 +115,5 @@ def _add_to_fingerprint(call: Any, number: int) -> None:
     call.attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
 
 
-compat.lower_for_each_device_list(_holds_our_primitives)
+compat.lower_for_each_device_list(holds_our_primitives)
 compat.around_lowering(_lower_and_number)

@@ -88,6 +88,8 @@ def extremum(xs: Arrays, groups: ReplicaGroups, options: Options, *, largest: bo
         winners = in_lax(keys.astype(np.promote_types(integer.dtype, np.int32)))
         return lax.bitcast_convert_type(fold(winners.astype(integer.dtype)), x.dtype)
 
+    if options.obstacle:  # other ranks may be in a call of lax's own
+        return [in_lax(x) for x in xs]
     return [of_floats(x) if jnp.issubdtype(x.dtype, jnp.floating) else in_lax(x) for x in xs]
 
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.passes.hlo import settings
-from jaxreduce._src.passes.jaxpr import layouts, nnx_state
+from jaxreduce._src.passes.jaxpr import branches, layouts, nnx_state
 from jaxreduce._src.runtime import backends
 from jaxreduce._src.tools import explain_compiled, explain_rows, tables
 from jaxreduce._src.tools.explain_rows import Row
@@ -82,7 +82,7 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     traced = _trace(fn, args, kwargs)
     jaxpr = traced.lojax.jaxpr.jaxpr
     used, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    rows = _walk(used, _context(jax.tree.leaves((args, kwargs))))
+    rows = _walk(branches.leave_divergent(used), _context(jax.tree.leaves((args, kwargs))))
     return Explanation(map(_as_enabled, rows) if settings.current.value else rows)
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 from jaxreduce._src import compat
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.core.replica_groups import AxisName
-from jaxreduce._src.passes.jaxpr import diagnostics, rewriting, staging
+from jaxreduce._src.passes.jaxpr import branches, diagnostics, rewriting, staging
 from jaxreduce._src.passes.jaxpr.config import SwapConfig
 from jaxreduce._src.passes.where import Where, validated
 
@@ -55,7 +55,8 @@ def swap_psum(
 
     That includes the sums that `grad` inserts. Independent small calls share a launch. Calls that
     already use jaxreduce keep their options, so swaps can be nested. Collectives along an axis of
-    `vmap` are not replaced.
+    `vmap` are not replaced. Those in a branch or a loop whose predicate may differ within their
+    group stay XLA's.
 
     Args:
       fn: a function that calls `shard_map`, or runs inside one. As under `jit`, it is traced once
@@ -76,6 +77,7 @@ def swap_psum(
         deterministic=deterministic,
         algorithm=algorithm,
         implementation=implementation,
+        is_swapped=True,
     )
     config = SwapConfig(_as_tuple(axes), options, validated(where, compression))
     return functools.partial(_swap, config=config) if fn is None else _swap(fn, config)
@@ -135,3 +137,6 @@ def _rewritten(fn: Callable[..., Any], config: SwapConfig) -> Callable[..., Any]
         return rewritten
 
     return functools.wraps(fn, updated=())(staging.edited(fn, edit))
+
+
+compat.around_lowering(lambda jaxpr, lower: lower(branches.leave_divergent(jaxpr)))

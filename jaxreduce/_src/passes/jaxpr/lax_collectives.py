@@ -9,10 +9,22 @@ from jax.extend.core import JaxprEqn
 
 from jaxreduce._src.core import jaxprs
 from jaxreduce._src.core.collectives import PERMUTE, REPLACEABLE, CollectiveSpec
+from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.lowering import selection
 
 # By the name of a lax primitive.
 SPECS = {name: spec for spec in REPLACEABLE for name in spec.lax_primitives}
+_OUR_SPECS = {PREFIX + spec.function: spec for spec in REPLACEABLE}
+
+
+def spec_of(eqn: JaxprEqn) -> CollectiveSpec | None:
+    """For a collective of lax's, or for its namesake."""
+    return SPECS.get(eqn.primitive.name) or _OUR_SPECS.get(eqn.primitive.name)
+
+
+def is_swapped(eqn: JaxprEqn) -> bool:
+    """Whether it is a collective that has taken the place of lax's."""
+    return eqn.primitive.name in _OUR_SPECS and eqn.params["options"].is_swapped
 
 
 def why_left(eqn: JaxprEqn) -> str | None:

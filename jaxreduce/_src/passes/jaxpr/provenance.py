@@ -86,20 +86,14 @@ def _of_outputs(jaxpr: Any, scope: Scope) -> tuple[Origin, ...]:
 
 
 def _with_carries(loop: JaxprEqn, body: Any, scope: Scope) -> Scope:
-    """Adds what later iterations pass in. The values that a scan stacks have a dimension more."""
-
-    def count_stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        pairs = zip(reversed(outer), reversed(inner), strict=False)
-        return sum(getattr(x.aval, "ndim", 0) != getattr(y.aval, "ndim", 0) for x, y in pairs)
-
-    end = len(body.invars) - count_stacked(loop.invars, body.invars)
-    start = end - (len(body.outvars) - count_stacked(loop.outvars, body.outvars))
+    """Adds what later iterations pass in."""
+    carries = jaxprs.carries(loop, body)
     while True:
-        inputs = scope.inputs
-        carries = tuple(map(max, inputs[start:end], _of_outputs(body, scope)))
-        if carries == inputs[start:end]:
+        inputs = [*scope.inputs]
+        inputs[carries] = map(max, inputs[carries], _of_outputs(body, scope))
+        if tuple(inputs) == scope.inputs:
             return scope
-        scope = dataclasses.replace(scope, inputs=inputs[:start] + carries + inputs[end:])
+        scope = dataclasses.replace(scope, inputs=tuple(inputs))
 
 
 def _of_results(eqn: JaxprEqn, origins: Origins) -> Sequence[Origin]:

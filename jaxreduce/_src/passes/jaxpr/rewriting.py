@@ -71,7 +71,7 @@ def _rewrite_param(eqn: JaxprEqn, key: str, config: SwapConfig, origins: Origins
         config = dataclasses.replace(config, bucketed=False) if "jvp" in key else config
         scope = _BACKWARD if "transpose" in key else origins.enter_rule(eqn)
         edit = functools.partial(rewrite, config=config, scope=scope)
-        return _wrap(value, lambda thunk: lambda *args: _map_jaxprs(edit, thunk(*args)))
+        return _wrap(value, lambda thunk: lambda *args: jaxprs.map_within(edit, thunk(*args)))
     if key == compat.RULE_FUNCTIONS.get(name):
         edit = functools.partial(rewrite, config=config, scope=_BACKWARD)
         return _wrap(value, lambda rule: staging.edited(rule, edit))
@@ -79,18 +79,7 @@ def _rewrite_param(eqn: JaxprEqn, key: str, config: SwapConfig, origins: Origins
     def edit_body(body: Any) -> Any:
         return rewrite(body, config, origins.enter(eqn, body) if config.needs_roles else _OUTERMOST)
 
-    return _map_jaxprs(edit_body, value)
-
-
-def _map_jaxprs(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, jaxprs.JAXPRS):
-        return function(value)
-    if not isinstance(value, tuple):
-        return value
-    items = [_map_jaxprs(function, item) for item in value]
-    if all(new is old for new, old in zip(items, value, strict=True)):
-        return value
-    return getattr(value, "_make", tuple)(items)  # it may be a named tuple
+    return jaxprs.map_within(edit_body, value)
 
 
 def _wrap(rule: Any, wrapper: Callable[[Any], Any]) -> Any:

@@ -1,0 +1,170 @@
+"""Follows a program's values, to tell between which ranks each can differ.
+
+Types can't tell that. Under check_vma=False they name no axis, and otherwise they name too many.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxreduce._src import compat
+from jaxreduce._src.core import jaxprs
+from jaxreduce._src.core.collectives import CollectiveSpec
+from jaxreduce._src.passes.jaxpr import lax_collectives
+
+# These run code that we can't see, or draw from a device's own state.
+_OPAQUE = ("ffi_call", "pallas_call", "pure_callback", "custom_partitioning", "rng_uniform")
+_RETYPING = ("jaxreduce_pvary", "jaxreduce_cast", "jaxreduce_arrange")
+
+
+class Along(NamedTuple):
+    axis: Hashable
+    but_not_within: Hashable = None  # the axes and index groups of a call that made it equal there
+
+
+Difference = frozenset[Along]
+NONE: Difference = frozenset()
+
+
+class Entry(NamedTuple):
+    """What can differ on entering a jaxpr."""
+
+    inputs: tuple[Difference, ...]
+    predicate: Difference = NONE  # of the branch or the loop that it belongs to
+
+
+def within_group(difference: Difference, collective: JaxprEqn) -> Difference:
+    """The part that can separate two ranks of one of the collective's groups."""
+    axes, groups = _groups(collective)
+    return frozenset(
+        along
+        for along in difference
+        if along.axis in axes and along.but_not_within != (axes, groups)
+    )
+
+
+@jaxprs.once_per_jaxpr
+def trace(jaxpr: Any, inputs: tuple[Difference, ...]) -> Mapping[Var, Difference]:
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, _of_results(eqn, of(eqn.invars, known)), strict=True))
+    return known
+
+
+def of(atoms: Sequence[Any], known: Mapping[Var, Difference]) -> tuple[Difference, ...]:
+    return tuple(known.get(atom, NONE) if isinstance(atom, Var) else NONE for atom in atoms)
+
+
+def enter(eqn: JaxprEqn, operands: tuple[Difference, ...]) -> dict[Any, Entry]:
+    """For each jaxpr among an equation's parameters."""
+    name, params = eqn.primitive.name, eqn.params
+    bodies = [*jaxprs.within(tuple(params.values()))]
+    if not bodies or name == "pallas_call":
+        return {}
+    if name == "cond":
+        return dict.fromkeys(bodies, Entry(operands[1:], predicate=operands[0]))
+    if name in ("while", "scan"):
+        return _enter_loop(eqn, operands)
+    if name == "shard_map":
+        split = (_along(eqn, _named_by(spec), params["mesh"]) for spec in params["in_specs"])
+        return {params["jaxpr"]: Entry(tuple(map(NONE.union, operands, split)))}
+    if _is_call(eqn, bodies):
+        return {bodies[0]: Entry(operands)}
+    anything = NONE.union(*operands, _everywhere(eqn))
+    return {body: Entry((anything,) * len(body.invars)) for body in bodies}
+
+
+def _enter_loop(loop: JaxprEqn, operands: tuple[Difference, ...]) -> dict[Any, Entry]:
+    test = loop.params.get("cond_jaxpr")
+    body = loop.params["jaxpr" if test is None else "body_jaxpr"]
+    constants = operands[: loop.params.get("cond_nconsts", 0)]
+    inputs, carries = operands[len(constants) :], jaxprs.carries(loop, body)
+    while True:
+        tested = constants + inputs[carries]
+        (predicate,) = (NONE,) if test is None else _of_outputs(test, tested)
+        later = [*inputs]
+        later[carries] = map(NONE.union, inputs[carries], _of_outputs(body, inputs))
+        if tuple(later) == inputs:
+            entries = {body: Entry(inputs, predicate)}
+            return entries if test is None else entries | {test: Entry(tested, predicate)}
+        inputs = tuple(later)
+
+
+def _of_outputs(jaxpr: Any, inputs: tuple[Difference, ...]) -> tuple[Difference, ...]:
+    return of(jaxpr.outvars, trace(jaxpr, inputs))
+
+
+def _of_results(eqn: JaxprEqn, operands: tuple[Difference, ...]) -> Sequence[Difference]:
+    name, params, entries = eqn.primitive.name, eqn.params, enter(eqn, operands)
+    if name == "while":
+        body = params["body_jaxpr"]
+        inputs, predicate = entries[body]
+        return [carry | predicate for carry in inputs[jaxprs.carries(eqn, body)]]
+    if name == "shard_map":
+        outputs = _of_outputs(params["jaxpr"], entries[params["jaxpr"]].inputs)
+        # Unless that is checked, a result can differ along an axis that its spec leaves out.
+        joined = [
+            params["newly_manual_axes"] if params["check_vma"] else _named_by(spec)
+            for spec in params["out_specs"]
+        ]
+        return [
+            frozenset(along for along in output if along.axis not in axes)
+            for output, axes in zip(outputs, joined, strict=True)
+        ]
+    if name in ("cond", "scan") or _is_call(eqn, [*entries]):
+        results = [_of_outputs(body, entry.inputs) for body, entry in entries.items()]
+        predicate = operands[0] if name == "cond" else NONE
+        if name == "scan" and params["length"] == 0:
+            predicate = NONE.union(*operands)
+        return [predicate.union(*alternatives) for alternatives in zip(*results, strict=True)]
+    if (spec := lax_collectives.spec_of(eqn)) and len(operands) == len(eqn.outvars):
+        return [_after_collective(eqn, spec, operand) for operand in operands]
+    if name in _RETYPING or name == "optimization_barrier":
+        return operands
+    return [NONE.union(*operands, _made_by(eqn, bool(entries)))] * len(eqn.outvars)
+
+
+def _after_collective(eqn: JaxprEqn, spec: CollectiveSpec, operand: Difference) -> Difference:
+    axes, groups = _groups(eqn)
+    if spec.is_exchange or spec.operand_has_ranks:
+        return operand | _along(eqn, axes)
+    others = frozenset(along for along in operand if along.axis not in axes)
+    if groups is None:
+        return others
+    return others | {Along(along.axis, (axes, groups)) for along in _along(eqn, axes)}
+
+
+def _made_by(eqn: JaxprEqn, has_bodies: bool) -> Difference:
+    """The difference that an equation's results can have although its operands have none."""
+    has_state = eqn.effects and compat.without_axis_effects(eqn.effects)
+    if has_state or eqn.primitive.name in _OPAQUE or (has_bodies and eqn.effects):
+        return _everywhere(eqn)
+    if "axis_name" in eqn.params or "groups" in eqn.params:
+        return _along(eqn, _groups(eqn)[0])
+    return NONE
+
+
+def _is_call(eqn: JaxprEqn, bodies: Sequence[Any]) -> bool:
+    arity = [(len(body.invars), len(body.outvars)) for body in bodies]
+    return arity == [(len(eqn.invars), len(eqn.outvars))]
+
+
+def _groups(eqn: JaxprEqn) -> tuple[tuple[Hashable, ...], Hashable]:
+    if "groups" in eqn.params:
+        return eqn.params["groups"].axes, eqn.params["groups"].indices
+    return lax_collectives.axes(eqn), eqn.params.get("axis_index_groups")
+
+
+def _named_by(spec: Any) -> set[Hashable]:
+    return {*jax.tree.leaves(spec.partitions), *spec.unreduced}
+
+
+def _along(eqn: JaxprEqn, axes: Iterable[Hashable], mesh: Any = None) -> Difference:
+    sizes = (jaxprs.mesh_of(eqn) if mesh is None else mesh).shape
+    return frozenset(Along(axis) for axis in axes if sizes.get(axis, 1) > 1)
+
+
+def _everywhere(eqn: JaxprEqn) -> Difference:
+    return _along(eqn, jaxprs.mesh_of(eqn).manual_axes)
