@@ -102,7 +102,7 @@ def test_inside_an_eager_shard_map(mesh, x):
 def test_repeated_calls_compile_nothing(mesh, x, kind):
     def function(x, scale):
         def body(x):
-            return lax.fori_loop(0, 2, lambda _, y: lax.psum(y, "i") * x, x)
+            return lax.fori_loop(0, 2, lambda _, y: lax.psum(jax.nn.relu(y), "i") * x, x)
 
         return on_ranks(body, mesh)(x * scale)
 
@@ -112,7 +112,7 @@ def test_repeated_calls_compile_nothing(mesh, x, kind):
         swapped(x, 1.0)
     with compilations() as later:
         swapped(x, 1.0)
-        swapped(x, 1.0 if kind == "eager" else 2.0)
+        swapped(x, 2.0)
     assert first and not later
 
 

@@ -14,7 +14,7 @@ import pytest
 from flax import jax_utils
 from harness import make_mesh, native_calls, on_ranks, shard_rows
 from jax import lax
-from swapping import swap
+from swapping import on_cpus, swap
 
 import jaxreduce as jr
 
@@ -103,19 +103,64 @@ def test_plain_dataclasses_as_argument_and_result(total, x, options):
     np.testing.assert_array_equal(inside_jit(x), 2 * SUMS)
 
 
-def test_arguments_that_cannot_change_share_a_trace(total, x):
-    @dataclasses.dataclass(frozen=True)
-    class Config:
-        names: tuple = ("a", 1.5, None)
-        activation: object = jax.nn.relu
-        dtype: object = jnp.float32
-        mesh: object = x.sharding.mesh
+SCALE = 1.0
 
-    traced = []
-    function = swap(lambda config, x: traced.append(config) or total(x))
-    function(Config(), x)
-    function(Config(), x)
-    assert len(traced) == 1
+
+def scaled_by_a_global(x):
+    return lax.psum(x * SCALE, "i")
+
+
+def test_a_global_that_doubles(x, monkeypatch):
+    function = swap(on_ranks(scaled_by_a_global, make_mesh(i=2)))
+    np.testing.assert_array_equal(function(x), SUMS)
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    np.testing.assert_array_equal(function(x), 2 * SUMS)
+
+
+def test_whatever_changes_in_a_closure(x):
+    state = {"scale": 0.0, "table": np.ones(2, np.float32), "act": jnp.positive, "flip": False}
+
+    def body(x):
+        first, second = (x, 2 * x)[:: -1 if state["flip"] else 1]
+        scaled = state["act"](first - second) * state["table"] * state["scale"]
+        return lax.psum(x, "i") / scaled
+
+    original = on_ranks(body, make_mesh(i=2))
+    function = swap(original)
+    changes = [{}, {"scale": -0.0}, {"scale": 2.0}, {"act": jnp.abs}, {"act": jnp.negative}]
+    for change in [*changes, {"flip": True}, {}]:
+        state |= change
+        state["table"] *= 1 if change else 2
+        expected = jax.jit(on_ranks(body, on_cpus(make_mesh(i=2))))(np.asarray(x))
+        np.testing.assert_array_equal(function(x), expected)
+
+
+def test_a_derivative_rule_that_changes(x):
+    def body(x):
+        slope = slopes.pop()
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda xs, ts: (xs[0], slope * ts[0]))
+        return lax.psum(identity(x), "i")
+
+    slopes, function = [2.0, 1.0], swap(on_ranks(body, make_mesh(i=2)))
+    for slope in (1, 2):
+        np.testing.assert_array_equal(jax.jvp(function, (x,), (x,))[1], slope * SUMS)
+
+
+def test_what_the_function_stores_in_its_variables(total, x, monkeypatch):
+    monkeypatch.setitem(globals(), "SCALE", 1.0)
+    history, last = [], None
+
+    def step(x):
+        global SCALE
+        nonlocal last
+        last, SCALE = total(x) * SCALE, jnp.float32(2) * SCALE
+        history.append(last)
+
+    function = swap(step)
+    function(x)
+    function(x)
+    np.testing.assert_array_equal([*history, last], [SUMS, 2 * SUMS, 2 * SUMS])
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f, lambda f: functools.partial(jax.jit(f))])

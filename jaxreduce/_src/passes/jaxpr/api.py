@@ -59,10 +59,10 @@ def swap_psum(
     group stay XLA's.
 
     Args:
-      fn: a function that calls `shard_map`, or runs inside one. As under `jit`, it is traced once
-        for each signature; its arguments that aren't arrays are static. With an argument that can
-        change, such as `self`, it is traced at each call. A function from `jit` or `pmap` keeps
-        its options. Without `fn`, this returns a decorator.
+      fn: a function that calls `shard_map`, or runs inside one. Unless it is jitted, it is traced
+        at each call, so it sees Python's state as it is then. Its arguments that aren't arrays are
+        static. A function from `jit` or `pmap` keeps its options. Without `fn`, this returns a
+        decorator.
       axes: a mesh axis, or a tuple of them, to limit the swap to. None means all axes.
       where: which transfers `compression` applies to. None means sums of gradients and of
         activations, and other sums of 1 MiB or more, but never a statistic such as BatchNorm's

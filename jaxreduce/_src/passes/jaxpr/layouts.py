@@ -11,15 +11,9 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class _Static:
-    """A leaf that isn't traced. Leaves with equal keys share a trace."""
+    """A leaf that isn't traced."""
 
-    value: Any = dataclasses.field(compare=False)
-    key: object
-
-    @classmethod
-    def of(cls, value: Any) -> "_Static":
-        # Python holds 1, 1.0 and True to be equal, and 0.0 and -0.0 too.
-        return cls(value, (type(value), repr(value) if isinstance(value, float) else value))
+    value: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +34,7 @@ class Layout:
 def split(value: Any, also: type | types.UnionType = jax.Array) -> tuple[Layout, list[Any]]:
     """`also` gives further types of leaves that count as arrays."""
     leaves, tree = jax.tree.flatten(value)
-    statics = tuple(None if isinstance(x, also) or _is_array(x) else _Static.of(x) for x in leaves)
+    statics = tuple(None if isinstance(x, also) or _is_array(x) else _Static(x) for x in leaves)
     return Layout(tree, statics), [x for x, s in zip(leaves, statics, strict=True) if s is None]
 
 

@@ -1,10 +1,10 @@
-"""Python objects that are not pytrees, among a swapped function's arguments and results.
+"""Python objects that are not pytrees: a swapped function's arguments, results and variables.
 
-Such an object can change between calls, so a trace that has seen it is not reused. The function
-may also store a tracer in it, which has to be replaced with the value that it stood for.
+The function may store a tracer in one, which has to be replaced with the value that it stood for.
 """
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -15,25 +15,20 @@ from typing import Any
 
 import jax
 
+from jaxreduce._src import compat
+
 _CONSTANTS = (
     *(types.NoneType, numbers.Number, str, bytes, enum.Enum),
-    *(type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType),
+    *(type, types.BuiltinFunctionType, types.ModuleType),
 )
 
 
-def can_change(value: Any) -> bool:
-    """Whether it can change and still be equal to its former self. JAX's own objects can't."""
-    if (parts := _parts(value)) is not None:
-        return any(map(can_change, parts))
-    try:
-        hash(value)
-    except TypeError:
-        return True
-    if _is_constant(value):
-        return False
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    by_identity = type(value).__hash__ is object.__hash__
-    return by_identity or any(can_change(getattr(value, field.name, None)) for field in fields)
+@dataclasses.dataclass(frozen=True)
+class _Globals:
+    """Those that a function names."""
+
+    table: dict[str, Any]
+    names: set[str]
 
 
 def find_tracers(objects: Iterable[Any]) -> list[Any]:
@@ -80,17 +75,34 @@ def _is_constant(value: Any) -> bool:
 
 
 def _parts(value: Any) -> list[Any] | None:
-    """What an immutable container or a bound function holds."""
+    """What an immutable container or a function holds."""
     if isinstance(value, tuple | frozenset):
         return [*value]
     if isinstance(value, types.MethodType):
-        return [value.__self__]
+        return [value.__self__, value.__func__]
+    if isinstance(value, types.FunctionType):
+        if not compat.is_user_file(value.__code__.co_filename):
+            return [getattr(value, "__wrapped__", None)]
+        return [*(value.__closure__ or ()), _Globals(value.__globals__, _names(value.__code__))]
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     return None
 
 
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
 def _entries(holder: Any) -> tuple[list[tuple[Any, Any]], Callable[[Any, Any, Any], None]]:
+    if isinstance(holder, _Globals):
+        entries = [
+            (name, holder.table[name]) for name in sorted(holder.names) if name in holder.table
+        ]
+        return entries, lambda holder, name, value: holder.table.update({name: value})
+    if isinstance(holder, types.CellType):
+        with contextlib.suppress(ValueError):  # its variable may have no value yet
+            return [("cell_contents", holder.cell_contents)], setattr
     if isinstance(holder, dict):
         return [*holder.items()], type(holder).__setitem__
     if isinstance(holder, list | collections.deque):

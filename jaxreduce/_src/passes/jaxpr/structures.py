@@ -1,0 +1,70 @@
+"""Tells whether two traces have given the same equation. JAX compares jaxprs only by identity."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from jaxreduce._src import compat
+from jaxreduce._src.core import jaxprs
+
+# Each trace makes these parameters anew, and only differentiation reads them.
+_RULES = {*compat.RULE_THUNKS.values(), *compat.RULE_FUNCTIONS.values(), "out_trees"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """Equal for equations that are the same function of their operands."""
+
+    eqn: JaxprEqn = dataclasses.field(compare=False)  # it keeps alive what `key` knows by its id
+    key: Hashable
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn, *, with_rules: bool) -> "Structure":
+        return cls(eqn, _of_operation(eqn, with_rules))
+
+
+def _of_operation(eqn: JaxprEqn, with_rules: bool) -> Hashable:
+    params = tuple(
+        (name, _of_value(value, with_rules))
+        for name, value in eqn.params.items()
+        if with_rules or name not in _RULES
+    )
+    return eqn.primitive, params, eqn.ctx
+
+
+def _of_value(value: Any, with_rules: bool) -> Hashable:
+    if isinstance(value, jaxprs.JAXPRS):
+        return _of_jaxpr(value, with_rules)
+    if isinstance(value, tuple | list):
+        return tuple(_of_value(item, with_rules) for item in value)
+    if isinstance(value, float | complex | np.generic | np.ndarray):  # 0.0 == -0.0, but nan != nan
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()
+    try:
+        hash(value)
+    except TypeError:
+        return type(value), id(value)
+    return type(value), value
+
+
+@jaxprs.once_per_jaxpr
+def _of_jaxpr(jaxpr: Any, with_rules: bool) -> Hashable:
+    numbers: dict[Var, int] = {}
+
+    def of_atom(atom: Any) -> Hashable:
+        if isinstance(atom, Var):
+            return atom.aval, numbers.setdefault(atom, len(numbers))
+        return atom.aval, _of_value(atom.val, with_rules)
+
+    def of_equation(eqn: JaxprEqn) -> Hashable:
+        return _of_operation(eqn, with_rules), *map(of_atom, (*eqn.invars, *eqn.outvars))
+
+    return (
+        _of_value(getattr(jaxpr, "consts", ()), with_rules),
+        tuple(map(of_atom, jaxpr.invars)),
+        tuple(map(of_equation, jaxpr.eqns)),
+        tuple(map(of_atom, jaxpr.outvars)),
+    )
