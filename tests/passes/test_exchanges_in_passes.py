@@ -165,15 +165,6 @@ def test_the_swap_does_not_pad_short_pieces_to_compress_them():
     assert reasons == ["not compressed: it has fewer than 32 values"] * 2
 
 
-@pytest.mark.jax_version
-def test_the_swap_warns_just_where_jax_gets_a_ragged_gradient_wrong(recwarn):
-    exchange = on_ranks(lambda x: ragged_by_rank(x, jnp.zeros(4, x.dtype)), make_mesh(i=2))
-    xs = normal((2, 4))
-    gradients = jax.jit(jax.grad(jr.swap_psum(lambda x: (exchange(x) ** 2).sum() / 2)))(xs)
-    has_warned = any("wrong gradient" in str(warning.message) for warning in recwarn)
-    assert has_warned != np.array_equal(gradients, xs)
-
-
 @pytest.mark.parametrize(
     ("function", "reason"),
     [

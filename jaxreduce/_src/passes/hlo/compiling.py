@@ -24,6 +24,7 @@ from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.lowering.selection import Native
 from jaxreduce._src.numerics import codecs
+from jaxreduce._src.passes import ragged_gradients
 from jaxreduce._src.passes.hlo import overlapping, padding, settings, streams
 from jaxreduce._src.passes.hlo.module import Module
 from jaxreduce._src.passes.hlo.planning import Decision, Operand, Planner, Request
@@ -122,6 +123,7 @@ def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: A
     if reason := why_no_hook(client.platform):
         raise RuntimeError(reason)
     _register(client.platform)
+    module = ragged_gradients.corrected(module) if chosen else module
 
     obstacle, is_gpu = _obstacle(options), client.platform == "gpu"
     is_lossy = chosen and codecs.lossy(chosen.options.compression)

@@ -37,7 +37,7 @@ class Entry(NamedTuple):
 
 def within_group(difference: Difference, collective: JaxprEqn) -> Difference:
     """The part that can separate two ranks of one of the collective's groups."""
-    axes, groups = _groups(collective)
+    axes, groups = lax_collectives.groups(collective)
     return frozenset(
         along
         for along in difference
@@ -127,7 +127,7 @@ def _of_results(eqn: JaxprEqn, operands: tuple[Difference, ...]) -> Sequence[Dif
 
 
 def _after_collective(eqn: JaxprEqn, spec: CollectiveSpec, operand: Difference) -> Difference:
-    axes, groups = _groups(eqn)
+    axes, groups = lax_collectives.groups(eqn)
     if spec.is_exchange or spec.operand_has_ranks:
         return operand | _along(eqn, axes)
     others = frozenset(along for along in operand if along.axis not in axes)
@@ -142,19 +142,13 @@ def _made_by(eqn: JaxprEqn, has_bodies: bool) -> Difference:
     if has_state or eqn.primitive.name in _OPAQUE or (has_bodies and eqn.effects):
         return _everywhere(eqn)
     if "axis_name" in eqn.params or "groups" in eqn.params:
-        return _along(eqn, _groups(eqn)[0])
+        return _along(eqn, lax_collectives.groups(eqn)[0])
     return NONE
 
 
 def _is_call(eqn: JaxprEqn, bodies: Sequence[Any]) -> bool:
     arity = [(len(body.invars), len(body.outvars)) for body in bodies]
     return arity == [(len(eqn.invars), len(eqn.outvars))]
-
-
-def _groups(eqn: JaxprEqn) -> tuple[tuple[Hashable, ...], Hashable]:
-    if "groups" in eqn.params:
-        return eqn.params["groups"].axes, eqn.params["groups"].indices
-    return lax_collectives.axes(eqn), eqn.params.get("axis_index_groups")
 
 
 def _named_by(spec: Any) -> set[Hashable]:

@@ -61,6 +61,13 @@ def axes(eqn: JaxprEqn) -> tuple[Hashable, ...]:
     return tuple(names) if isinstance(names, tuple | list) else (names,)
 
 
+def groups(eqn: JaxprEqn) -> tuple[tuple[Hashable, ...], Hashable]:
+    """The axes and the `axis_index_groups` of a collective, which may be ours."""
+    if "groups" in eqn.params:
+        return eqn.params["groups"].axes, eqn.params["groups"].indices
+    return axes(eqn), eqn.params.get("axis_index_groups")
+
+
 def mesh_axes(eqn: JaxprEqn) -> tuple[Hashable, ...]:
     manual = jaxprs.mesh_of(eqn).manual_axes
     return tuple(axis for axis in axes(eqn) if axis in manual)

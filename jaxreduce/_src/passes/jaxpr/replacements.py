@@ -26,7 +26,6 @@ from jaxreduce._src.core.collectives import (
     REDUCE_SCATTER,
     CollectiveSpec,
 )
-from jaxreduce._src.core.log import warn
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.ops.collectives import all_reduce, exchanges, extrema, gather_scatter, ragged
@@ -97,7 +96,6 @@ def _rename(eqn: JaxprEqn, axes: Axes, options: Options) -> JaxprEqn:
             primitive=all_reduce.pvary_p, params=params, effects=compat.axis_effects(axes)
         )
     if spec is RAGGED_ALL_TO_ALL:
-        _warn_if_mistyped(eqn, axes)
         return eqn.replace(primitive=ragged.ragged_p, params=params)
     if spec in extrema.PRIMITIVES:
         types: list[Any] = [eqn.invars[0].aval, eqn.outvars[0].aval]
@@ -106,18 +104,6 @@ def _rename(eqn: JaxprEqn, axes: Axes, options: Options) -> JaxprEqn:
     equalized = frozenset(axes if eqn.primitive.name == "psum_invariant" else ())
     params |= {"mean": False, "equalized": equalized}
     return eqn.replace(primitive=all_reduce.psum_p, params=params)
-
-
-def _warn_if_mistyped(eqn: JaxprEqn, axes: Axes) -> None:
-    """lax gives a ragged exchange the type of its `output`. The swap has to keep that type."""
-    types: list[Any] = [atom.aval for atom in eqn.invars]
-    varying = {axis for x in types for axis in x.mat.varying}.intersection(axes)
-    if lax_collectives.is_inexact(types[1]) and varying - types[1].mat.varying:
-        warn(
-            f"jaxreduce.swap_psum: JAX gives the ragged_all_to_all at {compat.source_line(eqn)} a "
-            f"wrong gradient, because its output does not vary along {axes}. Pass "
-            f"jax.lax.pcast(output, {axes}, to='varying'), or call jaxreduce.ragged_all_to_all."
-        )
 
 
 def _psum(call: _Call, x: jax.Array) -> jax.Array:
