@@ -180,6 +180,16 @@ def test_the_warning_says_why_collectives_stay(mesh):
         jax.eval_shape(jr.swap_psum(function), np.ones((2, 2), np.int8))
 
 
+def test_a_collective_that_stays_without_its_options_warns():
+    def body(x):
+        return lax.psum(x, "i"), lax.ppermute(x, ("j", "i"), [(0, 1)])
+
+    function, xs = on_ranks(body, make_mesh(i=2, j=2), check_vma=False), normal((4, 64))
+    jax.eval_shape(jr.swap_psum(function, deterministic=True), xs)
+    with pytest.warns(UserWarning, match="can't follow compression='q8'.*One ppermute stays"):
+        jax.eval_shape(jr.swap_psum(function, compression="q8", where="all"), xs)
+
+
 def test_an_axis_without_collectives_warns():
     function = on_ranks(lambda x: lax.psum(x, "i"), make_mesh(i=2, j=2), check_vma=False)
     with pytest.warns(UserWarning, match=r"nothing to swap.*axes=\('j',\)"):

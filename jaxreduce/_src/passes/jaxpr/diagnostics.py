@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxreduce._src.core import jaxprs
+from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.log import warn
 from jaxreduce._src.core.options import ChosenOptions
 from jaxreduce._src.passes.jaxpr import lax_collectives, no_vma
@@ -18,6 +19,7 @@ from jaxreduce._src.passes.jaxpr.config import SwapConfig
 class _Findings:
     axes: set[Hashable] = dataclasses.field(default_factory=set)  # of every mesh in sight
     reasons: set[str] = dataclasses.field(default_factory=set)  # for which collectives stay
+    unmet: set[str] = dataclasses.field(default_factory=set)  # the same, where options are lost
     swaps: bool = False
     hidden: bool = False  # a hijax primitive holds something that would have been swapped
 
@@ -45,6 +47,9 @@ def check(jaxpr: Any, config: SwapConfig, name: str) -> None:
             "collectives that XLA inserts for automatic sharding are out of its reach.",
         ]
         warn(" ".join(sentences))
+    elif findings.unmet:
+        lost = f"jaxreduce.swap_psum can't follow {config.options.given()} everywhere in {name}."
+        warn(" ".join([lost, *sorted(findings.unmet)]))
 
 
 def check_compression(rewritten: Any, config: SwapConfig, name: str) -> None:
@@ -83,11 +88,14 @@ def _inspect(jaxpr: Any, config: SwapConfig) -> _Findings:
             findings.swaps = True  # it may: its rule is traced only later
         elif spec := lax_collectives.SPECS.get(eqn.primitive.name):
             reason = lax_collectives.why_left(eqn) or f"it isn't along axes={config.axes}"
-            findings.reasons.add(f"One {spec.function} stays, because {reason}.")
+            findings.reasons.add(sentence := f"One {spec.function} stays, because {reason}.")
+            if _loses_options(eqn, spec, config):
+                findings.unmet.add(sentence)
         for inner in jaxprs.within(tuple(eqn.params.values())):
             found = _inspect(inner, config)
             findings.axes |= found.axes
             findings.reasons |= found.reasons
+            findings.unmet |= found.unmet
             findings.swaps |= found.swaps
             findings.hidden |= found.hidden
         for inner in _in_hijax_primitive(eqn):
@@ -95,6 +103,16 @@ def _inspect(jaxpr: Any, config: SwapConfig) -> _Findings:
             findings.axes |= found.axes
             findings.hidden |= found.swaps or found.hidden
     return findings
+
+
+def _loses_options(eqn: JaxprEqn, spec: CollectiveSpec, config: SwapConfig) -> bool:
+    """For a collective that stays."""
+    axes, options = lax_collectives.mesh_axes(eqn), config.options
+    if not (axes and config.among(axes) == axes and lax_collectives.is_inexact(eqn.invars[0].aval)):
+        return False
+    if spec.is_sum:
+        return bool(options.compression) or options.requirements.ordered
+    return spec.compresses and bool(options.compression) and config.where not in (None, "gradients")
 
 
 def _in_hijax_primitive(eqn: JaxprEqn) -> list[Any]:
