@@ -178,6 +178,21 @@ def test_which_predicates_are_the_same_in_a_group(body, is_native):
     assert is_native or REASON in last.reason
 
 
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_predicate_that_reaches_the_backward_pass_as_a_residual(is_native):
+    specs = {"in_specs": (P("i"), P()), "out_specs": P("i"), "check_vma": False}
+
+    @jax.shard_map(mesh=make_mesh(i=4), **specs)
+    def layer(x, w):
+        return branch((w if is_native else x)[0] > 0, x)
+
+    def loss(x, w):
+        return lax.scan(lambda x, _: (layer(x, w), None), x, length=2)[0].sum()
+
+    rows = jr.explain(jr.swap_psum(jax.grad(loss)), normal(8), normal(2))
+    assert [row.implementation for row in rows] == ["native" if is_native else "xla"] * 4
+
+
 @either_check
 def test_a_shared_predicate_stays_native(check_vma):
     def body(x):

@@ -3,6 +3,8 @@
 Types can't tell that. Under check_vma=False they name no axis, and otherwise they name too many.
 """
 
+import dataclasses
+import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,15 +18,27 @@ from jaxreduce._src.passes.jaxpr import lax_collectives
 
 # These run code that we can't see, or draw from a device's own state.
 _OPAQUE = ("ffi_call", "pallas_call", "pure_callback", "custom_partitioning", "rng_uniform")
-_RETYPING = ("jaxreduce_pvary", "jaxreduce_cast", "jaxreduce_arrange")
+# These change only a type or the order of one rank's values, although some name axes.
+_IDENTITIES = ("jaxreduce_pvary", "jaxreduce_cast", "jaxreduce_arrange", "optimization_barrier")
 
 
-class Along(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Along:
+    """A value can differ between the ranks along an axis."""
+
     axis: Hashable
     but_not_within: Hashable = None  # the axes and index groups of a call that made it equal there
 
 
-Difference = frozenset[Along]
+@dataclasses.dataclass(frozen=True)
+class Copies:
+    """A `shard_map` has joined equal shards, as it does for the residuals of a gradient."""
+
+    axis: Hashable
+    layout: Hashable  # another `shard_map` gets them back if it has the same
+
+
+Difference = frozenset[Along | Copies]
 NONE: Difference = frozenset()
 
 
@@ -41,7 +55,9 @@ def within_group(difference: Difference, collective: JaxprEqn) -> Difference:
     return frozenset(
         along
         for along in difference
-        if along.axis in axes and along.but_not_within != (axes, groups)
+        if isinstance(along, Along)
+        and along.axis in axes
+        and along.but_not_within != (axes, groups)
     )
 
 
@@ -68,11 +84,11 @@ def enter(eqn: JaxprEqn, operands: tuple[Difference, ...]) -> dict[Any, Entry]:
     if name in ("while", "scan"):
         return _enter_loop(eqn, operands)
     if name == "shard_map":
-        split = (_along(eqn, _named_by(spec), params["mesh"]) for spec in params["in_specs"])
-        return {params["jaxpr"]: Entry(tuple(map(NONE.union, operands, split)))}
+        shards = map(functools.partial(_split, eqn), eqn.invars, params["in_specs"], operands)
+        return {params["jaxpr"]: Entry(tuple(shards))}
     if _is_call(eqn, bodies):
         return {bodies[0]: Entry(operands)}
-    anything = NONE.union(*operands, _everywhere(eqn))
+    anything = _either(*operands, _everywhere(eqn))
     return {body: Entry((anything,) * len(body.invars)) for body in bodies}
 
 
@@ -85,7 +101,7 @@ def _enter_loop(loop: JaxprEqn, operands: tuple[Difference, ...]) -> dict[Any, E
         tested = constants + inputs[carries]
         (predicate,) = (NONE,) if test is None else _of_outputs(test, tested)
         later = [*inputs]
-        later[carries] = map(NONE.union, inputs[carries], _of_outputs(body, inputs))
+        later[carries] = map(_either, inputs[carries], _of_outputs(body, inputs))
         if tuple(later) == inputs:
             entries = {body: Entry(inputs, predicate)}
             return entries if test is None else entries | {test: Entry(tested, predicate)}
@@ -101,36 +117,54 @@ def _of_results(eqn: JaxprEqn, operands: tuple[Difference, ...]) -> Sequence[Dif
     if name == "while":
         body = params["body_jaxpr"]
         inputs, predicate = entries[body]
-        return [carry | predicate for carry in inputs[jaxprs.carries(eqn, body)]]
+        return [
+            _either(carry, predicate) if predicate else carry
+            for carry in inputs[jaxprs.carries(eqn, body)]
+        ]
     if name == "shard_map":
         outputs = _of_outputs(params["jaxpr"], entries[params["jaxpr"]].inputs)
-        # Unless that is checked, a result can differ along an axis that its spec leaves out.
-        joined = [
-            params["newly_manual_axes"] if params["check_vma"] else _named_by(spec)
-            for spec in params["out_specs"]
-        ]
-        return [
-            frozenset(along for along in output if along.axis not in axes)
-            for output, axes in zip(outputs, joined, strict=True)
-        ]
+        return [*map(functools.partial(_join, eqn), eqn.outvars, params["out_specs"], outputs)]
     if name in ("cond", "scan") or _is_call(eqn, [*entries]):
         results = [_of_outputs(body, entry.inputs) for body, entry in entries.items()]
-        predicate = operands[0] if name == "cond" else NONE
-        if name == "scan" and params["length"] == 0:
-            predicate = NONE.union(*operands)
-        return [predicate.union(*alternatives) for alternatives in zip(*results, strict=True)]
+        chooses = operands if params.get("length") == 0 else operands[: name == "cond"]
+        return [_either(*some, *filter(None, chooses)) for some in zip(*results, strict=True)]
     if (spec := lax_collectives.spec_of(eqn)) and len(operands) == len(eqn.outvars):
         return [_after_collective(eqn, spec, operand) for operand in operands]
-    if name in _RETYPING or name == "optimization_barrier":
+    if name in _IDENTITIES:
         return operands
-    return [NONE.union(*operands, _made_by(eqn, bool(entries)))] * len(eqn.outvars)
+    return [_either(*operands, _made_by(eqn, bool(entries)))] * len(eqn.outvars)
+
+
+def _either(*differences: Difference) -> Difference:
+    """Of a value that can come from any of these."""
+    shared = frozenset.intersection(*differences)
+    return shared | {x for some in differences for x in some if isinstance(x, Along)}
+
+
+def _split(shard_map: JaxprEqn, x: Any, spec: Any, whole: Difference) -> Difference:
+    layout = _layout(shard_map, x, spec)
+    axes = [axis for axis in _named_by(spec) if Copies(axis, layout) not in whole]
+    return _either(whole, _along(shard_map, axes, shard_map.params["mesh"]))
+
+
+def _join(shard_map: JaxprEqn, y: Any, spec: Any, shard: Difference) -> Difference:
+    params, layout = shard_map.params, _layout(shard_map, y, spec)
+    # Unless that is checked, a result can differ along an axis that its spec leaves out.
+    joined = params["newly_manual_axes"] if params["check_vma"] else _named_by(spec)
+    differing = {x for x in shard if isinstance(x, Along)}
+    copies = {Copies(axis, layout) for axis in _named_by(spec) - {x.axis for x in differing}}
+    return frozenset({x for x in differing if x.axis not in joined} | copies)
+
+
+def _layout(shard_map: JaxprEqn, x: Any, spec: Any) -> Hashable:
+    return shard_map.params["mesh"].shape_tuple, spec, getattr(x.aval, "shape", None)
 
 
 def _after_collective(eqn: JaxprEqn, spec: CollectiveSpec, operand: Difference) -> Difference:
     axes, groups = lax_collectives.groups(eqn)
     if spec.is_exchange or spec.operand_has_ranks:
-        return operand | _along(eqn, axes)
-    others = frozenset(along for along in operand if along.axis not in axes)
+        return _either(operand, _along(eqn, axes))
+    others = frozenset(x for x in operand if isinstance(x, Along) and x.axis not in axes)
     if groups is None:
         return others
     return others | {Along(along.axis, (axes, groups)) for along in _along(eqn, axes)}
