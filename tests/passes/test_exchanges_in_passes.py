@@ -82,16 +82,17 @@ def test_a_ragged_exchange_and_its_gradient(run_in_pass):
 @pytest.mark.parametrize("perm", [[(3, 0)], [(0, 1), (1, 2)]])
 @pytest.mark.parametrize("axes", [{"data": 2, "i": 4}, {"i": 4, "data": 2}])
 def test_an_idle_stage_does_not_wait_for_another_pipeline(run_in_pass, perm, axes):
-    def pipeline(x, steps):
+    def pipeline(x):
+        steps = 2 + lax.axis_index("data")
         return lax.fori_loop(0, steps, lambda _, x: x + lax.ppermute(x, "i", perm), x)
 
     moves = np.eye(4, dtype=np.float32)
     for source, target in perm:
         moves[target, source] = 1
-    xs, steps = np.arange(8, dtype=np.float32).reshape(2, 4), np.int32([[2] * 4, [3] * 4])
+    xs = np.arange(8, dtype=np.float32).reshape(2, 4)
     expected = np.stack([np.linalg.matrix_power(moves, 2 + d) @ xs[d] for d in range(2)])
     order = "C" if next(iter(axes)) == "data" else "F"
-    ys = run_in_pass(pipeline, xs.ravel(order), steps.ravel(order), mesh=make_mesh(**axes))
+    ys = run_in_pass(pipeline, xs.ravel(order), mesh=make_mesh(**axes))
     assert_same_bits(ys, expected.ravel(order))
 
 
