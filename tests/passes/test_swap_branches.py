@@ -103,6 +103,21 @@ def test_a_swap_inside_one_branch(collective):
 
 
 @needs_xla_collectives
+@either_check
+def test_a_swap_of_one_axis_inside_one_branch(check_vma):
+    def both(x):
+        return lax.psum(x, ("i", "j")) * x
+
+    def program(first):
+        return jax.jit(on_ranks(lambda x: by_rank(x, first, both), make_mesh(i=2, j=2), check_vma))
+
+    xs, swapped = normal((4, 3)), program(jr.swap_psum(both, axes="i"))
+    assert [row.group for row in jr.explain(swapped, xs)] == ["j (2)", "i (2)"] * 2
+    if XLA_RUNS_THEM:
+        np.testing.assert_allclose(swapped(xs), program(both)(xs), rtol=1e-5)
+
+
+@needs_xla_collectives
 def test_the_sum_that_grad_adds_to_a_swapped_branch():
     def step(wrap, x):
         def loss(w):

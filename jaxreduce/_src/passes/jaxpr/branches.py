@@ -18,6 +18,7 @@ from jaxreduce._src.core.log import warn
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.passes.jaxpr import differences, lax_collectives, replacements
 from jaxreduce._src.passes.jaxpr.differences import NONE, Difference
+from jaxreduce._src.passes.jaxpr.replacements import Axes
 
 _REASON = "it is in a branch or a loop whose predicate may differ between the ranks of its group"
 _LEFT = Options(is_swapped=True, obstacle=_REASON)
@@ -25,48 +26,56 @@ _LEFT = Options(is_swapped=True, obstacle=_REASON)
 
 def leave_divergent(program: Any) -> Any:
     """Returns `program` itself if it has no such call."""
-    if not (programs.holds_our_primitives(program) and _has_swapped_call(program, False)):
+    if not (programs.holds_our_primitives(program) and (swapped := _swapped_axes(program, False))):
         return program
-    return _leave(program, (NONE,) * len(program.invars), NONE)
+    return _leave(program, (NONE,) * len(program.invars), NONE, swapped)
 
 
 @jaxprs.once_per_jaxpr
-def _has_swapped_call(jaxpr: Any, is_conditional: bool) -> bool:
-    """Only those in a branch or a loop count."""
-    return any(
-        (is_conditional and lax_collectives.is_swapped(eqn))
-        or any(
-            _has_swapped_call(body, is_conditional or eqn.primitive.name in ("cond", "while"))
-            for body in jaxprs.within(tuple(eqn.params.values()))
-        )
-        for eqn in jaxpr.eqns
-    )
+def _swapped_axes(jaxpr: Any, is_conditional: bool) -> tuple[Axes, ...]:
+    """Those of the swapped calls that are in a branch or a loop."""
+    found = []
+    for eqn in jaxpr.eqns:
+        if is_conditional and lax_collectives.is_swapped(eqn):
+            found.append(eqn.params["groups"].axes)
+        for body in jaxprs.within(tuple(eqn.params.values())):
+            found += _swapped_axes(body, is_conditional or eqn.primitive.name in ("cond", "while"))
+    return tuple(dict.fromkeys(found))
 
 
 @jaxprs.once_per_jaxpr
-def _leave(jaxpr: Any, inputs: tuple[Difference, ...], predicates: Difference) -> Any:
+def _leave(
+    jaxpr: Any, inputs: tuple[Difference, ...], predicates: Difference, swapped: tuple[Axes, ...]
+) -> Any:
     known = differences.trace(jaxpr, inputs)
 
     def edit(eqn: JaxprEqn) -> list[JaxprEqn]:
         if lax_collectives.spec_of(eqn) and differences.within_group(predicates, eqn):
-            return [_without_options(eqn)] if lax_collectives.is_swapped(eqn) else _like_ours(eqn)
+            is_ours = lax_collectives.is_swapped(eqn)
+            return [_without_options(eqn)] if is_ours else _like_ours(eqn, swapped)
         entries = differences.enter(eqn, differences.of(eqn.invars, known))
 
         def edit_body(body: Any) -> Any:
-            return _leave(body, entries[body].inputs, predicates | entries[body].predicate)
+            entry = entries[body]
+            return _leave(body, entry.inputs, predicates | entry.predicate, swapped)
 
         return [jaxprs.map_bodies(edit_body, eqn) if entries else eqn]
 
     return jaxprs.map_equations(edit, jaxpr)
 
 
-def _like_ours(eqn: JaxprEqn) -> list[JaxprEqn]:
-    """A call outside the swap may meet one inside, so it has to send its values in that order."""
+def _like_ours(eqn: JaxprEqn, swapped: tuple[Axes, ...]) -> list[JaxprEqn]:
+    """A call outside the swap may meet one inside, so it takes the same steps and order."""
     spec = lax_collectives.SPECS.get(eqn.primitive.name)
-    is_in_parts = spec and (spec.operand_has_ranks or spec.result_has_ranks)
-    if not is_in_parts or lax_collectives.why_left(eqn):
+    if not spec or lax_collectives.why_left(eqn):
         return [eqn]
-    return replacements.replace(eqn, lax_collectives.mesh_axes(eqn), _LEFT)
+    axes = lax_collectives.mesh_axes(eqn)
+    parts = [some for some in swapped if set(some) < set(axes)]
+    is_whole = lax_collectives.is_indivisible(spec, eqn.invars[0].aval)
+    if parts and axes not in swapped and not (is_whole or lax_collectives.groups(eqn)[1]):
+        return replacements.replace(eqn, tuple(a for a in axes if a in parts[0]), _LEFT)
+    has_ranks = spec.operand_has_ranks or spec.result_has_ranks
+    return replacements.replace(eqn, axes, _LEFT) if has_ranks else [eqn]
 
 
 def _without_options(eqn: JaxprEqn) -> JaxprEqn:

@@ -43,11 +43,12 @@ def _of_value(value: Any, with_rules: bool) -> Hashable:
     if isinstance(value, float | complex | np.generic | np.ndarray):  # 0.0 == -0.0, but nan != nan
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
+    kind: Any = type(value)
     try:
         hash(value)
     except TypeError:
-        return type(value), id(value)
-    return type(value), value
+        return kind, id(value)
+    return kind, value
 
 
 @jaxprs.once_per_jaxpr
