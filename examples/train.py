@@ -124,7 +124,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--tensor-parallel", type=positive, help="ranks that share a layer (default: 2 if it fits)")
     add(
         "--compression",
-        choices=["q8", "q6", "q4", "q4x", "fp8", "lossless"],
+        choices=["q8", "q6", "q4", "fp8", "lossless"],
         help="of the gradients, between replicas",
     )
     add("--feedback", action="store_true", help="add what compression lost to the next gradients")

@@ -53,6 +53,80 @@ def fed_back(x, residual, compression="q4"):
     return jr.psum_with_feedback(x, residual, "i", compression=compression)
 
 
+def in_steps(xs, compression="q4"):
+    """The totals and the last residuals of `xs[rank, step]`."""
+
+    def steps(xs):
+        start = jnp.zeros_like(xs[0], jnp.float32)
+        return lax.scan(lambda r, x: fed_back(x, r, compression)[::-1], start, xs)
+
+    residuals, totals = run(steps, xs)
+    return totals[0], residuals
+
+
+@pytest.mark.parametrize(
+    ("codec", "dtype"), [("q4", np.float32), ("q8", np.float32), (None, jnp.bfloat16)]
+)
+def test_the_step_after_a_spike_is_that_of_a_fresh_start(codec, dtype):
+    spikes = [1e7, 1e30, 20, 1e7, 1e7, 1e7, 1e7]
+    xs = normal((4, len(spikes), 3, 200))
+    xs[:, :, :2] *= np.float32(spikes)[:, None, None]
+    xs[1:, 3, :2] /= 1e7  # on one rank
+    xs[0, 4, 1, 7], xs[0, 5, 1, 7], xs[:, 6, 1] = np.nan, np.inf, 0  # with a step in between
+    xs = xs.astype(dtype)
+    totals = in_steps(xs.reshape(4, -1, 200), codec)[0].reshape(xs.shape[1:])
+    for after, x in zip(totals[:, 2], xs[:, :, 2].swapaxes(0, 1), strict=True):
+        assert_same_bits(after, oracle.compressed_psum(x, codec) if codec else oracle.psum(x))
+
+
+@pytest.mark.parametrize("codec", ["q4", "q8"])
+def test_no_residual_is_dropped_without_a_spike(codec):
+    outliers = np.where(np.arange(512) % 32, np.float32(0.01), 1) * normal(512)
+    same_on_all = np.broadcast_to(outliers, (4, 40, 512))
+    on_one_rank = normal((4, 40, 512)) * np.float32([1, 0, 0, 0])[:, None, None]
+    at_times = normal((4, 40, 512)) * (np.arange(40) % 3 == 0)[:, None]
+    xs = np.stack([same_on_all, on_one_rank, at_times], 2)
+
+    def steps(xs):
+        xs = list(xs.swapaxes(0, 1))
+        return lax.scan(lambda r, x: fed_back(x, r, codec)[::-1], [0 * x[0] for x in xs], xs)
+
+    residuals, totals = (np.stack(leaves, -2) for leaves in run(steps, xs))
+    np.testing.assert_allclose(totals[0].sum(0) + residuals.sum(0), xs.sum((0, 1)), atol=1e-3)
+
+
+def test_clipped_updates_recover_from_a_spike_at_once():
+    chain = optax.chain(jr.error_feedback("i", compression="q8"), optax.clip_by_global_norm(1))
+
+    def steps(gradients):
+        start = chain.init(gradients[0])
+        return lax.scan(lambda state, g: chain.update(g, state)[::-1], start, gradients)[1]
+
+    gradients = normal((4, 5, 200)) * np.float32([1, 1e7, 1, 1, 1])[:, None]
+    right = gradients.sum(0) / np.linalg.norm(gradients.sum(0), axis=1, keepdims=True)
+    assert np.linalg.norm(run(steps, gradients)[0] - right, axis=1).max() < 0.015
+
+
+@pytest.mark.parametrize("codec", ["q4", "fp8"])
+def test_quantization_alone_does_not_overflow_a_float16_total(codec):
+    part = np.random.default_rng(0).integers(900, 1147, (6, 256)) * 32
+    totals, _ = in_steps(np.float16([part, 65504 - part]), codec)
+    np.testing.assert_allclose(totals.astype(np.float32), 65504, rtol=0.5)
+
+
+def test_q4x_alone_turns_zero_gradients_into_steps_of_adam():
+    def step(gradient, codec):
+        mean, adam = jr.pmean(gradient, "i", compression=codec), optax.adam(1.0)
+        return adam.update(mean, adam.init(mean))[0][::7]
+
+    gradients = normal((2, 256))
+    gradients[:, ::7] = 0
+    with jax.numpy_dtype_promotion("standard"):
+        steps = run(lambda g: {codec: step(g, codec) for codec in FORMATS}, gradients)
+    assert np.median(abs(steps.pop("q4x"))) > 0.99
+    assert not any(step.any() for step in steps.values())
+
+
 def test_one_rank_loses_nothing():
     xs, olds = normal((1, 100)), normal((1, 100), seed=1)
     totals, news = run(fed_back, xs, olds, native=None)
@@ -180,6 +254,17 @@ def test_gradients_keep_their_boxes_and_the_state_has_none():
     means, state = run(step, xs)
     assert_same_bits(means["w"].value, oracle.pmean(xs))
     assert_same_bits(state.residual["w"], np.zeros((1, 64), np.float32))
+
+
+def test_multi_steps_goes_after_the_transformation():
+    feedback, sgd = jr.error_feedback("i", compression="q8"), optax.sgd(0.05)
+    targets, inside = normal((2, 64)), optax.MultiSteps(optax.chain(feedback, sgd), 2)
+    after = optax.chain(feedback, optax.MultiSteps(sgd, 2).gradient_transformation())
+    with jax.numpy_dtype_promotion("standard"):
+        weights = descend(after, targets, (P("i"), P()))
+        with pytest.raises(ValueError, match=r"cannot be inside optax\.MultiSteps"):
+            descend(inside, targets, optax.MultiStepsState(P(), P(), (P("i"), P()), P(), P()))
+    np.testing.assert_allclose(weights, targets.mean(0), atol=1e-2)
 
 
 def test_the_transformation_names_a_misuse():

@@ -40,7 +40,8 @@ def psum(
       axis_name: an axis of the enclosing `shard_map`, or a tuple of them.
       axis_index_groups: lists of indices along the axis; each list is summed on its own.
       compression: "q8", "q6", "q4", "q4x" or "fp8" quantizes the values that are sent. "lossless"
-        sends fewer bytes and changes no bit.
+        sends fewer bytes and changes no bit. Keep "q4x" to activations: it turns zeros into noise,
+        which Adam would follow in a gradient.
       deterministic: keep the rank-order sum even where the call falls back to XLA.
       algorithm: "one_shot", "two_shot", "direct" or "pairwise". None picks by size. The bits are
         the same.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,19 @@ from jax import lax
 from jaxreduce._src import compat
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import ALL_GATHER
-from jaxreduce._src.core.log import warn
 from jaxreduce._src.core.options import ChunkedAlgorithm, Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import AxisName, IndexGroups, ReplicaGroups
 from jaxreduce._src.lowering.partitioning import resharded, spec_of
 from jaxreduce._src.numerics import codecs, rounding
 from jaxreduce._src.ops.collectives import gather_scatter
-from jaxreduce._src.ops.collectives.all_reduce import vary
+from jaxreduce._src.ops.collectives.all_reduce import reduce, vary
 from jaxreduce._src.ops.collectives.extrema import pmin
+from jaxreduce._src.ops.quantize import straight_through
+
+# With one outlier in each block, a steady residual comes close to its codec's tolerance.
+_HEADROOM = 1.5
+_NARROW = (jnp.float16, jnp.bfloat16)
 
 
 def quantization_error(x: Any, compression: Compression | None) -> Any:
@@ -55,9 +59,12 @@ def psum_with_feedback(
     """Returns the compressed `psum` of `x + residual`, and the residual for the next call.
 
     The new residual holds what the sum lost in its two quantizations and its last rounding.
-    Therefore the totals of many calls add up to the exact sum, less the last residuals. If any
-    value of any total is not finite, every residual is returned unchanged. The values are encoded
-    from float32, so `"lossless"` and None send that many bytes.
+    Therefore the totals of many calls add up to the exact sum, less the last residuals. The values
+    are encoded from float32, so `"lossless"` and None send that many bytes.
+
+    A leaf's residual is dropped if it is larger than the error of values like `x` could be, as it
+    is after a spike. It waits for a later call if the leaf is zero on all ranks. If any value of
+    any total is not finite, every residual is returned unchanged.
 
     The ranks along the other manual axes must make the call too, to agree on whether it was
     finite. Under `check_vma=True`, only the axes along which an operand varies count.
@@ -100,32 +107,107 @@ def _sum_with_feedback(
     """A scatter and a gather, so that each rank knows what its own sum lost."""
     mesh, ranks = jax.sharding.get_abstract_mesh(), max(groups.sizes)
     codec = options.compression if ranks > 1 else None  # one rank sends nothing
+    lossy = codecs.lossy(codec)
     # However XLA shards a chunk along the other axes, the shards begin where blocks do.
     shards = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
 
-    def in_chunks(leaf: jax.Array, old: jax.Array) -> jax.Array:
-        corrected = rounding.widen(resharded(leaf)) + rounding.widen(resharded(old))
-        padded = packing.pad(corrected.ravel(), ranks * shards * codecs.block_size(codec))
+    def in_chunks(leaf: jax.Array) -> jax.Array:
+        flat = rounding.widen(resharded(leaf)).ravel()
+        padded = packing.pad(flat, ranks * shards * codecs.block_size(codec))
         return padded.reshape(ranks, padded.size // ranks)
 
     to: gather_scatter.To = "invarying" if groups.typed_axes() and not groups.indices else "varying"
-    sent = [*map(in_chunks, xs, olds)]
+    values, carried = [*map(in_chunks, xs)], [*map(in_chunks, olds)]
+    tolerances = [_tolerance(x.dtype, lossy) if ranks > 1 else 0 for x in xs]
+    fits, is_idle = _judge_residuals(values, carried, tolerances, groups, options)
+    carried = [jnp.where(fit, chunks, 0) for fit, chunks in zip(fits, carried, strict=True)]
+    sent = [*map(jnp.add, values, carried)]
     # Out of rank order, a scatter between hosts would quantize each host's sum instead.
-    in_order = dataclasses.replace(options, deterministic=True) if codecs.lossy(codec) else options
+    in_order = dataclasses.replace(options, deterministic=True) if lossy else options
     sums = gather_scatter.scatter(sent, groups, in_order, "varying")
-    gathered = gather_scatter.gather(sums, groups, options.compressing(ALL_GATHER, codec), to)
-    totals = [rounding.force_rounding(y.astype(x.dtype)) for x, y in zip(xs, gathered, strict=True)]
+    bounded = list(sums)
+    if lossy and (halves := [i for i, x in enumerate(xs) if x.dtype == jnp.float16 and x.size]):
+        errors = [_worst_error(sent[i], carried[i], lossy) for i in halves]
+        slacks = reduce(errors, groups, options.exact(), mean=False)
+        for i, slack in zip(halves, slacks, strict=True):
+            bounded[i] = _in_range_of_float16(sums[i], slack)
+    gathered = gather_scatter.gather(bounded, groups, options.compressing(ALL_GATHER, codec), to)
+    totals = [
+        rounding.force_rounding(saturated(y, x.dtype) if lossy else y.astype(x.dtype))
+        for x, y in zip(xs, gathered, strict=True)
+    ]
     is_finite = _are_finite(totals, groups, options)
 
     def renewed(
-        chunks: jax.Array, own_sum: jax.Array, total: jax.Array, old: jax.Array
+        chunks: jax.Array, own_sum: jax.Array, total: jax.Array, old: jax.Array, idle: jax.Array
     ) -> jax.Array:
         rank = groups.own_rank()
         lost_in_sum = lax.stop_gradient(own_sum - rounding.widen(total[rank]))
         lost = quantization_error(chunks, codec).at[rank].add(lost_in_sum)
-        return jnp.where(is_finite, _shaped_like(_saturated(lost, old.dtype), old), old)
+        return jnp.where(is_finite & ~idle, _shaped_like(saturated(lost, old.dtype), old), old)
 
-    return [*map(_shaped_like, totals, xs)], [*map(renewed, sent, sums, totals, olds)]
+    return [*map(_shaped_like, totals, xs)], [*map(renewed, sent, sums, totals, olds, is_idle)]
+
+
+def _tolerance(dtype: Any, codec: codecs.Codec | None) -> float:
+    """The largest residual that a sum leaves, relative to its values, in the L2 norm."""
+    of_rounding = float(jnp.finfo(dtype).eps) if dtype in _NARROW else 0
+    return _HEADROOM * (of_rounding + (codec.tolerance if codec else 0))
+
+
+def _judge_residuals(
+    values: Arrays,
+    residuals: Arrays,
+    tolerances: list[float],
+    groups: ReplicaGroups,
+    options: Options,
+) -> tuple[list[Any], list[Any]]:
+    """For each leaf: whether its residuals fit its values, and whether those are all zero.
+
+    What a spike has left would swamp the next values, however the spike itself was clipped. The
+    ranks decide together, because one with small values can hold the error of a large sum.
+    """
+    fits, is_idle = [jnp.bool_(True)] * len(values), [jnp.bool_(False)] * len(values)
+    if not (judged := [i for i, x in enumerate(values) if x.size and tolerances[i]]):
+        return fits, is_idle
+    rank = groups.own_rank()
+
+    def norms(x: jax.Array, residual: jax.Array) -> jax.Array:
+        by_chunk = _norm(residual)
+        return jnp.stack([_norm(_norm(x)), _norm(by_chunk.at[rank].set(0)), by_chunk[rank]])
+
+    own = [norms(*lax.stop_gradient((values[i], residuals[i]))) for i in judged]
+    everyones = gather_scatter.gather(own, groups, options.exact(), "varying")
+    for i, (of_values, of_other_chunks, of_own_chunk) in zip(
+        judged, map(jnp.transpose, everyones), strict=True
+    ):
+        # The ranks' errors are independent. A rank's own chunk also has that of the sum.
+        fits[i] = (_norm(of_other_chunks) <= tolerances[i] * _norm(of_values)) & (
+            _norm(of_own_chunk) <= tolerances[i] * of_values.sum()
+        )
+        is_idle[i] = of_values.sum() == 0
+    return fits, is_idle
+
+
+def _norm(x: jax.Array) -> jax.Array:
+    """The L2 norm along the last dimension. No square overflows, and none that matters is lost."""
+    peak = abs(x).max(-1, initial=float(jnp.finfo(jnp.float32).tiny))
+    return peak * jnp.linalg.norm(x / peak[..., None], axis=-1)
+
+
+def _worst_error(sent: jax.Array, carried: jax.Array, codec: codecs.Codec) -> jax.Array:
+    """How far what a peer decodes can be from this rank's own value."""
+    sent, carried = lax.stop_gradient((sent, carried))
+    _, steps = codec.levels_and_step(codec.quantize(sent.reshape(-1, codec.block)))
+    return jnp.nanmax(abs(steps)) * codec.worst_error + abs(carried).max()
+
+
+def _in_range_of_float16(total: jax.Array, slack: jax.Array) -> jax.Array:
+    """As in `psum`: a sum is infinite, unless quantization can explain its excess."""
+    value, largest = lax.stop_gradient(total), float(jnp.finfo(jnp.float16).max)
+    overflows = abs(value) - largest > slack
+    bounded = jnp.where(overflows, value * jnp.inf, jnp.clip(value, -largest, largest))
+    return straight_through.like(bounded, total)
 
 
 def _are_finite(totals: Arrays, groups: ReplicaGroups, options: Options) -> jax.Array:
@@ -145,117 +227,9 @@ def _shaped_like(padded: jax.Array, like: jax.Array) -> jax.Array:
     return resharded(padded.ravel()[: like.size].reshape(like.shape), *spec_of(like))
 
 
-def _saturated(x: jax.Array, dtype: Any) -> jax.Array:
+def saturated(x: jax.Array, dtype: Any) -> jax.Array:
     """Rounds to `dtype`, and keeps a finite value finite."""
-    if dtype == jnp.float16:
+    if dtype in _NARROW:
         largest = float(jnp.finfo(dtype).max)
-        x = jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), x)
+        x = straight_through.like(jnp.where(jnp.isfinite(x), jnp.clip(x, -largest, largest), x), x)
     return x.astype(dtype)
-
-
-class FeedbackState(NamedTuple):
-    """The state of `error_feedback`.
-
-    Attributes:
-      residual: like the parameters, in float32, with a new first dimension for the ranks. It has
-        plain arrays where they have Flax's variables or boxes.
-    """
-
-    residual: Any
-
-
-def _unboxed(tree: Any) -> Any:
-    """Flax would shard a residual as its parameter's box says, which has one dimension less."""
-
-    def is_box(node: Any) -> bool:
-        return hasattr(node, "add_axis")  # as NNX's variables and Linen's metadata have
-
-    def content(node: Any) -> Any:
-        if not is_box(node):
-            return node
-        (value,) = jax.tree.leaves(node, is_leaf=lambda inner: inner is not node)
-        return _unboxed(value)
-
-    return jax.tree.map(content, tree, is_leaf=is_box)
-
-
-def error_feedback(
-    axis_name: AxisName,
-    *,
-    compression: Compression | None,
-    deterministic: bool = False,
-    algorithm: ChunkedAlgorithm | None = None,
-    implementation: Implementation | None = None,
-) -> Any:
-    """An Optax transformation that averages each rank's gradients with `psum_with_feedback`.
-
-    Put it first in a chain, and call `update` inside `shard_map`. Call `init` there too, or under
-    `jax.set_mesh`. Its state differs from rank to rank, so give it the spec `P(axis_name)`. The
-    state of a sharded parameter needs `P(axis_name, *spec)`.
-
-    It needs Optax to be installed. The options are those of `psum`.
-    """
-    import optax  # only this function needs it
-
-    options = Options(
-        compression=compression,
-        deterministic=deterministic,
-        algorithm=algorithm,
-        implementation=implementation,
-    )
-    keywords: dict[str, Any] = {"compression": compression, **options.keywords()}
-    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-
-    def init(params: Any) -> FeedbackState:
-        mesh = jax.sharding.get_abstract_mesh()
-        if not set(axes) <= set(mesh.axis_names):
-            raise ValueError(
-                f"jaxreduce.error_feedback: init needs a mesh with the axes {axes}. "
-                "Call it under jax.set_mesh, or inside shard_map."
-            )
-        outer = tuple(axis for axis in axes if axis not in mesh.manual_axes)
-        ranks = math.prod(mesh.shape[axis] for axis in outer)
-
-        def zeros(param: Any) -> jax.Array:
-            if not outer:
-                groups = ReplicaGroups.over("error_feedback", axes)
-                return vary([jnp.zeros_like(param, jnp.float32)[None]], groups, Options())[0]
-            spec = jax.P(*spec_of(param))
-            if not set(outer).isdisjoint(jax.tree.leaves([*spec])):
-                raise ValueError(
-                    f"jaxreduce.error_feedback averages along {axes}, so no parameter can be "
-                    f"sharded along it. Got one with the spec {spec}."
-                )
-            shape = (ranks, *jnp.shape(param))
-            return jax.device_put(jnp.zeros(shape, jnp.float32), jax.P(outer, *spec))
-
-        return FeedbackState(jax.tree.map(zeros, _unboxed(params)))
-
-    def update(updates: Any, state: FeedbackState, params: Any = None) -> tuple[Any, FeedbackState]:
-        groups = ReplicaGroups.over("error_feedback", axes)
-        gradients, tree = jax.tree.flatten(updates)
-        shapes = [(1, *jnp.shape(g)) for g in gradients]
-        if (found := [residual.shape for residual in jax.tree.leaves(state)]) != shapes:
-            raise ValueError(
-                f"jaxreduce.error_feedback: a rank got residuals of the shapes {found}, and needs "
-                f"{shapes}. Give this state the spec P({axis_name!r}) in shard_map, or "
-                f"P({axis_name!r}, *spec) where a parameter is sharded."
-            )
-        if any(groups.typed_axes() - jax.typeof(g).mat.varying for g in gradients):
-            warn(
-                "jaxreduce.error_feedback got gradients that JAX has summed already. "
-                f"Differentiate with respect to jax.lax.pcast(params, {axis_name!r}, to='varying')."
-            )
-        residual = jax.tree.map(lambda r: r[0], state.residual)
-        # In float32, so that a sum of float16 cannot overflow on the way to its mean.
-        totals, residual = psum_with_feedback(
-            jax.tree.map(rounding.widen, _unboxed(updates)), residual, axes, **keywords
-        )
-        means = [
-            _saturated(t / groups.size, g.dtype)
-            for t, g in zip(jax.tree.leaves(totals), gradients, strict=True)
-        ]
-        state = FeedbackState(jax.tree.map(lambda r: r[None], residual))
-        return jax.tree.unflatten(tree, means), state
-
-    return optax.GradientTransformation(init, update)
