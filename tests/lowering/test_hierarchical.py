@@ -74,6 +74,21 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
             compiled = compile_checked(ordered, shard_rows(xs, mesh), native=False)
             assert_own_shards(compiled(shard_rows(xs, mesh)), oracle.psum(xs))
 
+        # The last mesh has the ranks 1 and 2 on one host, whose sum is beyond float16's range.
+        halves = np.float16([-49152, 57344, 57344, -32768])[:, None, None] * np.ones((4, 32), "f2")
+        sums = on_ranks(
+            lambda x: [
+                f(x, "i", compression=codec, **NATIVE)
+                for f in (jr.psum, jr.psum_scatter)
+                for codec in (None, "q8")
+            ],
+            mesh,
+        )
+        for total in jax.jit(sums)(shard_rows(halves, mesh)):
+            assert_own_shards(total, np.float16(32768))
+        rows = jr.explain(sums, shard_rows(halves, mesh))
+        assert rows[0].bytes_sent == 256 + 128 + 256, rows
+
         def fed_back(x):
             total, residual = jr.psum_with_feedback(x, 0 * x, "i", compression="q4")
             return abs(total + jr.psum(residual, "i") - jr.psum(x, "i")).max() < 1e-5

@@ -261,9 +261,8 @@ def _bytes_sent(
     compression: str | None,
 ) -> int | None:
     """By one rank, without padding. None if a shape is symbolic."""
-    if not isinstance(size := packing.nbytes(xs), int):
+    if not isinstance(packing.nbytes(xs), int):
         return None
     if isinstance(selected, Native) and selected.hierarchy:
-        encoded = plans.encoded_bytes(xs, compression)
-        return round(hierarchical.bytes_sent(spec, selected.hierarchy, size, encoded))
+        return round(hierarchical.bytes_sent(spec, selected.hierarchy, xs, compression))
     return round(plans.bytes_sent(spec, xs, max(groups.sizes), algorithm, compression))

@@ -5,6 +5,7 @@ With L ranks on a host, each sends 1 / L of the data to the other hosts. Only th
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,9 +18,9 @@ from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import native, xla_fallback
+from jaxreduce._src.lowering import native, plans, xla_fallback
 from jaxreduce._src.lowering.selection import Native
-from jaxreduce._src.numerics import codecs
+from jaxreduce._src.numerics import codecs, rounding
 
 _CHUNK_ALIGNMENT = 32  # values; keeps each rank's chunk a whole number of vectors
 
@@ -48,16 +49,20 @@ def all_reduce(xs: Arrays, levels: Levels, options: Options, *, mean: bool) -> A
 
     def reduce(flat: jax.Array) -> jax.Array:
         chunks = packing.pad(flat, on_host * math.lcm(block, _CHUNK_ALIGNMENT)).reshape(on_host, -1)
-        chunk = levels.within_hosts(REDUCE_SCATTER, [chunks], mean=mean)
-        chunk = xla_fallback.all_reduce(chunk, levels.between, options, mean=mean)
-        return levels.within_hosts(ALL_GATHER, chunk)[0].ravel()
+        chunk = levels.within_hosts(REDUCE_SCATTER, [_with_room(chunks)], mean=mean)
+        (total,) = xla_fallback.all_reduce(
+            chunk, levels.between, options, mean=mean, range_of=flat.dtype
+        )
+        return levels.within_hosts(ALL_GATHER, [total.astype(flat.dtype)])[0].ravel()
 
     return packing.map_packed(reduce, xs, alignment=block)
 
 
 def reduce_scatter(xs: Arrays, levels: Levels, options: Options) -> Arrays:
-    chunks = levels.within_hosts(REDUCE_SCATTER, [_take(x, levels.ranks.T) for x in xs])
-    return xla_fallback.reduce_scatter(chunks, levels.between, options)
+    (dtype,) = {x.dtype for x in xs}
+    chunks = levels.within_hosts(REDUCE_SCATTER, [_with_room(_take(x, levels.ranks.T)) for x in xs])
+    totals = xla_fallback.reduce_scatter(chunks, levels.between, options, range_of=dtype)
+    return [total.astype(dtype) for total in totals]
 
 
 def all_gather(xs: Arrays, levels: Levels, options: Options) -> Arrays:
@@ -66,12 +71,24 @@ def all_gather(xs: Arrays, levels: Levels, options: Options) -> Arrays:
     return [_take(y.reshape(-1, *y.shape[2:]), positions) for y in ys]
 
 
-def bytes_sent(spec: CollectiveSpec, hierarchy: Hierarchy, size: int, encoded: float) -> float:
-    """By one rank, on both levels. `encoded` is the operand's `size` after compression."""
+def bytes_sent(
+    spec: CollectiveSpec, hierarchy: Hierarchy, xs: Sequence[Any], compression: str | None
+) -> float:
+    """By one rank, on both levels."""
     hosts, on_host = np.shape(hierarchy.ranks)
-    # A reduction starts within the hosts, and shrinks. A gather starts between them, and grows.
-    within, between = (size, encoded / on_host) if spec.is_reduction else (size * hosts, encoded)
-    return spec.bytes_sent(within, on_host) + spec.bytes_sent(between, hosts)
+    size = packing.nbytes(xs)
+    if not spec.is_reduction:  # a gather starts between the hosts, and grows
+        between = plans.encoded_bytes(xs, compression)
+        return spec.bytes_sent(between, hosts) + spec.bytes_sent(size * hosts, on_host)
+    wide = [jax.eval_shape(_with_room, jax.ShapeDtypeStruct(x.shape, x.dtype)) for x in xs]
+    of_widening = REDUCE_SCATTER.bytes_sent(packing.nbytes(wide) - size, on_host)
+    between = plans.encoded_bytes(wide, compression) / on_host
+    return spec.bytes_sent(size, on_host) + of_widening + spec.bytes_sent(between, hosts)
+
+
+def _with_room(x: jax.Array) -> jax.Array:
+    """In float16, the sum of some ranks could overflow although that of all would not."""
+    return rounding.force_rounding(x).astype(jnp.float32) if x.dtype == jnp.float16 else x
 
 
 def _take(x: jax.Array, rows: np.ndarray) -> jax.Array:
