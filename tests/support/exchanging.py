@@ -1,10 +1,12 @@
 """Generates the tables of ragged exchanges and the routings of experts, and checks failures."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import IS_SPLIT, NATIVE, ON_CUDA, needs_xla_collectives, run
+from harness import IS_SPLIT, NATIVE, ON_CUDA, ON_GPU, needs_xla_collectives, run
 from jax import lax
 from jax._src import dispatch
 
@@ -40,11 +42,13 @@ def every_exchange(x, **options):
 
 
 def expect_failure(words, function, *stacked, options=NATIVE):
-    """On a GPU, some rank's result is NaN. The kernels also leave the error for `check`.
+    """After a GPU's kernel, some rank's result is NaN, and the error is left for `check`.
 
     Without `options`, the call sends nothing."""
     native = options and options == NATIVE
-    if not ON_CUDA:
+    if not (ON_CUDA and native):
+        if ON_GPU:  # where the fallback may name no rank
+            words = re.sub(r"rank \d", lambda rank: f"({rank[0]}|a rank|a peer)", words)
         with pytest.raises(Exception, match=words):
             run(function, *stacked, native=native)
         dispatch.runtime_tokens.clear()  # or JAX raises a callback's error again at exit
@@ -54,10 +58,9 @@ def expect_failure(words, function, *stacked, options=NATIVE):
         assert any(np.isnan(y).all() for y in ys)
     except jax.errors.JaxRuntimeError:  # a later call of the program has seen the failure
         pass
-    if native:
-        with pytest.raises(RuntimeError, match=words):
-            jr.check()
-        jr.release()
+    with pytest.raises(RuntimeError, match=words):
+        jr.check()
+    jr.release()
 
 
 def ragged_tables(sizes, seed=0):

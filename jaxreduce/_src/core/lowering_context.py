@@ -19,15 +19,19 @@ class LoweringContext:
     mesh: Mesh | AbstractMesh | None = None  # of the enclosing shard_map
     manual_axes: frozenset[Hashable] = frozenset()
     program: str = ""  # the name of the jitted function
+    is_exported: bool = False
     dry_run: bool = False  # only `explain` is asking, so do not wait for other processes
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "LoweringContext":
         platforms = tuple(map(_placed, ctx.platforms or ctx.module_context.platforms))
-        program = compat.program_name(ctx)
+        facts: dict[str, Any] = {
+            "program": compat.program_name(ctx),
+            "is_exported": ctx.module_context.lowering_parameters.for_export,
+        }
         if shard_map := compat.enclosing_shard_map(ctx):
-            return cls(platforms, 1, program=program).within(*shard_map)
-        return cls(platforms, *compat.program_devices(ctx), program=program)
+            return cls(platforms, 1, **facts).within(*shard_map)
+        return cls(platforms, *compat.program_devices(ctx), **facts)
 
     def within(
         self, mesh: Mesh | AbstractMesh, manual_axes: frozenset[Hashable]
@@ -45,6 +49,10 @@ class LoweringContext:
     def devices(self) -> list[Any]:
         """Those of the mesh, if it has any."""
         return list(self.mesh.devices.flat) if isinstance(self.mesh, Mesh) else []
+
+    @property
+    def is_for_gpus(self) -> bool:
+        return self.platforms == ("cuda",)
 
     @property
     def origin(self) -> str:

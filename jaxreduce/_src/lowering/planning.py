@@ -23,6 +23,7 @@ from jaxreduce._src.runtime import backends, communicators, discovery, tuning
 from jaxreduce._src.runtime.bootstrap import SetupError
 
 ONE_RANK = Fallback("a group of one rank sends nothing", is_noop=True)
+EMPTY = Fallback("the input is empty", is_noop=True)
 
 
 def check_operand(x: Any, spec: CollectiveSpec | None = None) -> Fallback | None:

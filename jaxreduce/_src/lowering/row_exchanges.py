@@ -44,10 +44,6 @@ def plan(
     return Plan([Launch(selected, options, (0,), algorithm, codec, sent, reason)])
 
 
-def on_gpu(context: LoweringContext) -> bool:
-    return context.platforms == ("cuda",)
-
-
 def emit(
     name: str,
     context: LoweringContext,

@@ -1,7 +1,6 @@
 """The exchanges in plain JAX, for whatever the native kernels do not cover."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +8,20 @@ import numpy as np
 from jax import lax
 
 from jaxreduce._src.core import packing
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import custom_calls, xla_fallback
+from jaxreduce._src.lowering import wrong_indices, xla_fallback
 from jaxreduce._src.numerics import codecs, rounding
+
+# In the order of `_faults`, about the sender and the receiver.
+_FAULTS = (
+    "{} gave ragged_all_to_all a negative size, or a slice that does not lie within the operand "
+    "and the output",
+    "{} gave ragged_all_to_all send_sizes that differ from the recv_sizes of {}",
+    "{} sent {} a slice of ragged_all_to_all that overlaps another one there",
+)
 
 
 def all_to_all(xs: Arrays, groups: ReplicaGroups, options: Options) -> Arrays:
@@ -32,7 +40,18 @@ def permute(
     grid = np.arange(groups.size).reshape([lax.axis_size(axis) for axis in axes])
     index = grid.transpose([*map(axes.index, groups.axes)]).ravel().tolist()
     pairs = [(index[source], index[target]) for target, source in enumerate(sources) if source >= 0]
-    return [encoded(lambda y: lax.ppermute(y, axes, pairs), x[None], options)[0] for x in xs]
+
+    def move(x: jax.Array) -> jax.Array:
+        return with_zero_bytes(lambda y: lax.ppermute(y, axes, pairs), x)
+
+    return [encoded(move, x[None], options)[0] for x in xs]
+
+
+def with_zero_bytes(move: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Calls `move`, which fills in zeros. JAX would make them NaN in a type that has no zero."""
+    if x.dtype != jnp.float8_e8m0fnu:
+        return move(x)
+    return move(x.view(jnp.uint8)).view(x.dtype)
 
 
 def encoded(move: Callable[[jax.Array], jax.Array], x: jax.Array, options: Options) -> jax.Array:
@@ -45,10 +64,11 @@ def encoded(move: Callable[[jax.Array], jax.Array], x: jax.Array, options: Optio
 
 
 def ragged_all_to_all(
-    xs: Arrays, groups: ReplicaGroups, options: Options, *, on_gpu: bool = False
+    xs: Arrays, groups: ReplicaGroups, options: Options, *, context: LoweringContext | None = None
 ) -> Arrays:
     """XLA has a ragged exchange only on GPUs. Elsewhere, every rank gathers all operands."""
     operand, output, *tables = xs
+    on_gpu = context and context.is_for_gpus and groups.sizes != {1}
     ranks, rank = max(groups.sizes), groups.own_rank()
     # Each is indexed by the rank that has it, the rank that it is about, and the slice.
     all_tables = xla_fallback.gather(jnp.stack(tables).reshape(4, ranks, -1), groups)
@@ -79,22 +99,17 @@ def ragged_all_to_all(
         result = move(operand, output)
     else:
         result = jnp.where(is_written, encoded(move, operand, options), output)
-    return [unless_failed(result, faults, _describe_fault, on_gpu=on_gpu)]
+    return [wrong_indices.unless_failed(result, faults, _FAULTS, context)]
 
 
 def ragged_without_rows(
-    output: jax.Array, tables: Arrays, groups: ReplicaGroups, *, on_gpu: bool
+    output: jax.Array, tables: Arrays, groups: ReplicaGroups, context: LoweringContext
 ) -> jax.Array:
     """No rank has a row to send, so each can tell alone whether its sizes are right."""
     is_ours = lax.iota(jnp.int32, max(groups.sizes)) == groups.own_rank()
     faults = is_ours & (tables[1].any() | tables[3].any())
-
-    def describe(rank: int) -> str:
-        return (
-            f"rank {rank} gave ragged_all_to_all a size that is not 0, and an operand without rows"
-        )
-
-    return unless_failed(output, faults, describe, on_gpu=on_gpu)
+    message = "{} gave ragged_all_to_all a size that is not 0, and an operand without rows"
+    return wrong_indices.unless_failed(output, faults[None], [message], context)
 
 
 def _faults(
@@ -119,47 +134,3 @@ def _faults(
     out_of_range = ~(fits(input_offsets, input_rows) & fits(output_offsets, output_rows))
     overlapping = jax.vmap(overlaps, 1, 1)(output_offsets, sizes)
     return jnp.stack([out_of_range, sizes != recv_sizes.swapaxes(0, 1), overlapping]).any(-1)
-
-
-def _describe_fault(kind: int, sender: int, receiver: int) -> str:
-    return (
-        f"rank {sender} "
-        + [
-            "gave ragged_all_to_all a negative size, or a slice that does not lie within the "
-            "operand and the output",
-            f"gave ragged_all_to_all send_sizes that differ from the recv_sizes of rank {receiver}",
-            f"sent rank {receiver} a slice of ragged_all_to_all that overlaps another one there",
-        ][kind]
-    )
-
-
-def unless_failed(
-    result: jax.Array, faults: jax.Array, describe: Callable[..., str], *, on_gpu: bool
-) -> jax.Array:
-    """If any of `faults` is true, raises `describe(*index)` for the first one.
-
-    A GPU's program gives NaN instead where it can, because a callback would make it wait for the
-    host, and keep it out of the persistent cache.
-    """
-    if on_gpu and custom_calls.has_nan(result.dtype):
-        return jnp.where(faults.any(), jnp.nan, result)
-
-    def raise_first(found: Any) -> np.bool_:
-        for index in np.argwhere(found):
-            raise ValueError(f"jaxreduce: {describe(*index)}.")
-        return np.True_
-
-    def on_host() -> jax.Array:
-        def call(found: jax.Array) -> jax.Array:
-            return jax.pure_callback(raise_first, np.True_, found, vmap_method="sequential")
-
-        mesh = jax.sharding.get_abstract_mesh()
-        if not (mesh.manual_axes and (rest := set(mesh.axis_names) - set(mesh.manual_axes))):
-            return call(faults)
-        # JAX has no callbacks in a mesh that is only partly manual.
-        whole = jax.P()
-        return jax.shard_map(
-            call, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False
-        )(faults)
-
-    return jnp.where(lax.cond(faults.any(), on_host, lambda: True), result, jnp.zeros_like(result))

@@ -1,13 +1,17 @@
 """Routing, dispatch and combine in plain JAX. cpp/core/experts.h defines their tables."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import xla_exchanges, xla_fallback
+from jaxreduce._src.lowering import wrong_indices, xla_exchanges, xla_fallback
 from jaxreduce._src.numerics import codecs, rounding
 
 
@@ -35,9 +39,16 @@ def own_rows(places: jax.Array, groups: ReplicaGroups, capacity: int) -> jax.Arr
 
 
 def dispatch(
-    xs: Arrays, groups: ReplicaGroups, options: Options, *, capacity: int, on_gpu: bool = False
+    xs: Arrays,
+    groups: ReplicaGroups,
+    options: Options,
+    *,
+    capacity: int,
+    context: LoweringContext | None = None,
 ) -> Arrays:
     x, places, filled = xs
+    if is_empty(xs):
+        return [_blank(x, capacity)]
     everyones = xla_exchanges.encoded(lambda y: xla_fallback.gather(y, groups), x, options)
     everyones = everyones.reshape(-1, x.shape[1])
     tokens = lax.broadcasted_iota(jnp.int32, (len(everyones), places.shape[2]), 0).reshape(
@@ -45,11 +56,15 @@ def dispatch(
     )
     sources = jnp.full(capacity, len(everyones), jnp.int32)
     sources = sources.at[own_rows(places, groups, capacity)].set(tokens, mode="drop")
-    return [_checked(_take(everyones, sources), filled, groups, on_gpu)]
+    return [_checked(_take(everyones, sources), filled, groups, context)]
 
 
-def combine(xs: Arrays, groups: ReplicaGroups, options: Options, *, on_gpu: bool = False) -> Arrays:
+def combine(
+    xs: Arrays, groups: ReplicaGroups, options: Options, *, context: LoweringContext | None = None
+) -> Arrays:
     outputs, places, filled, *weighted = xs
+    if is_empty(xs):
+        return [_blank(outputs, places.shape[1])]
     capacity, width = outputs.shape
     weights = weighted[0] if weighted else jnp.ones(places.shape[1:], jnp.float32)
     rows = _take(outputs, own_rows(places, groups, capacity))  # [ranks, tokens, top_k, width]
@@ -75,19 +90,27 @@ def combine(xs: Arrays, groups: ReplicaGroups, options: Options, *, on_gpu: bool
         is_here = own_rows(places, groups, capacity) < capacity
         partial = weigh(rows, xla_fallback.gather(weights, groups), is_here).sum(2)
         total = lax.psum_scatter(partial, **groups.lax_arguments)
-    return [_checked(rounding.force_rounding(total.astype(outputs.dtype)), filled, groups, on_gpu)]
+    return [_checked(rounding.force_rounding(total.astype(outputs.dtype)), filled, groups, context)]
+
+
+def is_empty(xs: Sequence[Any]) -> bool:
+    """Whether a dispatch or a combine of these operands has nothing to move."""
+    return 0 in (*xs[0].shape, *xs[1].shape)
+
+
+def _blank(like: jax.Array, rows: int) -> jax.Array:
+    shape = rows, like.shape[1]
+    return xla_exchanges.with_zero_bytes(lambda y: jnp.zeros_like(y, shape=shape), like)
 
 
 def _take(x: jax.Array, rows: jax.Array) -> jax.Array:
     """Past the end, it gives zeros."""
-    return x.at[rows].get(mode="fill", fill_value=0)
+    return xla_exchanges.with_zero_bytes(lambda y: y.at[rows].get(mode="fill", fill_value=0), x)
 
 
 def _checked(
-    result: jax.Array, filled: jax.Array, groups: ReplicaGroups, on_gpu: bool
+    result: jax.Array, filled: jax.Array, groups: ReplicaGroups, context: LoweringContext | None
 ) -> jax.Array:
-    def describe(rank: int) -> str:
-        return f"rank {rank} gave moe_dispatch an expert that is neither -1 nor below num_experts"
-
+    message = "{} gave moe_dispatch an expert that is neither -1 nor below num_experts"
     faults = lax.iota(jnp.int32, max(groups.sizes)) == ~filled
-    return xla_exchanges.unless_failed(result, faults, describe, on_gpu=on_gpu)
+    return wrong_indices.unless_failed(result, faults[None], [message], context)

@@ -23,7 +23,7 @@ class Recipe:
         if self.scaling == "static":
             return parameter
         top, per_token = TOPS[self.dtype], self.scaling == "per_token"
-        magnitudes = jnp.where(jnp.isnan(x), 0, abs(x))
+        magnitudes = _unless_nan(abs(x), 0)
         amax = magnitudes.max(-1 if per_token else None, initial=0, keepdims=per_token)
         # A token of zeros, such as padding, gets a scale that is safe to divide by.
         floor = jnp.where(per_token & (amax == 0), np.float32(1 / (top * 512)), _SMALLEST_SCALE)
@@ -37,8 +37,13 @@ class Recipe:
             scaled = rounding.divide_rows(x, scale)
         else:
             scaled = x * rounding.reciprocal(scale)
-        return jnp.where(jnp.isnan(scaled), jnp.nan, jnp.clip(scaled, -top, top)).astype(self.dtype)
+        return _unless_nan(jnp.clip(scaled, -top, top), jnp.nan).astype(self.dtype)
 
     def quantize(self, x: jax.Array, parameter: jax.Array) -> list[jax.Array]:
         scale = self.scale(x, parameter)
         return [self.codes(x, scale), scale]
+
+
+def _unless_nan(x: jax.Array, otherwise: float) -> jax.Array:
+    # In jax 0.10, an empty `where` has the varying axes of its first choice alone.
+    return jnp.where(~jnp.isnan(x), x, otherwise)

@@ -1,5 +1,7 @@
 """`moe_dispatch` and `moe_combine`."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ from harness import (
     make_mesh,
     needs_xla_collectives,
     normal,
+    on_ranks,
     run,
 )
 from jax import lax
@@ -83,6 +86,51 @@ def test_tokens_of_any_dtype_keep_their_bits():
         lambda x, e: jr.moe_dispatch(x, e, "i", num_experts=4)[0], xs, experts.astype(np.uint8)
     )
     assert ys.tobytes() == oracle.moe_dispatch(xs, experts, 4, 20)[0].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "implementation"),
+    [(2, "native"), (1, None), pytest.param(2, "xla", marks=needs_xla_collectives)],
+)
+def test_a_type_without_zero_is_filled_with_zero_bytes(ranks, implementation):
+    def function(x, experts):
+        options = {"implementation": implementation}
+        tokens, _ = jr.moe_dispatch(x, experts, "i", num_experts=2, capacity=21, **options)
+        nothing, _ = jr.moe_dispatch(x[:0], experts[:0], "i", num_experts=2, capacity=3, **options)
+        return tokens, nothing, jr.ppermute(x, "i", perm, **options)
+
+    perm = [(0, 1)][: ranks - 1]
+    xs, experts = any_bits((ranks, 5, 7), jnp.float8_e8m0fnu), routing("uniform", ranks, 5, 2, 2)
+    native = implementation and implementation == "native"
+    tokens, nothing, moved = run(function, xs, experts, native=native)
+    assert tokens.tobytes() == oracle.moe_dispatch(xs, experts, 2, 21)[0].tobytes()
+    assert not any(nothing.tobytes())
+    assert moved.tobytes() == oracle.ppermute(xs, perm).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "width", "capacity"),
+    [(0, 2, 8, None), (0, 2, 8, 0), (0, 2, 8, 5), (3, 0, 8, None), (3, 0, 8, 5), (3, 2, 0, None)],
+)
+@pytest.mark.parametrize("along", ["mesh", "vmap"])
+def test_empty_operands_and_their_gradients(along, tokens, top_k, width, capacity):
+    def layer(x, weights, experts):
+        rows, r = jr.moe_dispatch(x, experts, "i", num_experts=4, capacity=capacity)
+        return jr.moe_combine(rows + 1, weights, r, "i"), (rows, r.group_sizes, r.dropped)
+
+    def function(x, weights, experts, unit):  # XLA takes no shard_map whose operands are all empty
+        y, pullback, dispatched = jax.vjp(lambda *xs: layer(*xs, experts), x, weights, has_aux=True)
+        return y * unit, pullback(y + 1), dispatched
+
+    xs, weights = normal((2, tokens, width)), normal((2, tokens, top_k))
+    args = xs, weights, routing("uniform", 2, tokens, top_k, 4), np.ones(2, np.float32)
+    if along == "mesh":
+        results = run(function, *args, native=None)
+    else:
+        results = jax.device_get(jax.jit(jax.vmap(function, axis_name="i"))(*args))
+    rows = 2 * tokens * top_k if capacity is None else capacity
+    expected = 0 * xs, (0 * xs, 0 * weights), oracle.moe_dispatch(xs, args[2], 4, rows)
+    jax.tree.map(lambda y, z: np.testing.assert_array_equal(y, z, strict=True), results, expected)
 
 
 def test_random_keys_are_tokens_too():
@@ -203,6 +251,17 @@ def test_an_expert_that_is_none_names_the_rank(options, expert):
     dispatch = lambda x, e: jr.moe_dispatch(x, e, "i", num_experts=6, **options)[0]  # noqa: E731
     words = "rank 1 .*neither -1 nor below num_experts"
     expect_failure(words, dispatch, normal((3, 5, 8)), experts, options=options)
+
+
+def test_a_gpus_fallback_asserts_in_floats_too_and_is_still_exported():
+    def dispatch(x, experts):
+        return jr.moe_dispatch(x, experts, "i", num_experts=2, implementation="xla")[0]
+
+    function = jax.jit(on_ranks(dispatch, make_mesh(i=2)))
+    args = normal((2, 5, 8)), routing("uniform", 2, 5, 2, 2)
+    text = function.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    assert re.search("__xla_gpu_assert.*neither -1 nor below num_experts", text)
+    jax.export.export(function, platforms=["cuda"])(*args)
 
 
 @pytest.mark.parametrize(

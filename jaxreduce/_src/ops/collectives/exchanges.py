@@ -151,7 +151,7 @@ def _batch(
 
 def _lower_permute(context: Any, plan: Any, xs: Arrays, **params: Any) -> Arrays:
     if params["sources"] == (-1,):
-        return [jnp.zeros_like(x) for x in xs]
+        return [xla_exchanges.with_zero_bytes(jnp.zeros_like, x) for x in xs]
     return permute_dispatcher.lower(context, plan, xs, **params)
 
 

@@ -102,11 +102,10 @@ def _lower(
 ) -> Arrays:
     tables = _as_indices(xs[2:])
     if not plan.launches:
-        on_gpu = row_exchanges.on_gpu(context)
         return [
             xs[1]
             if len(xs[0])
-            else xla_exchanges.ragged_without_rows(xs[1], tables, groups, on_gpu=on_gpu)
+            else xla_exchanges.ragged_without_rows(xs[1], tables, groups, context)
         ]
 
     def move(values: Arrays) -> Arrays:
@@ -114,9 +113,8 @@ def _lower(
             call = "ragged_all_to_all", context, plan.launches[0]
             y = row_exchanges.emit(*call, values, tables, rows=len(values[1]), in_vectors=False)
         else:
-            on_gpu = row_exchanges.on_gpu(context) and groups.sizes != {1}
             (y,) = xla_exchanges.ragged_all_to_all(
-                [*values, *tables], groups, options, on_gpu=on_gpu
+                [*values, *tables], groups, options, context=context
             )
         return [y, y]
 

@@ -68,10 +68,10 @@ def moe_dispatch(
     groups = ReplicaGroups.over("moe_dispatch", axis_name)
     ranks = validate("moe_dispatch", [x], groups, options)
     x, experts = vary_alike([x, experts], groups, options)
-    if x.ndim != 2 or experts.ndim != 2 or len(x) != len(experts) or 0 in (x.size, experts.size):
+    if x.ndim != 2 or experts.ndim != 2 or len(x) != len(experts):
         raise ValueError(
             "jaxreduce.moe_dispatch takes x of the shape [tokens, width] and experts of the shape "
-            f"[tokens, top_k], neither of them empty. Got {x.shape} and {experts.shape}."
+            f"[tokens, top_k]. Got {x.shape} and {experts.shape}."
         )
     if not jnp.issubdtype(experts.dtype, jnp.integer):
         raise TypeError(f"jaxreduce.moe_dispatch: experts must be integers, not {experts.dtype}.")
@@ -87,9 +87,10 @@ def moe_dispatch(
             f"jaxreduce.moe_dispatch: {num_experts=} must be a positive multiple of the group's "
             f"size, {ranks}."
         )
-    if not 1 <= capacity < 2**31 // ranks:
+    least = 1 if experts.size else 0
+    if not least <= capacity < 2**31 // ranks:
         raise ValueError(
-            f"jaxreduce.moe_dispatch: {capacity=} must be from 1 to {2**31 // ranks - 1}."
+            f"jaxreduce.moe_dispatch: {capacity=} must be from {least} to {2**31 // ranks - 1}."
         )
 
     places, group_sizes, dropped, filled = rules.route(
@@ -140,12 +141,7 @@ def moe_combine(
         )
     xs = [outputs, routing._places, routing._filled, weights]
     outputs, places, filled, weights = vary_alike(xs, groups, options)
-    if (
-        outputs.ndim != 2
-        or len(outputs) != routing._capacity
-        or not outputs.size
-        or weights.shape != places.shape[1:]
-    ):
+    if outputs.ndim != 2 or len(outputs) != routing._capacity or weights.shape != places.shape[1:]:
         raise ValueError(
             f"jaxreduce.moe_combine: this routing takes outputs of the shape [{routing._capacity}, "
             f"width] and weights of the shape {places.shape[1:]}. "

@@ -63,11 +63,13 @@ def _gather(x: jax.Array, groups: ReplicaGroups, options: Options) -> jax.Array:
 
 
 def _route_types(chosen: jax.Array, rank: jax.Array, *, experts: int, **_: Any) -> Arrays:
-    count = chosen[0, 0, 0]
+    count = chosen.sum(dtype=chosen.dtype)
     return [chosen, jnp.broadcast_to(count, experts // len(chosen)), count, count]
 
 
 def _plan_route(context: LoweringContext, xs: Sequence[Any], *, options: Options, **_: Any) -> Plan:
+    if 0 in xs[0].shape:
+        return Plan([Launch(planning.EMPTY, options)])
     if context.automatic_axes:
         return Plan([Launch(planning.not_manual(context), options)])
     selected = planning.check_shape(xs[0]) or planning.for_one_device(context, options)
@@ -93,6 +95,8 @@ def _plan(
     options: Options,
     **_: Any,
 ) -> Plan:
+    if xla_experts.is_empty(xs):
+        return Plan([Launch(planning.EMPTY, options)])
     obstacle: Fallback | None = (
         selection.check_dtype(xs[0].dtype) if name == "moe_combine" else None
     )
@@ -111,8 +115,7 @@ def _lower_dispatch(
     capacity: int,
 ) -> Arrays:
     if not plan.fused_kernel:
-        on_gpu = row_exchanges.on_gpu(context)
-        return xla_experts.dispatch(xs, groups, options, capacity=capacity, on_gpu=on_gpu)
+        return xla_experts.dispatch(xs, groups, options, capacity=capacity, context=context)
     call = "moe_dispatch", context, plan.launches[0]
     return primitives.on_key_data(
         lambda x: [row_exchanges.emit(*call, x, xs[1:], rows=capacity, in_vectors=True)], xs[:1]
@@ -123,7 +126,7 @@ def _lower_combine(
     context: LoweringContext, plan: Plan, xs: Arrays, *, groups: ReplicaGroups, options: Options
 ) -> Arrays:
     if not plan.fused_kernel:
-        return xla_experts.combine(xs, groups, options, on_gpu=row_exchanges.on_gpu(context))
+        return xla_experts.combine(xs, groups, options, context=context)
     call, tokens = ("moe_combine", context, plan.launches[0]), xs[1].shape[1]
     return [
         row_exchanges.emit(
@@ -214,7 +217,8 @@ def _batch(name: str, axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple
 
 
 def _rows_like(x: jax.Array, rows: int) -> Arrays:
-    return [jnp.broadcast_to(x[:1], (rows, x.shape[1]))]
+    shape = rows, x.shape[1]
+    return [jnp.zeros_like(x, shape=shape) if x.shape[0] == 0 else jnp.broadcast_to(x[:1], shape)]
 
 
 route_p = primitives.define_fused(

@@ -27,7 +27,7 @@ _SPLIT_TOKENS = Fallback("each token is sharded over several devices")
 
 def _select(context: LoweringContext, x: Any, recipe: Recipe, options: Options) -> Selection:
     if x.size == 0:
-        return Fallback("the input is empty", is_noop=True)
+        return planning.EMPTY
     if context.automatic_axes:
         return Fallback(f"the shard_map is not manual over the axes {context.automatic_axes}")
     if context.partitions and not context.has_devices:
