@@ -51,8 +51,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("for_gpus") and not harness.CAN_COMPILE_FOR_GPUS:
         pytest.skip("needs JAX's CUDA plugin and CPU devices, as in `make test-for-gpus`")
     # Optimizing takes longer than running. These tests check the bits that XLA's own code gives.
-    checks_bits = item.nodeid.startswith(("tests/ops/", "tests/numerics/"))
-    executables.optimize(checks_bits and "JAXREDUCE_EMULATOR" not in os.environ)
+    executables.optimize(item.nodeid.startswith(("tests/ops/", "tests/numerics/")))
 
 
 @pytest.fixture

@@ -9,7 +9,11 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.nvcc
+EXTENSION = find_spec("jaxreduce._src._cuda")
+pytestmark = [
+    pytest.mark.nvcc,
+    pytest.mark.skipif(not EXTENSION, reason="built without the CUDA kernels"),
+]
 ROOT = Path(__file__).parents[2]
 # The counts in progress.cuh are the one signal that stays within a GPU. A reduce-scatter awaits
 # them, and a gather resets and raises them. The keys are the numbers in `enum class Operation`.
@@ -22,14 +26,12 @@ PROGRESS = {
 @pytest.fixture(scope="module")
 def functions():
     """The PTX in the installed extension, by function."""
-    if not (extension := find_spec("jaxreduce._src._cuda")):
-        pytest.skip("built without the CUDA kernels")
     cuobjdump = shutil.which("cuobjdump") or next(
         file.locate()
         for file in metadata.files("nvidia-cuda-cuobjdump")
         if file.name == "cuobjdump"
     )
-    ptx = subprocess.check_output([cuobjdump, "-ptx", extension.origin], text=True)
+    ptx = subprocess.check_output([cuobjdump, "-ptx", EXTENSION.origin], text=True)
     return re.split(r"\.(?:entry|func) ", ptx)[1:] or pytest.skip("built without PTX")
 
 

@@ -25,7 +25,7 @@ _SIGNS_OF_OUR_CODE = compiling._TOKEN, "CustomSPMDPartitioning"
 # XLA shows every program to this module, also those that the pass must leave alone.
 _HOOK = Path(compiling.__file__).read_bytes()
 _KEPT_SECONDS = 14 * 24 * 3600
-_UNOPTIMIZED = "TESTS_UNOPTIMIZED"  # a variable, so that a test's processes inherit it
+_UNOPTIMIZED = "JAX_DISABLE_MOST_OPTIMIZATIONS"  # JAX reads it once, on import
 _CHEAP_CODE = [("xla_backend_optimization_level", 0), ("xla_llvm_disable_expensive_passes", True)]
 if jax.__version_info__ < (0, 11):
     _CHEAP_CODE.append(("xla_cpu_use_fusion_emitters", False))
@@ -36,7 +36,7 @@ def install():
 
     @functools.wraps(compile)
     def load_or_compile(backend, module, devices, options, callbacks):
-        if backend.platform == "cpu" and os.environ.get(_UNOPTIMIZED):
+        if backend.platform == "cpu" and os.environ.get(_UNOPTIMIZED) == "1":
             options.env_option_overrides = [*options.env_option_overrides, *_CHEAP_CODE]
         if backend.platform != "cpu" or callbacks or jax.config.jax_compilation_cache_dir:
             return compile(backend, module, devices, options, callbacks)
@@ -57,7 +57,9 @@ def install():
 
 
 def optimize(wanted):
-    os.environ[_UNOPTIMIZED] = "" if wanted else "1"
+    """From now on, here and in new processes. It can't undo a variable that the user has set."""
+    if jax.default_backend() == "cpu" and not jax.config.read(_UNOPTIMIZED.lower()):
+        os.environ[_UNOPTIMIZED] = "0" if wanted else "1"
 
 
 def forget_unused():
