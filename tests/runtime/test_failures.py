@@ -1,7 +1,7 @@
 """A rank that is absent or in another call: every operation names it, and gives no wrong number."""
 
 import pytest
-from harness import ON_GPU, finish, make_mesh, needs_gpu, run_python, start_python
+from harness import finish, make_mesh, needs_gpu, run_python, start_python
 
 pytestmark = pytest.mark.slow
 
@@ -97,7 +97,7 @@ def test_a_peer_that_never_calls_is_named(warm):
         assert (np.asarray(step(xs, everyone)[0]) == 1).all()
         jr.check()
     """
-    run_python(code, JAXREDUCE_TIMEOUT="2" if ON_GPU else "1")
+    run_python(code, JAXREDUCE_TIMEOUT="1")
 
 
 def test_a_collective_that_enable_took_fails_in_the_same_way():
@@ -118,7 +118,7 @@ def test_a_collective_that_enable_took_fails_in_the_same_way():
             assert_fails(step, operation, 1, r"rank 1 \\(device 1\\) did not arrive")
             jr.release()
     """
-    run_python(code, JAXREDUCE_TIMEOUT="2" if ON_GPU else "1")
+    run_python(code, JAXREDUCE_TIMEOUT="1")
 
 
 def test_a_peer_in_a_different_call_is_named():
