@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
 PYTEST_FLAGS ?= -m "not large"
+# A release of jax for the tests in place of the environment's, such as 0.11.2 or `latest`.
+RELEASE ?=
 
 BIN := $(VENV)/bin
 # JAX's CUDA plugin, in the version that the driver supports, if there is a GPU.
@@ -17,6 +19,8 @@ SOURCES := CMakeLists.txt pyproject.toml $(wildcard build_support/*.py) \
   $(shell find cmake cpp ffi -type f)
 NATIVE_SOURCES = $(shell find cpp ffi tests benchmarks -regex '.*\.\(h\|c\|cc\|cu\|cuh\)')
 PEERS := $(abspath $(VENV))/peers
+OTHER_JAX := $(RELEASE:%=$(abspath $(VENV))/jax-%)
+PLUGIN := $(abspath $(VENV))/plugin$(RELEASE:%=-%)
 
 # Python compiles the few modules that the tests import, which is faster than compiling all of them.
 PIP := $(BIN)/pip install --quiet --no-compile
@@ -46,15 +50,15 @@ quick:
 	$(MAKE) lint test VENV=$(VENV)-quick EXTRAS=test PIP_FLAGS=-Ccmake.define.JAXREDUCE_CUDA=OFF \
 	  PYTEST_FLAGS='-m "not (large or slow or xla_collectives)"'
 
-test: $(VENV)/installed
-	$(PYTEST) $(PYTEST_FLAGS)
+test: $(VENV)/installed $(OTHER_JAX)
+	$(OTHER_JAX:%=PYTHONPATH=%) $(PYTEST) $(PYTEST_FLAGS)
 
 test-gpu: $(VENV)/gpu-tests
 	$(ON_DEVICES) $(BIN)/pytest --gpu
 
 # What XLA and the pass make of GPU programs, on a machine that has no GPU.
-test-for-gpus: $(VENV)/installed $(VENV)/plugin
-	PYTHONPATH=$(VENV)/plugin $(PYTEST) $$(grep -rl --include='test_*.py' absent_gpus tests)
+test-for-gpus: $(VENV)/installed $(PLUGIN)
+	PYTHONPATH=$(PLUGIN)$(OTHER_JAX:%=:%) $(PYTEST) -m for_gpus
 
 # The CUDA code on the CPU, and the host code under sanitizers.
 test-emulator: $(VENV)/installed
@@ -77,6 +81,7 @@ bench: $(VENV)/installed
 	for name in cpu fp8 swap_psum; do JAX_PLATFORMS=cpu $(BIN)/python benchmarks/$$name.py || exit; done
 
 bench-gpu: $(VENV)/gpu-programs
+	$(BIN)/python benchmarks/real_models.py $(if $(filter 1,$(GPUS)),--split)
 	$(VENV)/build/benchmarks/all_reduce
 	$(VENV)/build/benchmarks/compression
 	$(VENV)/build/benchmarks/exchanges
@@ -86,11 +91,10 @@ bench-gpu: $(VENV)/gpu-programs
 	$(ON_DEVICES) $(BIN)/python benchmarks/norm.py
 	for ranks in 2 4 8; do \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/through_jax.py || exit; \
-	  PYTHONPATH=examples tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/host_link.py || exit; \
+	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/host_link.py || exit; \
 	done
-	for ranks in 2 4; do for name in nccl whole_steps experts fp8_matmul; do \
-	  PYTHONPATH=examples NCCL_MAX_CTAS=32 \
-	    tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/$$name.py || exit; \
+	for ranks in 2 4; do for name in nccl experts fp8_matmul; do \
+	  NCCL_MAX_CTAS=32 tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/$$name.py || exit; \
 	done; done
 	@echo "With PyTorch on the GPU installed, also run: $(BIN)/python benchmarks/matmul.py"
 
@@ -140,9 +144,13 @@ $(VENV)/gpu-programs: $(SOURCES) $(wildcard tests/native/*.c* tests/native/*.h b
 	$(INSTALL) $(WITH_GPU_PROGRAMS) -Ccmake.define.JAXREDUCE_PEERS=$(PEERS)
 	touch $@ $(VENV)/gpu-tests $(VENV)/installed
 
+$(abspath $(VENV))/jax-%: $(VENV)/dependencies
+	$(PIP) --no-deps --upgrade --target $@ $(if $(filter latest,$*),jax jaxlib,jax==$* jaxlib==$*)
+	touch $@
+
 # JAX's compiler for GPUs, without the CUDA libraries.
-$(VENV)/plugin: $(VENV)/dependencies
-	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+$(PLUGIN): $(VENV)/dependencies $(OTHER_JAX)
+	version=$$(PYTHONPATH=$(OTHER_JAX) $(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
 	  $(PIP) --no-deps --upgrade --target $@ jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version
 	touch $@
 
