@@ -65,7 +65,7 @@ def scale():
 
 
 def test_what_changes_in_an_nnx_object_is_compared_and_not_kept():
-    model = nnx.Dict(total=nnx.Variable(jnp.zeros(4)))
+    model = nnx.Dict(total=nnx.Variable(jnp.zeros(4)), rngs=nnx.Rngs(0))
 
     @nnx.jit
     def step(model):

@@ -94,7 +94,7 @@ def to_host(x: Any) -> np.ndarray:
 
 def nudged(x: Any, nudge: Nudge) -> Any:
     """An array of floats with slightly other values, on the same devices. Others are returned."""
-    is_array = isinstance(x, np.ndarray) or (isinstance(x, jax.Array) and not x.weak_type)
+    is_array = isinstance(x, np.ndarray | jax.Array) and not getattr(x, "weak_type", False)
     if not (is_array and x.ndim and jnp.issubdtype(x.dtype, jnp.floating)):
         return x
     if isinstance(x, np.ndarray):

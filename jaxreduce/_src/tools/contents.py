@@ -119,7 +119,8 @@ def _refill(container: Any, entries: Entries) -> None:
 
 
 def _attribute(path: str, name: str) -> str:
-    return path if name == "_raw_value" else f"{path}.{name}"  # as NNX names a variable
+    is_plumbing = name in ("_raw_value", "_mapping")  # of NNX's variables and states
+    return path if is_plumbing else f"{path}.{name}"
 
 
 def _of_slots(value: Any) -> Holder:
