@@ -115,7 +115,7 @@ def test_the_rows_are_the_plans_that_lowering_emits(ranks, caplog):
     caplog.set_level("DEBUG", "jaxreduce")
     jax.jit(on_ranks(function, make_mesh(i=ranks))).lower(*arguments)
     plans = [record.args[-1] for record in caplog.records if record.name == "jaxreduce"]
-    assert [dataclasses.astuple(row)[4:-1] for row in explain(function, *arguments)] == [
+    assert [dataclasses.astuple(row)[4:9] for row in explain(function, *arguments)] == [
         (plan.implementation(x), x.algorithm, x.codec, x.bytes_sent, plan.reason(x))
         for plan in plans
         for x in plan.launches
