@@ -124,8 +124,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--tensor-parallel", type=positive, help="ranks that share a layer (default: 2 if it fits)")
     add(
         "--compression",
-        choices=["q8", "q6", "q4", "fp8", "lossless"],
-        help="of the gradients, between replicas",
+        choices=["q8", "q6", "q4", "q4x", "fp8", "lossless"],
+        help="of the gradients, between replicas. q4x is for comparison only: it keeps no zero",
     )
     add("--feedback", action="store_true", help="add what compression lost to the next gradients")
     add("--seed", type=int, default=0)
