@@ -104,8 +104,10 @@ def test_a_training_step_keeps_its_memory_and_its_overlap(mesh, specs, operation
     assert {row.operation for row in jr.explain(ours)} == operations
     assert len(native_calls(ours)) == len(xla_collectives(theirs))
     assert_one_call_at_a_time(ours)
-    assert re.search(r"-start\(.*\n(?:(?!.*-done\().*\n)*.* fusion\(", theirs.as_text())
-    assert "(w" in schedule(ours)
+    overlapped = re.search(r"-start\(.*\n(?:(?!.*-done\().*\n)*.* fusion\(", theirs.as_text())
+    # Before jax 0.12.2, XLA gives the sums of replicated weights no window.
+    expected = specs[0] != WHOLE or jax.__version_info__ >= (0, 12, 2)
+    assert ("(w" in schedule(ours)) == bool(overlapped) == expected
     memory = [compiled.memory_analysis().temp_size_in_bytes for compiled in (theirs, ours)]
     assert memory[1] <= 1.05 * memory[0]
 

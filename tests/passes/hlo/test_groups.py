@@ -42,9 +42,23 @@ def test_a_permute_without_pairs_runs_and_is_explained():
     assert [row.operation for row in jr.explain(compiled)] == ["ppermute"]
 
 
-def test_the_work_for_a_ring_is_linear_in_its_devices():
+class Device(int):
+    """Makes each comparison a step of Python's, also within `list.index`."""
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, other):
+        return int(self) == other
+
+
+def test_the_work_for_a_ring_is_linear_in_its_devices(monkeypatch):
+    def sorted_in_steps(values, **keywords):
+        return sorted((value for value in values), **keywords)
+
     def steps_at(devices):
         ring = permute((i, (i + 1) % devices) for i in range(devices))
-        return steps(lambda: groups.sources(ring, groups.of_permute(ring, devices)))
+        members = [[*map(Device, range(devices))]]
+        return steps(groups.of_permute, ring, devices) + steps(groups.sources, ring, members)
 
-    assert_linear(steps_at, 512)
+    monkeypatch.setattr(groups, "sorted", sorted_in_steps, raising=False)
+    assert_linear(steps_at, 128)

@@ -124,14 +124,18 @@ def test_no_buffer_is_reused_too_soon(program, api, transport, monkeypatch, tmp_
     assert overwrites(tmp_path) == []
 
 
-def forget_the_buffers(monkeypatch):
-    """A mutant of ordering.py, for which no two arrays share their memory."""
-    monkeypatch.setattr(ordering._Buffer, "join", lambda *_: None)
+def follow_only_operands(monkeypatch):
+    """A mutant of ordering.py. It ignores control edges too, which newer XLAs add for a write."""
+
+    def predecessors(computation):
+        return {x.id: {*x.operand_ids} for x in computation.instructions}
+
+    monkeypatch.setattr(ordering, "predecessors", predecessors)
 
 
 @absent_gpus.needs_plugin
 def test_a_mutant_reuses_one_too_soon(monkeypatch, tmp_path):
-    forget_the_buffers(monkeypatch)
+    follow_only_operands(monkeypatch)
     with pytest.raises(AssertionError, match=r"assert \[\(.*== \[\]"):
         test_no_buffer_is_reused_too_soon(into_a_donated_operand, jr, "peer", monkeypatch, tmp_path)
 
@@ -148,7 +152,7 @@ def drop_copies_of_arguments(module):
             if (
                 (source.opcode, source.parameter_number) == ("parameter", donation.parameter_number)
                 and writer.opcode == "copy"
-                and all(x.opcode == "fusion" for x in readers)
+                and not any(ordering._may_be_in_place(entry, x) for x in readers)
                 and all(position[x.id] < position[writer.id] for x in readers)
             ):
                 for x in readers:
@@ -164,7 +168,7 @@ def reorder_as_for_gpus(module, *, late):
     drop_copies_of_arguments(module)
     for computation in module.reachable():
         for x in computation.instructions:
-            x.ClearField("control_predecessor_ids")  # a GPU program has only its schedule
+            x.ClearField("control_predecessor_ids")  # a GPU program can have only its schedule
         calls = [x for x in computation.instructions if "_combined_" in x.custom_call_target]
         computation.splice({x.id: overlapping._made_async(computation, x) for x in calls})
 
@@ -226,12 +230,13 @@ def on_cpus():
 @pytest.mark.parametrize("program", WRITES + RANDOM)
 def test_a_reordered_program_has_the_same_results(program, api, on_cpus, monkeypatch):
     has_moved = assert_reordering_changes_no_bit(program, api, monkeypatch)
-    assert has_moved or program not in WRITES
+    assert has_moved or program is not into_what_a_sums_user_reads
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="XLA writes before that user reads")
 @every_api
 def test_a_mutant_changes_the_results(api, on_cpus, monkeypatch):
-    forget_the_buffers(monkeypatch)
+    follow_only_operands(monkeypatch)
     with pytest.raises(AssertionError, match="differ, first at"):
         assert_reordering_changes_no_bit(into_what_a_sums_user_reads, api, monkeypatch)
 
