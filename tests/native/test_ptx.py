@@ -23,15 +23,16 @@ PROGRESS = {
 }
 
 
+def cuobjdump():
+    for wheel in metadata.distributions(name="nvidia-cuda-cuobjdump"):
+        return next(file.locate() for file in wheel.files if file.name == "cuobjdump")
+    return shutil.which("cuobjdump") or pytest.skip("needs cuobjdump, from the extra `test`")
+
+
 @pytest.fixture(scope="module")
 def functions():
     """The PTX in the installed extension, by function."""
-    cuobjdump = shutil.which("cuobjdump") or next(
-        file.locate()
-        for file in metadata.files("nvidia-cuda-cuobjdump")
-        if file.name == "cuobjdump"
-    )
-    ptx = subprocess.check_output([cuobjdump, "-ptx", EXTENSION.origin], text=True)
+    ptx = subprocess.check_output([cuobjdump(), "-ptx", EXTENSION.origin], text=True)
     return re.split(r"\.(?:entry|func) ", ptx)[1:] or pytest.skip("built without PTX")
 
 
