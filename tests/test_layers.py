@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 # What each layer may import besides itself.
 BASE = {"compat", "compiler_compat", "placement_compat", "version"}
 PYTHON_LAYERS = {
+    "__init__": {"version"},
     "compat": set(),
     "compiler_compat": {"compat"},
     "placement_compat": {"compat"},
