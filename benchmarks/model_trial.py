@@ -49,11 +49,10 @@ class Trial:
             with mode():
                 return jitted.lower(*types).compile(step.flags)
 
-        alone = no_collectives.marked(function, self._platform)
         self.versions = {
             XLA: compile(function, jr.disable),
             OURS: compile(function, jr.enable),
-            ALONE: compile(alone, jr.disable),
+            ALONE: compile(no_collectives.marked(function, self._platform), jr.disable),
         }
         assert not jr.explain(self.versions[ALONE]), jr.explain(self.versions[ALONE])
         self._draws = {x: _compile_draw(x, mesh) for x in set(jax.tree.leaves(self._tensors))}

@@ -18,6 +18,7 @@ from jaxreduce._src.passes.hlo.finding import Site
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
 
+_MARK = "jit_without_collectives"  # a module's name
 # Fields of XLA's instructions, and of their slices, that the library's schema has no need for.
 _FUSION_KIND, _SLICE, _LIMIT, _STRIDE = 11, 17, 2, 3
 
@@ -43,8 +44,8 @@ def _register(platform: str) -> None:
 
 
 def _transform(serialized: bytes) -> bytes | None:
-    module = Module(serialized)
-    if module.proto.name != "jit_without_collectives":
+    """XLA calls it for every program, the autotuner's many candidates among them."""
+    if _MARK.encode() not in serialized or (module := Module(serialized)).proto.name != _MARK:
         return None
     for site in list(finding.sites(module)):
         _replace(site)
