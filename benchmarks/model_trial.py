@@ -84,7 +84,8 @@ class Trial:
     def _arguments(self) -> Any:
         """The same at each call. The largest states would not fit on a GPU twice."""
         tensors, structure = jax.tree.flatten(self._tensors)
-        return structure.unflatten(self._draws[x](np.uint32(i)) for i, x in enumerate(tensors))
+        drawn = [self._draws[x](np.uint32(seed)) for seed, x in enumerate(tensors)]
+        return jax.tree.unflatten(structure, drawn)
 
     def _first_step(self, name: str) -> Any:
         """Samples of the state before it, and of its results."""

@@ -54,7 +54,7 @@ def _transform(serialized: bytes) -> bytes | None:
 
 def _replace(site: Site) -> None:
     computation, first = site.computation, site.instruction
-    last = work.dones_by_start(computation).get(first.id, first)
+    last: Message = work.dones_by_start(computation).get(first.id) or first
     pairs = zip(site.operands, site.results, strict=True)
     local = [_stand_in(site, operand, result) for operand, result in pairs]
     if last.shape.element_type == schema.TUPLE:
