@@ -69,7 +69,7 @@ def use_everything():
 
 def test_every_function_of_compat_works():
     at_import = {"deferring_errors", "accept_unreduced_operands"}
-    at_import |= {"lower_for_each_device_list", "around_lowering"}
+    compiler_compat.install_hooks()
     functions = dict(inspect.getmembers(compat, inspect.isfunction))
     called = set()
 
@@ -103,12 +103,13 @@ def test_a_function_that_lost_a_parameter_is_not_hooked(monkeypatch):
     def compile(backend, computation, compile_options):
         pass
 
+    compiler_compat.install_hooks()
     monkeypatch.setattr(compiler, "compile_or_get_cached", compile)
     monkeypatch.setattr(compat, "_import_errors", [])
     compiler_compat.around_compiling(None)
-    assert compiler.compile_or_get_cached is compile
     with pytest.raises(RuntimeError, match=f"jax {jax.__version__}.*executable_devices"):
         jr.enable()
+    assert compiler.compile_or_get_cached is compile
 
 
 def test_the_derivative_rules_are_where_the_swap_looks():
@@ -149,40 +150,59 @@ def test_a_renamed_rule_parameter_is_an_error(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("package", "module", "name", "outcome"),
-    [
-        ("", "xla_bridge", "_init_backend", "sum 2.0 native True"),
-        (".interpreters", "pxla", "_cached_lowering_to_hlo", f"with jax {jax.__version__}"),
-    ],
-)
-def test_a_rename_in_jax_does_not_break_the_import(package, module, name, outcome):
+def test_a_change_in_jax_breaks_only_the_calls_that_need_it():
     make_mesh(i=2)
-    code = f"""if True:
+    code = """if True:
+        import sys
         import jax
-        from jax._src{package} import {module} as module
+        from jax._src.interpreters import pxla
+        from jax.interpreters import ad
+
+        def functions():
+            modules = [m for name, m in sys.modules.items() if name.startswith("jax._src.")]
+            classes = [pxla.MeshComputation, pxla.ExecuteReplicated]
+            return {(x, k): f for x in modules + classes for k, f in vars(x).items() if callable(f)}
 
         jax.config.update("jax_num_cpu_devices", 2)
-        kept = vars(module).pop("{name}")
+        before, ad.deflinear2 = functions(), lambda one_parameter: None
         import jaxreduce as jr
-        setattr(module, "{name}", kept)  # JAX itself needs it
+        from jaxreduce._src import compat
 
+        store, compat.distributed_store = compat.distributed_store, lambda: 1 / 0  # for the start
         mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
-        specs = dict(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
-        reduce = jax.jit(jax.shard_map(lambda x: jr.psum(x, "i"), **specs))
+        compat.distributed_store = store
+
+        def reduce(api):
+            specs = dict(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
+            return jax.jit(jax.shard_map(lambda x: api.psum(x, "i"), **specs))
+
         x = jax.numpy.ones(2, "float32")
+        reduce(jax.lax).lower(x).compile()
+        print([k for (x, k), f in before.items() if vars(x)[k] is not f])
         try:
-            print("sum", reduce(x)[0], "native", "jaxreduce_" in reduce.lower(x).as_text())
+            reduce(jr)(x)
         except RuntimeError as error:
             print(error)
+        compat._import_errors.clear()
+        print(reduce(jr)(x), "jaxreduce_" in reduce(jr).lower(x).as_text())
     """
     result = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
-    assert outcome in result.stdout, result.stderr
+    assert result.returncode == 0, result.stderr
+    replaced, error, total = result.stdout.splitlines()
+    assert replaced == "['_init_backend']" or jax.__version_info__ < (0, 12, 1)
+    assert total == "[2.] True"
+    assert f"with jax {jax.__version__}" in error
 
 
-def test_xla_flags_can_be_in_a_file(tmp_path, monkeypatch):
-    file, flags = tmp_path / "flags", "--xla_gpu_command_buffer_scheduling_mode=CONCURRENT"
+def test_a_hook_passes_on_the_parameters_that_it_does_not_know():
+    owner = argparse.Namespace(f=lambda new, x, /, *rest, y=3, **more: (new, x, rest, y, more))
+    compiler_compat._wrap(owner, "f", lambda go_on, x, y: go_on(x=x + y), "x", "y")
+    assert owner.f(0, 1, 2, z=4) == (0, 4, (2,), 3, {"z": 4})
+
+
+def test_xla_flags_are_read_by_name_from_the_variable_or_its_file(tmp_path, monkeypatch):
+    file, flags = tmp_path / "flags", "--a=1 --b='x y'\n--a_too --a=false"
     file.write_text(flags)
     for value in (flags, str(file)):
         monkeypatch.setenv("XLA_FLAGS", value)
-        assert compiler_compat.xla_flags() == flags
+        assert compiler_compat.xla_flags() == {"a": "false", "b": "x y", "a_too": "true"}

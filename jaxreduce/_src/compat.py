@@ -9,7 +9,6 @@ import functools
 import inspect
 import itertools
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
@@ -58,57 +57,16 @@ def _private(function: Callable[P, T]) -> Callable[P, T]:
 
 @contextlib.contextmanager
 def deferring_errors() -> Iterator[None]:
-    """For the rules that are registered with JAX on import. `raise_deferred_error` reports."""
+    """For the rules and hooks that are put into JAX. `raise_deferred_error` reports."""
     try:
         yield
-    except (AttributeError, ImportError) as error:
+    except Exception as error:
         _import_errors.append(error)
 
 
 def raise_deferred_error() -> None:
     if _import_errors:
         raise IncompatibleJaxError(_import_errors[0]) from _import_errors[0]
-
-
-def lower_for_each_device_list(applies: Callable[[Any], bool]) -> None:
-    """If a program's jaxpr `applies`, a permuted mesh no longer reuses another mesh's lowering.
-
-    JAX has a list of primitives for this, but refuses a program with one of them and two meshes.
-    """
-    with deferring_errors():
-        from jax._src.interpreters import pxla
-
-        list_devices = pxla._create_device_list
-        lower: Any = pxla._cached_lowering_to_hlo
-        latest = threading.local()
-
-        def remember(assignment: Any) -> Any:  # JAX calls this just before it lowers
-            latest.devices = list_devices(assignment)
-            return latest.devices
-
-        def lower_with_devices(jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
-            if latest.devices is None or not applies(jaxpr):
-                return lower(jaxpr, *args, **kwargs)
-            devices, before, known, after = tuple(latest.devices), args[:-6], args[-6], args[-5:]
-            if before[-1] != len(devices) or known not in (None, devices):
-                raise IncompatibleJaxError("_cached_lowering_to_hlo has other parameters")
-            return lower(jaxpr, *before, devices, *after, **kwargs)
-
-        vars(pxla).update(_create_device_list=remember, _cached_lowering_to_hlo=lower_with_devices)
-
-
-def around_lowering(hook: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
-    """`hook` gets a program's jaxpr and a function that lowers it or an edit of it."""
-    with deferring_errors():
-        from jax._src.interpreters import mlir
-
-        lower = mlir.lower_jaxpr_to_module
-
-        @functools.wraps(lower)
-        def hooked(module_name: str, jaxpr: Any, **kwargs: Any) -> Any:
-            return hook(jaxpr, lambda edited: lower(module_name, edited, **kwargs))
-
-        mlir.lower_jaxpr_to_module = hooked
 
 
 def accept_unreduced_operands(primitive: Any) -> None:

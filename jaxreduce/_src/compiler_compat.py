@@ -1,86 +1,173 @@
-"""The hooks in JAX's compiler and its caches. These are private too; see compat.py."""
+"""The hooks in JAX's lowering, its compiler and its caches. These are private too; see compat.py.
+
+None is in place before `install_hooks`, so a change in JAX can't reach a program that only imports
+jaxreduce.
+"""
 
 import functools
+import gc
 import inspect
 import os
+import shlex
+import threading
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 from jaxreduce._src import compat
 
+P = ParamSpec("P")
 
-def _wrap(module: Any, name: str, hook: Callable[..., Any], *parameters: str) -> None:
-    """`hook` gets a function that goes on with another first one of `parameters`, and their values.
+_pending: list[Callable[[], None]] = []
+_installing = threading.Lock()
+
+
+def install_hooks() -> None:
+    """For the first `enable`, and for the first operation of ours that is traced."""
+    with _installing:
+        while _pending:
+            with compat.deferring_errors():
+                _pending.pop(0)()
+
+
+def _on_first_use(install: Callable[P, None]) -> Callable[P, None]:
+    @functools.wraps(install)
+    def postpone(*args: P.args, **kwargs: P.kwargs) -> None:
+        _pending.append(functools.partial(install, *args, **kwargs))
+
+    return postpone
+
+
+def _wrap(owner: Any, name: str, hook: Callable[..., Any], *parameters: str) -> None:
+    """`hook` gets the values of `parameters`, after a function that goes on with any new ones.
 
     They go by name, because JAX adds and removes others. If one is gone, nothing is wrapped.
     """
-    function = getattr(module, name)
-    signature = inspect.signature(function)
+    function = getattr(owner, name)
+    # A cache of JAX's has no signature, but it holds the function.
+    held = (x for x in gc.get_referents(function) if getattr(x, "__name__", None) == name)
+    signature = inspect.signature(function if inspect.isfunction(function) else next(held))
     if missing := set(parameters) - set(signature.parameters):
         raise AttributeError(f"{name} has no parameter {min(missing)}")
 
     @functools.wraps(function)
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
 
-        def go_on(first: Any) -> Any:
-            return function(**given | {parameters[0]: first})
+        def go_on(**changes: Any) -> Any:
+            call.arguments.update(changes)
+            return function(*call.args, **call.kwargs)
 
-        return hook(go_on, *(given[parameter] for parameter in parameters))
+        return hook(go_on, *(call.arguments[parameter] for parameter in parameters))
 
-    setattr(module, name, hooked)
+    setattr(owner, name, hooked)
 
 
+@_on_first_use
+def lower_for_each_device_list(applies: Callable[[Any], bool]) -> None:
+    """If a program's jaxpr `applies`, a permuted mesh no longer reuses another mesh's lowering.
+
+    JAX has a list of primitives for this, but refuses a program with one of them and two meshes.
+    """
+    from jax._src.interpreters import pxla
+
+    latest = threading.local()
+
+    def remember(go_on: Any) -> Any:  # JAX calls this just before it lowers
+        latest.devices = go_on()
+        return latest.devices
+
+    def lower(go_on: Any, jaxpr: Any, count: int, known: Any) -> Any:
+        if getattr(latest, "devices", None) is None or not applies(jaxpr):
+            return go_on()
+        devices = tuple(latest.devices)
+        if count != len(devices) or known not in (None, devices):
+            raise compat.IncompatibleJaxError("a program's devices are no longer listed first")
+        return go_on(device_assignment=devices)
+
+    _wrap(pxla, "_create_device_list", remember)
+    _wrap(
+        pxla, "_cached_lowering_to_hlo", lower, "closed_jaxpr", "num_devices", "device_assignment"
+    )
+
+
+@_on_first_use
+def around_lowering(hook: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
+    """`hook` gets a program's jaxpr and a function that lowers it or an edit of it."""
+    from jax._src.interpreters import mlir
+
+    def lower(go_on: Any, jaxpr: Any) -> Any:
+        return hook(jaxpr, lambda edited: go_on(jaxpr=edited))
+
+    _wrap(mlir, "lower_jaxpr_to_module", lower, "jaxpr")
+
+
+@_on_first_use
 def around_compiling(hook: Callable[..., Any]) -> None:
     """`hook` gets a module, its devices, its options, and a function that compiles a module."""
-    with compat.deferring_errors():
-        from jax._src import compiler
+    from jax._src import compiler
 
-        def compile(go_on: Any, module: Any, devices: Any, options: Any) -> Any:
-            return hook(module, list(devices), options, go_on)
+    def compile(go_on: Any, module: Any, devices: Any, options: Any) -> Any:
+        return hook(module, list(devices), options, lambda edited: go_on(computation=edited))
 
-        parameters = "computation", "executable_devices", "compile_options"
-        _wrap(compiler, "compile_or_get_cached", compile, *parameters)
+    parameters = "computation", "executable_devices", "compile_options"
+    _wrap(compiler, "compile_or_get_cached", compile, *parameters)
 
 
+@_on_first_use
 def around_persistent_cache(on_read: Callable[..., Any], on_write: Callable[..., None]) -> None:
     """Each hook gets the key, the cache of bytes, and a function that goes on with some key.
 
     `on_read` returns what that function does, or None for a miss.
     """
-    with compat.deferring_errors():
-        from jax._src import compilation_cache as cache
+    from jax._src import compilation_cache as cache
 
-        open_cache = cache._get_cache
+    open_cache = cache._get_cache
 
-        def read(go_on: Any, key: str, backend: Any) -> Any:
-            stored = open_cache(backend)
-            return (stored and on_read(key, stored, go_on)) or (None, None)
+    def read(go_on: Any, key: str, backend: Any) -> Any:
+        stored = open_cache(backend)
+        return (stored and on_read(key, stored, lambda k: go_on(cache_key=k))) or (None, None)
 
-        def write(go_on: Any, key: str, backend: Any) -> None:
-            if stored := open_cache(backend):
-                on_write(key, stored, go_on)
+    def write(go_on: Any, key: str, backend: Any) -> None:
+        if stored := open_cache(backend):
+            on_write(key, stored, lambda k: go_on(cache_key=k))
 
-        _wrap(cache, "get_executable_and_time", read, "cache_key", "backend")
-        _wrap(cache, "put_executable_and_time", write, "cache_key", "backend")
+    _wrap(cache, "get_executable_and_time", read, "cache_key", "backend")
+    _wrap(cache, "put_executable_and_time", write, "cache_key", "backend")
 
 
-def recompile_when_changed(state: Callable[[], object]) -> None:
-    """A lowered program remembers its executable. It now does so only while `state()` stays."""
-    with compat.deferring_errors():
-        from jax._src.interpreters import pxla
+@_on_first_use
+def recompile_when_changed(state: Callable[[], AbstractContextManager[object]]) -> None:
+    """A lowered program is compiled within `state()`, and keeps its executable while that stays."""
+    from jax._src.interpreters import pxla
 
-        lowering: Any = pxla.MeshComputation
-        compile = lowering.compile
+    def compile(go_on: Any, lowering: Any) -> Any:
+        with state() as now:
+            if getattr(lowering, "_jaxreduce_state", None) is not now:
+                lowering._executable, lowering._jaxreduce_state = None, now
+            return go_on()
 
-        @functools.wraps(compile)
-        def hooked(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if getattr(self, "_jaxreduce_state", None) is not state():
-                self._executable, self._jaxreduce_state = None, state()
-            return compile(self, *args, **kwargs)
+    _wrap(pxla.MeshComputation, "compile", compile, "self")
 
-        lowering.compile = hooked
+
+@_on_first_use
+def around_first_runs(context: Callable[[list[Any]], AbstractContextManager[object]]) -> None:
+    """An executable's first run is launched within `context(its local devices)`."""
+    from jax._src.interpreters import pxla
+
+    started = weakref.WeakSet[Any]()
+
+    def launch(go_on: Any, program: Any) -> Any:
+        if program in started:
+            return go_on()
+        started.add(program)
+        with context(program.xla_executable.local_devices()):
+            return go_on()
+
+    _wrap(pxla.ExecuteReplicated, "__call__", launch, "self")
 
 
 def disable_xla_pass(options: Any, name: str) -> None:
@@ -88,22 +175,27 @@ def disable_xla_pass(options: Any, name: str) -> None:
     debug.xla_disable_hlo_passes = ",".join(filter(None, [debug.xla_disable_hlo_passes, name]))
 
 
-def xla_flags() -> str:
-    """The flags of this process. XLA_FLAGS holds them, or else the name of a file that does."""
-    flags = os.environ.get("XLA_FLAGS", "").strip()
-    return flags if not flags or flags.startswith("-") else Path(flags).read_text()
+def xla_flags(options: Any = None) -> dict[str, str]:
+    """The values of this process's flags, and of one compilation's.
+
+    XLA_FLAGS holds the former, or else the name of a file that does.
+    """
+    text = os.environ.get("XLA_FLAGS", "").strip()
+    words = shlex.split(text if not text or text.startswith("-") else Path(text).read_text())
+    pairs = (word.removeprefix("--").partition("=") for word in words)
+    own = {name: str(value) for name, value in options.env_option_overrides} if options else {}
+    return {name: value if has_value else "true" for name, has_value, value in pairs} | own
 
 
-def flags_of(options: Any) -> str:
-    """Those of this process, and of one compilation."""
-    own = [f"--{name}={value}" for name, value in options.env_option_overrides]
-    return " ".join([xla_flags(), *own])
+def set_xla_flag(options: Any, name: str, value: int | str) -> None:
+    """For one compilation."""
+    options.env_option_overrides = [*options.env_option_overrides, (name, value)]
 
 
 def default_xla_flag(options: Any, name: str, value: int) -> None:
-    """Sets it for one compilation, unless the user has."""
-    if name not in flags_of(options):
-        options.env_option_overrides = [*options.env_option_overrides, (name, value)]
+    """The same, unless the user has set it."""
+    if name not in xla_flags(options):
+        set_xla_flag(options, name, value)
 
 
 def serialized_hlo(executable: Any) -> bytes:

@@ -109,8 +109,8 @@ add_protocol_mutant(pause_of_one_barrier simple "s/Exchange() && Exchange()/Exch
 add_protocol_mutant(gather_without_low_bits low_latency "s/|= low_bits.z/|= 0/")
 add_protocol_mutant(direct_without_waiting direct "s/ok = AwaitLeaving(channel_.Peer())/{}/")
 add_protocol_mutant(direct_without_abort direct "s/if (aborted)/if (false)/")
-add_mutant(guard_for_a_shared_gpu_only gpu/collectives/launch_guard.h
-  "s/needed_ = gpus.size() > 1/needed_ = share_a_gpu_/" launch_guard.cc)
+add_mutant(without_guard gpu/collectives/launch_guard.h
+  "s/needed_ = devices_.size() > 1/needed_ = false/" launch_guard.cc)
 add_mutant(host_without_wait cpu/job.h "s/unfinished_.wait()//" "${ROOT}tests/native/host.cc")
 
 include("${ROOT}cmake/python.cmake")

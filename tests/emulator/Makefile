@@ -15,7 +15,8 @@ export JAXREDUCE_WORKSPACE_BYTES ?= 2097152
 RUN := timeout 300
 SANITIZED_PROTOCOLS := epochs_wrap host_memory pairwise first_call_with_a_late_rank peer_in_a_later_run \
   gathers_keep_every_bit one_rank_cannot_lend late_rank_touches_nothing two_calls_at_once barrier_traps
-DEADLOCKS := library_after_a_sum graph_of_a_loops_body another_group_still_loads
+DEADLOCKS := library_after_a_sum graph_of_a_loops_body another_group_still_loads \
+  library_between_graphs another_thread_compiles another_program_follows
 
 # $(call build,FOLDER,SANITIZERS,TARGETS)
 build = export PYTHONPATH=$(HEADERS) \
@@ -57,7 +58,7 @@ mutants: module
 	$(RUN) $(OUT)/plain/direct_without_abort late_rank_touches_nothing | grep 'no write after'
 	$(RUN) $(OUT)/plain/host_without_wait job_waits_for_a_slow_slice | grep 'expected a finished'
 	for test in $(DEADLOCKS); do EMULATOR_DRIVER_LOCK=1 JAXREDUCE_TIMEOUT=0.5 \
-	  $(RUN) $(OUT)/plain/guard_for_a_shared_gpu_only $$test | grep 'did not arrive' || exit; done
+	  $(RUN) $(OUT)/plain/without_guard $$test | grep 'did not arrive' || exit; done
 
 address-programs:
 	$(call build,address,$(BOTH),host communicators protocols)

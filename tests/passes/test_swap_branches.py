@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import ON_GPU, make_mesh, native_calls, needs_xla_collectives, normal, on_ranks
+from harness import (
+    XLA_MATCHES_BRANCHES,
+    make_mesh,
+    native_calls,
+    needs_xla_collectives,
+    normal,
+    on_ranks,
+)
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from swapping import assert_like_lax
@@ -16,8 +23,6 @@ import jaxreduce as jr
 pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.jax_version]
 either_check = pytest.mark.parametrize("check_vma", [True, False])
 REASON = "predicate may differ between the ranks"
-# From jax 0.12, XLA's own collectives on CPUs abort the process if the ranks are in different ones.
-XLA_RUNS_THEM = ON_GPU or jax.__version_info__ < (0, 12)
 
 
 def total(x):
@@ -67,7 +72,7 @@ def assert_left_to_xla(body, swapped, check_vma=True, shape=(4, 3)):
     mesh, xs = make_mesh(i=4), normal((4, *shape))
     compiled = jax.jit(on_ranks(swapped, mesh, check_vma)).lower(xs).compile()
     assert not native_calls(compiled)
-    if XLA_RUNS_THEM:
+    if XLA_MATCHES_BRANCHES:
         expected = jax.jit(on_ranks(body, mesh, check_vma))(xs)
         np.testing.assert_allclose(compiled(xs), expected, rtol=1e-5, atol=1e-5)
 
@@ -113,7 +118,7 @@ def test_a_swap_of_one_axis_inside_one_branch(check_vma):
 
     xs, swapped = normal((4, 3)), program(jr.swap_psum(both, axes="i"))
     assert [row.group for row in jr.explain(swapped, xs)] == ["j (2)", "i (2)"] * 2
-    if XLA_RUNS_THEM:
+    if XLA_MATCHES_BRANCHES:
         np.testing.assert_allclose(swapped(xs), program(both)(xs), rtol=1e-5)
 
 
@@ -133,7 +138,7 @@ def test_in_pmap():
     mesh, xs = make_mesh(i=4), normal((4, 3))
     swapped = jr.swap_psum(jax.pmap(by_rank, "i", devices=list(mesh.devices.flat)))
     assert not native_calls(swapped.lower(xs).compile())
-    if XLA_RUNS_THEM:
+    if XLA_MATCHES_BRANCHES:
         np.testing.assert_allclose(swapped(xs), jax.jit(on_ranks(by_rank, mesh))(xs), rtol=1e-5)
 
 

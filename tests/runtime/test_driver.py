@@ -5,20 +5,27 @@ tests/emulator/launch_guard.cc has the deadlocks that need XLA's GPU runtime to 
 
 import pickle
 
+import jax
 import numpy as np
 import oracle
 import pytest
 from cluster import run_processes
+from enabling import compile_enabled
 from harness import (
     ON_GPU,
     assert_same_bits,
     compile_checked,
+    integers,
     make_mesh,
+    native_calls,
     needs_cuda,
+    needs_gpu,
+    needs_xla_collectives,
     normal,
     on_ranks,
     run_python,
     shard_rows,
+    xla_collectives,
 )
 from jax.experimental import serialize_executable
 
@@ -99,8 +106,6 @@ def test_a_run_loads_and_allocates_nothing():
 def test_a_warm_run_meets_once_in_each_group():
     mesh, xs = make_mesh(i=2, j=2), normal((4, 8))
     module, x = backends.load_gpu("cuda"), shard_rows(xs, mesh)
-    if backends.local_gpus("cuda", [0])[0].devices > 1:
-        pytest.skip("ranks that share a GPU never become warm")
     compiled = compile_checked(on_ranks(lambda x: jr.psum(jr.psum(x, "j"), "i"), mesh), x)
     counts = []
     for _ in range(4):
@@ -110,6 +115,100 @@ def test_a_warm_run_meets_once_in_each_group():
     assert_same_bits(result, oracle.psum(np.stack([oracle.psum(xs[:2]), oracle.psum(xs[2:])])))
     assert counts[2:] == [2, 2]
     assert ON_GPU or counts[:2] == [6, 6]  # a call in a graph does not meet
+
+
+# Each of these needs a process in which no library has been loaded yet.
+SUMS_IN_A_GRAPH = """
+        from jax import lax
+
+        mesh, xs = make_mesh(i=4), integers((4, 32, 32), np.float32)
+
+        def sums(x):
+            for _ in range(4):
+                x = jr.psum(x, "i") % 5
+            return x
+
+        def sums_of(xs):
+            for _ in range(4):
+                xs = np.broadcast_to(xs.sum(0) % 5, xs.shape)
+            return xs
+
+        def through_libraries(x):  # the identity on small integers
+            x = jnp.fft.ifft(jnp.fft.fft(x.astype(jnp.complex64))).real
+            return jnp.round(jnp.linalg.solve(jnp.diag(2 + 0 * x[0]), 2 * x))
+"""
+WITHOUT_THE_PASS = """
+        from jaxreduce._src.passes.hlo import compiling
+        compiling.why_no_hook = lambda _: "this is jax 0.10"
+"""
+
+
+@needs_gpu
+@pytest.mark.parametrize("jax_is", ["", WITHOUT_THE_PASS], ids=["with_pass", "without"])
+@pytest.mark.parametrize("is_in_branch", [False, True], ids=["between_graphs", "in_a_late_branch"])
+def test_a_librarys_first_call_stalls_no_rank(is_in_branch, jax_is):
+    code = f"""{SUMS_IN_A_GRAPH}{jax_is}
+        def program(x, is_taken):
+            def turn(_, y):
+                return sums(lax.cond(is_taken, through_libraries, lambda z: z, y))
+
+            if {is_in_branch}:
+                return lax.fori_loop(0, 2, turn, x)
+            return sums(through_libraries(sums(x)))
+
+        step = compile_checked(on_ranks(program, mesh, False), xs, np.zeros(4, bool))
+        for run in range(8):
+            result = np.asarray(step(xs, np.arange(4) == run - 4))
+            np.testing.assert_array_equal(result, sums_of(sums_of(xs)))
+        jr.check()
+    """
+    run_python(code, JAXREDUCE_TIMEOUT="20")
+
+
+@needs_gpu
+def test_another_thread_compiles_and_starts_programs():
+    code = f"""{SUMS_IN_A_GRAPH}
+        from concurrent.futures import ThreadPoolExecutor
+
+        def start_programs():
+            for n in range(1, 7):
+                assert jax.jit(through_libraries)(np.ones((n + 8, n + 8), np.float32)).all()
+                assert_same_bits(run(lambda x: jr.psum(x[:n], "i"), xs), oracle.psum(xs[:, :n]))
+
+        loop = lambda x: lax.fori_loop(0, 20, lambda _, y: sums(y * 0 + x), x)
+        step, runs = compile_checked(on_ranks(loop, mesh, False), xs), 0
+        with ThreadPoolExecutor() as pool:
+            other = pool.submit(start_programs)
+            while not other.done():
+                np.testing.assert_array_equal(step(xs), sums_of(xs))
+                runs += 1
+            other.result()
+        assert runs > 12
+        jr.check()
+    """
+    run_python(code, JAXREDUCE_TIMEOUT="30")
+
+
+@needs_gpu
+@needs_xla_collectives
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_warm_gathers_beside_nccls_sums(ranks):
+    def program(x):
+        for _ in range(6):
+            counts = jax.lax.psum(x.astype(np.int8), "i")  # no kernel takes this dtype
+            x = (jax.lax.all_gather(x @ x % 3, "i").sum(0) + counts.astype(x.dtype)) % 3
+        return x
+
+    mesh, module = make_mesh(i=ranks), backends.load_gpu("cuda")
+    function = jax.jit(on_ranks(program, mesh, check_vma=False))
+    x = shard_rows(integers((ranks, 256, 256), np.float32), mesh)
+    expected, compiled = np.asarray(function(x)), compile_enabled(function, x)
+    assert len(native_calls(compiled)) == len(xla_collectives(compiled)) == 6
+    for _ in range(2):
+        np.testing.assert_array_equal(compiled(x), expected)
+    before, results = module.host_barriers(), [compiled(x) for _ in range(200)]
+    assert module.host_barriers() - before == 200 * ranks
+    assert (np.stack(results) == expected).all()
 
 
 @emulated

@@ -151,7 +151,7 @@ def test_numpy_arguments_survive_a_step_that_raises():
     assert not counts.any() and not log
 
 
-def test_a_step_that_can_not_differ_is_refused():
+def test_a_step_that_can_not_differ_is_refused(monkeypatch):
     x, step = sharded((2, 8)), jax.jit(lambda x: x.sum(0))
     compiled = step.lower(x).compile()
     for same in (compiled, lambda x: compiled(x) + x.sum()):
@@ -159,6 +159,9 @@ def test_a_step_that_can_not_differ_is_refused():
             jr.compare(same, x)
     with pytest.raises(ValueError, match="no collective"):
         jr.compare(step, np.ones((2, 8)))
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="JAX has one device"):
+        patch.setattr(jax, "device_count", lambda: 1)
+        assert jr.compare(step, np.ones((2, 8))).agrees
     with jr.enable():
         step(x)  # JAX's cache now hides this program's compilation
     assert jr.compare(step, x).agrees

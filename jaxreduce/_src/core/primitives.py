@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
-from jaxreduce._src import compat
+from jaxreduce._src import compat, compiler_compat
 from jaxreduce._src.core.log import logger
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.programs import PREFIX
@@ -56,6 +56,7 @@ def define(
 
     @primitive.def_effectful_abstract_eval
     def abstract_eval(*avals: Any, **params: Any) -> tuple[list[Any], set[Any]]:
+        compiler_compat.install_hooks()
         effects = compat.axis_effects(params["groups"].axes)
         return [result_type(aval, **params) for aval in avals], effects
 
@@ -127,6 +128,7 @@ def define_fused(
 
     @primitive.def_effectful_abstract_eval
     def abstract_eval(*avals: Any, **params: Any) -> tuple[list[Any], set[Any]]:
+        compiler_compat.install_hooks()
         results = jax.make_jaxpr(lambda *xs: typed_as(*xs, **params))(*avals).out_avals
         return results, compat.axis_effects(params["groups"].axes if "groups" in params else ())
 

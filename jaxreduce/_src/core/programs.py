@@ -15,7 +15,7 @@ from typing import Any
 from jax.extend.core import jaxprs_in_params
 from jax.extend.mlir import ir
 
-from jaxreduce._src import compat
+from jaxreduce._src import compiler_compat
 
 PREFIX = "jaxreduce_"  # of every primitive and every FFI target
 PROLOGUE = f"{PREFIX}gate"  # see Prologue in ffi/gpu/module.cc
@@ -115,5 +115,5 @@ def _add_to_fingerprint(call: Any, number: int) -> None:
     call.attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
 
 
-compat.lower_for_each_device_list(holds_our_primitives)
-compat.around_lowering(_lower_and_number)
+compiler_compat.lower_for_each_device_list(holds_our_primitives)
+compiler_compat.around_lowering(_lower_and_number)

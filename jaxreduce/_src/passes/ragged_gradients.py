@@ -20,7 +20,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.mlir import ir
 
-from jaxreduce._src import compat
+from jaxreduce._src import compat, compiler_compat
 from jaxreduce._src.core import jaxprs
 from jaxreduce._src.core.collectives import ALL_TO_ALL, RAGGED_ALL_TO_ALL
 from jaxreduce._src.passes.jaxpr import lax_collectives
@@ -164,4 +164,5 @@ def _bodies(eqn: JaxprEqn) -> Iterator[Any]:
 
 
 if jax.__version_info__ < (0, 12, 1):
-    compat.around_lowering(_lower)
+    compiler_compat.around_lowering(_lower)
+    compiler_compat.install_hooks()  # a lowering can precede `enable`, and these versions are final

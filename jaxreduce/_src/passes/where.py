@@ -49,6 +49,7 @@ class Role(enum.Enum):
     GRADIENT = "a gradient"
     ACTIVATION = "an activation"
     STATISTIC = "a statistic"
+    MOVE = "a gather, which only moves values"
     OTHER = "neither a gradient nor an activation"
 
 
@@ -96,7 +97,7 @@ def _ask(where: Where, transfer: Transfer, role: Role) -> tuple[bool, str]:
         return wanted, f"where= returned {wanted}"
     if where == "all":
         return True, "where='all' was given"
-    if transfer.operation not in _SUMS:
+    if transfer.operation not in _SUMS or role is Role.MOVE:
         return False, "only where='all' or a function compresses a gather or an exchange"
     if where == "gradients" and role is not Role.GRADIENT:
         return False, "it is not a gradient"

@@ -1,5 +1,6 @@
 """Loads the extension modules and registers their handlers with XLA."""
 
+import contextlib
 import importlib
 import importlib.util
 import itertools
@@ -16,7 +17,7 @@ from jaxreduce._src.runtime.extension import Extension, GpuExtension
 
 _lock = threading.Lock()
 _loaded: dict[str, Extension] = {}
-_unstarted: set[str] = set()  # platforms that JAX starts without calling `_start`
+_started: set[str] = set()
 _gpus: dict[int, Gpu] = {}  # by device id
 
 
@@ -39,6 +40,9 @@ def load(platform: str) -> Extension:
         if platform not in _loaded:
             module, xla_name = import_module(platform), PLATFORMS[platform].xla_name
             jax.ffi.register_ffi_type(f"jaxreduce_{platform}_site", module.call_site_type, xla_name)
+            if PLATFORMS[platform].has_communicators:
+                run_type = cast(GpuExtension, module).run_type
+                jax.ffi.register_ffi_type(f"jaxreduce_{platform}_run", run_type, xla_name)
             for target, stages in module.targets.items():
                 jax.ffi.register_ffi_target(target, stages, xla_name)
             _loaded[platform] = module
@@ -78,8 +82,14 @@ def local_gpus(platform: str, devices: list[int]) -> dict[int, Gpu]:
 
 
 def ensure_started(client: Any) -> None:
-    """Does the work of the hook below, on a JAX that it could not be installed in."""
-    if platform_of(client) in _unstarted:
+    """Does the work of the hook below, if that could not."""
+    if platform_of(client) not in _started:
+        _start(client)
+
+
+def _try_to_start(client: Any) -> None:
+    """No fault may stop JAX's start. The first call of ours meets it again."""
+    with contextlib.suppress(Exception):
         _start(client)
 
 
@@ -99,7 +109,7 @@ def _start(client: Any) -> None:
     except (UnavailableError, RuntimeError) as error:  # raised again if a call needs the kernels
         load_error = str(error).removeprefix("jaxreduce: ")
     peer_info.publish(platform, client.process_index(), load_error, gpus)
-    _unstarted.discard(platform)
+    _started.add(platform)
 
 
 def _limit_peer_access(platform: str, devices: list[int]) -> None:
@@ -113,8 +123,6 @@ def _limit_peer_access(platform: str, devices: list[int]) -> None:
 
 
 # A stored program is loaded without being lowered, so the handlers cannot wait for a lowering.
-try:
-    compat.on_every_backend(_start)
+with contextlib.suppress(compat.IncompatibleJaxError):
+    compat.on_every_backend(_try_to_start)
     cpu_threads.pace_programs()
-except compat.IncompatibleJaxError:
-    _unstarted.update(PLATFORMS)

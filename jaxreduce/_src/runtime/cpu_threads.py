@@ -10,7 +10,6 @@ larger pool would change other programs' results, because XLA divides a convolut
 """
 
 import os
-import re
 from typing import Any
 
 import jax
@@ -25,9 +24,8 @@ def requested_devices() -> int | None:
     """How many CPU devices this process has asked JAX for."""
     if (count := jax.config.values["jax_num_cpu_devices"]) >= 0:
         return count
-    flags = compiler_compat.xla_flags()
-    counts = re.findall(r"--xla_force_host_platform_device_count=[\"']?(\d+)", flags)
-    return int(counts[-1]) if counts else None
+    count = compiler_compat.xla_flags().get("xla_force_host_platform_device_count")
+    return int(count) if count else None
 
 
 def pace_programs() -> None:

@@ -94,6 +94,12 @@ def disagreement(known: dict[int, PeerInfo]) -> str | None:
     return None
 
 
+def runs_calls_at_once(options: Any = None) -> bool:
+    """Whether XLA does, in this process or in one compilation."""
+    name, value = CONCURRENT.removeprefix("--").split("=")
+    return compiler_compat.xla_flags(options).get(name) == value
+
+
 def _decode_gpu(location: Any, **fields: Any) -> Gpu:
     return Gpu(**fields, location=location and PciLocation(*location))
 
@@ -107,12 +113,11 @@ def _host() -> str:
 
 
 def _settings() -> dict[str, str]:
-    concurrent = CONCURRENT in compiler_compat.xla_flags()
     limit = peer_access.limit()
     return {
         "jaxreduce's version": __version__,
         **{name: os.environ.get(name, "") for name in _SHARED_VARIABLES},
         "the checksum of JAXREDUCE_TUNING": tuning.checksum(),
         "the limit on peer access": limit.setting if limit else "",
-        CONCURRENT: "on" if concurrent else "off",
+        CONCURRENT: "on" if runs_calls_at_once() else "off",
     }

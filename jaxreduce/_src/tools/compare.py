@@ -96,6 +96,7 @@ def compare(
 
     Raises:
       ValueError: if both versions are the same, because `fn` is compiled or has no collective.
+        With a single device, the latter gives only a warning.
     """
     options = Options(
         compression=compression,
@@ -148,11 +149,13 @@ def _judge(step: "_Step", chosen: Settings) -> agreement.Verdict:
             "compared with itself. Pass the jitted function, without .lower(...).compile()."
         )
     if verdict.leaf is None and not any(any(explain_compiled.rows(x)) for x in executables):
-        raise ValueError(
-            "jaxreduce.compare: the step compiles no collective under enable, so it would be "
-            "compared with itself. Pass a jitted function, and shard its arguments over several "
-            "devices."
-        )
+        problem = "jaxreduce.compare: the step compiles no collective under enable"
+        if jax.device_count() > 1:
+            raise ValueError(
+                f"{problem}, so it would be compared with itself. Pass a jitted function, and "
+                "shard its arguments over several devices."
+            )
+        warn(f"{problem}, because JAX has one device. Both versions are the same.")
     return verdict
 
 

@@ -1,10 +1,7 @@
 """The rows of `explain` for a compiled program. They are read from its optimized HLO."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
-
-from jax.extend.mlir import ir
 
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core import packing
@@ -66,9 +63,9 @@ def _walk(
 def _times(module: Module, caller: Message, position: int) -> Any:
     if caller.opcode != "while":
         return None if caller.opcode == "conditional" else 1
-    known = json.loads(module.config(caller) or "{}").get("known_trip_count")
+    known = module.trip_count(caller)
     # The condition comes second, and runs once more than the body.
-    return None if known is None else int(known.get("n", 0)) + position
+    return None if known is None else known + position
 
 
 def _of_xla(computation: Computation, collective: Message, count: int | None, opcode: str) -> Row:
@@ -86,7 +83,7 @@ def _of_xla(computation: Computation, collective: Message, count: int | None, op
         if spec is PERMUTE and all(pair.source == pair.target for pair in pairs):
             sent, reason = 0, "no device sends to another"
         if compiling.was_enabled(module):
-            reason = reason or "XLA runs it within another operation, or on another stream"
+            reason = reason or "jaxreduce's pass has not changed it"
     else:
         operation, sent = (
             finding.OTHERS[opcode],
@@ -107,7 +104,7 @@ def _of_xla(computation: Computation, collective: Message, count: int | None, op
 
 def _native(computation: Computation, call: Message, count: int | None, executable: Any) -> Row:
     module, (operation, spec) = computation.module, _NATIVE[call.custom_call_target]
-    attributes = _decode(module.config(call))
+    attributes = module.attributes(call)
     xs = [shapes.type_of(operand.shape) for operand in computation.operands(call)]
     tables = xs[1:]
     if COMBINED not in call.custom_call_target or spec is RAGGED_ALL_TO_ALL:
@@ -166,9 +163,3 @@ def _default_algorithm(
 def _describe_groups(sizes: Sequence[int]) -> str | None:
     """A compiled program has no axis names."""
     return f"{len(sizes)} x {' or '.join(map(str, sorted(set(sizes))))}" if sizes else None
-
-
-def _decode(config: str) -> dict[str, Any]:
-    with ir.Context():
-        attributes: Any = ir.Attribute.parse(config)
-        return {x.name: x.attr.value if hasattr(x.attr, "value") else [*x.attr] for x in attributes}

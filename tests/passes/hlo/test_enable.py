@@ -12,6 +12,7 @@ import oracle
 import pytest
 from enabling import assert_all_taken, compile_enabled, place, run_enabled
 from harness import (
+    HAS_XLA_COLLECTIVES,
     assert_same_bits,
     integers,
     make_mesh,
@@ -27,7 +28,7 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
-from jaxreduce._src.passes.hlo import shapes
+from jaxreduce._src.passes.hlo import compiling, shapes
 
 X, W = integers((8, 16), np.float32), integers((16, 12), np.float32, seed=1)
 
@@ -253,3 +254,48 @@ def test_gradients_that_queue_for_a_slow_link_train_as_on_a_fast_one(on_host, mo
     monkeypatch.setenv("JAXREDUCE_TRANSPORT", "peer")
     jax.clear_caches()
     assert np.linalg.norm(slow - train()[0]) < 0.01 * np.linalg.norm(slow)
+
+
+@pytest.mark.parametrize("has_sum", [False, True])
+def test_arrays_in_host_memory_stay_there(has_sum):
+    rows = jax.NamedSharding(make_mesh(i=2), P("i"))
+    host = rows.with_memory_kind("pinned_host")
+
+    def program(x, kept):
+        y = x * x.sum() if has_sum else x * 2
+        return y, jax.device_put(y + jax.device_put(kept, rows), jax.memory.Space.Host), kept
+
+    args = jax.device_put(X, rows), jax.device_put(X, host)
+    function = jax.jit(program, out_shardings=(host, None, host))
+    compiled = compile_enabled(function, *args)
+    assert bool(native_calls(compiled)) == has_sum
+    y = X * X.sum() if has_sum else X * 2
+    for result, expected in zip(compiled(*args), [y, y + X, X], strict=True):
+        assert result.sharding.memory_kind == "pinned_host"
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_a_jitted_function_cannot_change_the_settings():
+    def program(x):
+        with jr.disable():
+            return x.sum(0)
+
+    assert jax.jit(program)(X).shape == (16,)
+    with jr.enable(), pytest.raises(RuntimeError, match="inside a jitted function"):
+        jax.jit(program)(X)
+
+
+@pytest.mark.parametrize("fault", ["did not run", "failed with KeyError"])
+def test_without_the_pass_a_program_is_xlas_and_says_so(fault, monkeypatch):
+    if fault == "did not run":
+        monkeypatch.setattr(compiling, "_with_token", lambda module, _: module)
+    else:
+        monkeypatch.setattr(shapes, "why_not_plain", lambda shape: {}[shape.element_type])
+    product, x, w = product_of_shards(make_mesh(i=2))
+    with pytest.raises(ValueError, match=f"implementation='native' can't be used.*{fault}"):
+        compile_enabled(product, x, w, implementation="native")
+    with pytest.warns(RuntimeWarning, match=f"without deterministic=True, because.*{fault}"):
+        compiled = compile_enabled(product, x, w, deterministic=True)
+    assert not native_calls(compiled)
+    if HAS_XLA_COLLECTIVES:
+        assert_same_bits(np.asarray(compiled(x, w)), X @ W)

@@ -1,5 +1,8 @@
 """No cache serves a program that was compiled under other settings, and each still hits."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import numpy as np
 import oracle
@@ -108,3 +111,26 @@ def test_a_new_tuning_file_takes_effect(from_disk, tmp_path, monkeypatch):
     assert from_disk(mesh, jr.enable()) == (False, "xla", None)
     monkeypatch.delenv("JAXREDUCE_TUNING")
     assert from_disk(mesh, jr.enable()) == (True, "native", None)
+
+
+@pytest.mark.parametrize("begins_inside", [False, True])
+def test_another_threads_block_leaves_nothing_behind(begins_inside):
+    """The settings change between a call of a function and its compilation."""
+    mesh, is_tracing, has_changed = make_mesh(i=2), threading.Event(), threading.Event()
+
+    def slow_to_trace(x):
+        is_tracing.set()
+        has_changed.wait()
+        return lax.psum(x, "i")
+
+    program, xs = jax.jit(on_ranks(slow_to_trace, mesh)), shard_rows(XS, mesh)
+    outside, inside = {}, {"compression": "q4"}
+    first, second = (inside, outside) if begins_inside else (outside, inside)
+    with jr.enable(**first), ThreadPoolExecutor() as pool:
+        call = pool.submit(program, xs)
+        is_tracing.wait()
+        with jr.enable(**second):
+            has_changed.set()
+            call.result()
+        expected = oracle.compressed_psum(XS, "q4") if begins_inside else oracle.psum(XS)
+        assert_same_bits(np.asarray(program(xs)), expected)

@@ -111,3 +111,24 @@ def test_a_function_learns_about_each_sum(mesh):
 def test_its_error_reaches_the_caller(mesh):
     with pytest.raises(ZeroDivisionError):
         reasons(lambda x: x.sum(0), place(normal((2, 64)), mesh, "i"), where=lambda _: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x, order: x[order],
+        lambda x, order: (x @ jnp.eye(SIDE, dtype=x.dtype))[order],
+        lambda x, order: jnp.take_along_axis(x, order[:, None], 0),
+        lambda x, order: x[order // 2] + x[order[::-1]],
+        lambda x, order: lax.dynamic_slice_in_dim(x, order[0] % 8, SIDE),
+        lambda x, order: jnp.concatenate([x[:700], x[:100]]),
+    ],
+    ids=["index", "activation", "take", "two", "slice", "concatenate"],
+)
+def test_a_sum_that_only_moves_values_is_a_gather(mesh, move):
+    values = normal((4 * SIDE, SIDE))
+    order = np.random.default_rng(0).permutation(4 * SIDE)[: 2 * SIDE]
+    args = place(values, mesh, "i"), place(order, mesh)
+    compiled = compile_enabled(lambda *xs: whole(move(*xs), mesh), *args, compression="q8")
+    assert not any(row.codec for row in jr.explain(compiled))
+    np.testing.assert_array_equal(compiled(*args), jax.jit(move)(values, order))

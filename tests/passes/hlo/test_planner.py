@@ -24,7 +24,7 @@ def decide(monkeypatch):
     monkeypatch.setattr(planning, "bulk_algorithm", lambda *_: "two_shot")
     monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
 
-    def decide(size, hosts, link="nvlink", operation="psum", **options):
+    def decide(size, hosts, link="nvlink", operation="psum", beside=(), **options):
         links = {str(i): link for i in range(len(hosts))}
         gpus = [Gpu(bus, 132, 1, links, PciLocation(0, ["switch"])) for bus in links]
         topology = Topology("cuda", {i: Device(0, hosts[i], gpu) for i, gpu in enumerate(gpus)})
@@ -32,9 +32,8 @@ def decide(monkeypatch):
         devices = [
             types.SimpleNamespace(id=i, client=None, device_kind="H100") for i in topology.devices
         ]
-        request = Request(
-            operation, [[*topology.devices]], [Operand([size // 4], "float32", "a gradient", "")]
-        )
+        operands = [*beside, Operand([size // 4], "float32", "a gradient", "")]
+        request = Request(operation, [[*topology.devices]], operands)
         return Planner(Settings.of(Options(**options), None), devices).decide(request)
 
     return decide
@@ -92,3 +91,16 @@ def test_a_slow_link_gains_from_compression_sooner(decide):
 
 def test_groups_that_span_hosts_stay_with_xla(decide):
     assert decide(KIB, "aabb").reason == "the group spans hosts"
+
+
+@pytest.mark.parametrize(("ranks", "link"), [(8, "nvlink"), (4, "pcie")])
+def test_the_exact_part_of_a_combined_sum_follows_the_compressed_one(decide, ranks, link):
+    statistic = Operand([MIB], "float32", "a statistic", "")
+    launches = decide(4 * MIB, "a" * ranks, link, beside=[statistic], compression="q8")
+    assert [(x.operands, x.codec) for x in launches] == [([0], None), ([1], "q8")]
+
+
+def test_a_part_that_keeps_it_with_xla_is_reported(decide):
+    counts = Operand([8], "int8", "a statistic", "")
+    with pytest.warns(RuntimeWarning, match="without compression='q8', because.*not int8"):
+        assert isinstance(decide(4 * MIB, "aa", beside=[counts], compression="q8"), Fallback)

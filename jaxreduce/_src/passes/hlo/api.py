@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack
 
 import jax
 
-from jaxreduce._src import compat
+from jaxreduce._src import compat, compiler_compat
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.passes.hlo import compiling, settings
 from jaxreduce._src.passes.hlo.settings import Settings
@@ -42,7 +42,8 @@ def enable(
         makes it an error if a gather or a sum of floats has to stay XLA's. "xla" takes none.
 
     Raises:
-      RuntimeError: if the installed jax can't run a pass. GPUs need jax 0.11 or later.
+      RuntimeError: if the installed jax can't run a pass. GPUs need jax 0.11 or later. Also
+        inside a jitted function, because the settings hold for whole programs.
     """
     options = Options(
         compression=compression,
@@ -59,6 +60,7 @@ def disable() -> AbstractContextManager[object]:
 
 
 def checked_settings(options: Options, where: Where) -> Settings:
+    compiler_compat.install_hooks()
     compat.raise_deferred_error()
     if reason := compiling.why_no_hook("gpu" if _may_use_gpus() else "cpu"):
         raise RuntimeError(reason)
@@ -81,7 +83,12 @@ def _has_cuda_plugin() -> bool:
 
 
 def _change_to(new: Settings | None) -> AbstractContextManager[object]:
+    if new is not settings.current.value and compat.staging_trace():
+        raise RuntimeError(
+            "jaxreduce.enable and disable hold for whole programs, so they can't be used inside a "
+            "jitted function. Put them around its call. To choose for one sum, use jr.psum, or "
+            "enable's where=."
+        )
     block = ExitStack()
-    block.callback(settings.current.set_global, settings.current.get_global())
-    settings.current.set_global(new)
+    block.callback(settings.switch.change_to, settings.switch.change_to(new))
     return block

@@ -6,11 +6,8 @@ the program. So a program that is ours to edit carries a token, which leads to i
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
-import hashlib
 import itertools
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,14 +19,15 @@ from jaxreduce._src import compiler_compat
 from jaxreduce._src.core import programs
 from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.lowering.selection import Native
+from jaxreduce._src.lowering.plans import Launch
+from jaxreduce._src.lowering.selection import Fallback, Native
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes import ragged_gradients
-from jaxreduce._src.passes.hlo import overlapping, padding, settings, streams
+from jaxreduce._src.passes.hlo import padding, settings
+from jaxreduce._src.passes.hlo.compilation import Compilation, digest
 from jaxreduce._src.passes.hlo.module import Module
-from jaxreduce._src.passes.hlo.planning import Decision, Operand, Planner, Request
-from jaxreduce._src.passes.hlo.rewriting import Rewriter
-from jaxreduce._src.runtime import backends, discovery, peer_info
+from jaxreduce._src.passes.hlo.planning import Planner
+from jaxreduce._src.runtime import backends, discovery, loading, peer_info
 from jaxreduce._src.version import __version__
 
 _TOKEN = "jaxreduce_compilation"  # a frontend attribute of the module
@@ -40,54 +38,12 @@ _COMBINING_ON_HOST = "xla_gpu_all_reduce_combine_threshold_bytes", 4 << 20
 # On CPUs, jax 0.10 drops the barrier of a `checkpoint`, and its scheduler starts all that it can.
 # A recomputed collective of lax's is merged with its original, but ours would be held beside it.
 _LATE_RECOMPUTATION = "xla_cpu_scheduler_type", 1  # the one that saves memory
+_NO_GRAPHS = "xla_gpu_enable_command_buffer", ""
 _SEVERAL_STREAMS = "xla_gpu_experimental_enable_collective_multi_streaming"
 # A GPU's streams share 32 queues, so a kernel could be queued behind a peer's that waits for it.
 _MOST_OVERLAPPING_ON_A_GPU = 4
 
 observers: list[Callable[[Any], None]] = []  # each gets the executables that are made under enable
-
-
-@dataclasses.dataclass(eq=False)
-class Compilation:
-    planner: Planner | None  # None if jaxreduce is not enabled, and only its own calls are moved
-    has_streams: bool
-    has_one_stream: bool  # for all collectives
-    can_overlap: bool
-    requests: list[Request] = dataclasses.field(default_factory=list)
-    decisions: list[Decision] = dataclasses.field(default_factory=list)
-    error: Exception | None = None  # XLA would turn it into one of its own
-
-    def rewrite(self, module: Module) -> None:
-        if self.planner:
-            self.requests, self.decisions = [], []
-            needs_roles = bool(self.planner.settings.options.compression)
-            Rewriter(module, len(self.planner.devices), needs_roles=needs_roles).run(self._decide)
-        if self.has_streams:
-            if self.can_overlap:
-                overlapping.overlap_api_calls(module)
-            streams.arrange(
-                module, can_overlap=self.can_overlap, has_one_stream=self.has_one_stream
-            )
-
-    def note(self) -> bytes:
-        """What the persistent cache stores under JAX's own key."""
-        return json.dumps(self.requests).encode()
-
-    def replay(self, note: bytes) -> None:
-        """Decides again for a stored program, which also sets up its communicators."""
-        self.requests, self.decisions = [], []
-        for operation, groups, operands, obstacle in json.loads(note):
-            self._decide(Request(operation, groups, [Operand(*x) for x in operands], obstacle))
-
-    def key_suffix(self) -> str:
-        """Tells apart the executables that one program has under different decisions."""
-        return _digest(self.decisions)
-
-    def _decide(self, request: Request) -> Decision:
-        assert self.planner
-        self.requests.append(request)
-        self.decisions.append(self.planner.decide(request))
-        return self.decisions[-1]
 
 
 _by_token: dict[str, Compilation] = {}
@@ -112,20 +68,48 @@ def was_enabled(module: Module) -> bool:
 
 
 def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: Any) -> Any:
-    chosen, client = settings.current.value, devices[0].client
-    if module in programs.modules and client.platform == "cpu" and jax.__version_info__ < (0, 11):
-        compiler_compat.default_xla_flag(options, *_LATE_RECOMPUTATION)
-    if len(devices) == 1 or not (chosen or _has_calls_to_move(module, client, options)):
+    with settings.switch.pinned() as chosen, loading.onto(devices):
+        client, has_calls = devices[0].client, module in programs.modules
+        chosen = chosen if len(devices) > 1 else None
+        if has_calls and client.platform == "cpu" and jax.__version_info__ < (0, 11):
+            compiler_compat.default_xla_flag(options, *_LATE_RECOMPUTATION)
+        if not (chosen or (has_calls and _is_cuda(client))):
+            return compile(module)
+        if backends.platform_of(client) not in PLATFORMS:
+            kind = devices[0].device_kind
+            warn_once(f"jaxreduce.enable has no kernels for these devices: {kind}.")
+            return compile(module)
+        if not (reason := why_no_hook(client.platform)):
+            return _compile_with_pass(module, devices, options, compile, chosen)
+        if chosen:
+            raise RuntimeError(reason)
+        _guard_without_pass(devices, options)
         return compile(module)
-    if backends.platform_of(client) not in PLATFORMS:
-        warn_once(f"jaxreduce.enable has no kernels for these devices: {devices[0].device_kind}.")
-        return compile(module)
-    if reason := why_no_hook(client.platform):
-        raise RuntimeError(reason)
-    _register(client.platform)
+
+
+def _is_cuda(client: Any) -> bool:
+    return client.platform == "gpu" and backends.platform_of(client) == "cuda"
+
+
+def _guard_without_pass(devices: Sequence[Any], options: Any) -> None:
+    """The ranks of a process can then be kept from deadlock only by meeting at every launch."""
+    if sum(device.process_index == jax.process_index() for device in devices) > 1:
+        compiler_compat.set_xla_flag(options, *_NO_GRAPHS)
+        with contextlib.suppress(backends.UnavailableError):  # the calls are then XLA's
+            backends.load_gpu("cuda").keep_cold()
+
+
+def _compile_with_pass(
+    module: ir.Module,
+    devices: Sequence[Any],
+    options: Any,
+    compile: Any,
+    chosen: settings.Settings | None,
+) -> Any:
+    _register(platform := devices[0].client.platform)
     module = ragged_gradients.corrected(module) if chosen else module
 
-    obstacle, is_gpu = _obstacle(options), client.platform == "gpu"
+    obstacle, is_gpu = _obstacle(options), platform == "gpu"
     is_lossy = chosen and codecs.lossy(chosen.options.compression)
     paddings = padding.find(module, options) if is_lossy else ()
     planner = chosen and Planner(chosen, devices, obstacle, paddings)
@@ -133,28 +117,37 @@ def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: A
         compiler_compat.disable_xla_pass(options, _PACKING_PASS)
         if selected.transport == "host":
             compiler_compat.default_xla_flag(options, *_COMBINING_ON_HOST)
+    several_streams = compiler_compat.xla_flags(options).get(_SEVERAL_STREAMS, "false")
     compilation = Compilation(
         planner,
+        needs_guards=is_gpu,
         has_streams=is_gpu and not obstacle,
-        has_one_stream=_SEVERAL_STREAMS not in compiler_compat.flags_of(options),
+        has_one_stream=several_streams.lower() in ("false", "0"),
         can_overlap=is_gpu and discovery.most_on_one_gpu(devices) <= _MOST_OVERLAPPING_ON_A_GPU,
     )
     with _registered(compilation, _identity(module, devices, chosen)) as token:
         executable = compile(_with_token(module, token))
     if compilation.error:
         raise compilation.error
+    if compilation.failure:
+        _report_failure(compilation.failure, chosen)
     for observe in observers if chosen else ():
         observe(executable)
     return executable
 
 
-def _has_calls_to_move(module: ir.Module, client: Any, options: Any) -> bool:
-    is_cuda = client.platform == "gpu" and backends.platform_of(client) == "cuda"
-    return is_cuda and module in programs.modules and not (why_no_hook("gpu") or _obstacle(options))
+def _report_failure(failure: str, chosen: settings.Settings | None) -> None:
+    if not chosen:
+        warn_once(f"{failure}, so its calls neither overlap other work nor have all their guards.")
+    elif chosen.options.requirements.must_be_native:
+        Launch(Fallback(failure), chosen.options).accept()
+    else:
+        without = f", without {given}" if (given := chosen.options.given()) else ""
+        warn_once(f"jaxreduce leaves a program's collectives to XLA{without}, because {failure}.")
 
 
 def _obstacle(options: Any) -> str | None:
-    if peer_info.CONCURRENT in compiler_compat.flags_of(options):
+    if peer_info.runs_calls_at_once(options):
         return f"XLA would run several calls at once under {peer_info.CONCURRENT}"
     if jax.config.values["jax_share_binary_between_hosts"] and jax.process_count() > 1:
         return "only one process compiles under jax_share_binary_between_hosts"
@@ -171,11 +164,7 @@ def _identity(module: ir.Module, devices: Sequence[Any], chosen: settings.Settin
         facts += [chosen.options.given(), module.operation.get_asm(enable_debug_info=True)]
     elif chosen:
         facts += [chosen.options.given(), repr(chosen.where)]
-    return f"{'enabled' if chosen else 'api'}.{_digest(facts)}"
-
-
-def _digest(facts: Any) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return f"{'enabled' if chosen else 'api'}.{digest(facts)}"
 
 
 @contextlib.contextmanager
@@ -222,14 +211,8 @@ def _transform(serialized: bytes) -> bytes | None:
     if _TOKEN.encode() not in serialized:
         return None
     module = Module(serialized)
-    if not (compilation := _by_token.get(module.proto.frontend_attributes.map.get(_TOKEN, ""))):
-        return None
-    try:
-        compilation.rewrite(module)
-        return module.serialize()
-    except Exception as error:
-        compilation.error = error
-        return None
+    compilation = _by_token.get(module.proto.frontend_attributes.map.get(_TOKEN, ""))
+    return compilation.transform(module) if compilation else None
 
 
 def _read(key: str, notes: Any, read: Callable[[str], Any]) -> Any:
@@ -241,17 +224,20 @@ def _read(key: str, notes: Any, read: Callable[[str], Any]) -> Any:
         compilation.replay(note)
     except ValueError:  # the compilation will raise it again
         return None
-    return read(f"{key}-{compilation.key_suffix()}")
+    executable, seconds = read(f"{key}-{compilation.key_suffix()}")
+    if executable is not None:
+        compilation.failure = None
+    return executable, seconds
 
 
 def _write(key: str, notes: Any, write: Callable[[str], None]) -> None:
     if not (compilation := _ongoing.get()):
         write(key)
-    elif not compilation.error:
+    elif not compilation.failure:
         write(f"{key}-{compilation.key_suffix()}")
         notes.put(key, compilation.note())
 
 
 compiler_compat.around_compiling(_compile)
 compiler_compat.around_persistent_cache(_read, _write)
-compiler_compat.recompile_when_changed(lambda: settings.current.value)
+compiler_compat.recompile_when_changed(settings.switch.pinned)

@@ -1,7 +1,7 @@
 """Finds XLA's collectives in a scheduled program, and tells which have a form that we know."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from jaxreduce._src.core.collectives import (
     ALL_TO_ALL,
@@ -10,7 +10,7 @@ from jaxreduce._src.core.collectives import (
     REPLACEABLE,
     CollectiveSpec,
 )
-from jaxreduce._src.core.programs import PREFIX
+from jaxreduce._src.core.programs import PREFIX, PROLOGUE
 from jaxreduce._src.passes.hlo import groups, schema, shapes
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
@@ -37,6 +37,7 @@ class Site:
     instruction: Message  # the collective, or the fusion or async-start around it
     collective: Message
     positions: Sequence[int]  # of the collective's operands, among those of `instruction`
+    is_enclosed: bool = False  # in a larger fusion, or on a stream or a thread of the user's choice
 
     @property
     def operands(self) -> list[Message]:
@@ -54,12 +55,15 @@ class Site:
         return self.spec in (ALL_TO_ALL, RAGGED_ALL_TO_ALL)
 
 
-def sites(module: Module) -> Iterator[Site]:
-    """Those on the program's own stream and thread, in an order that all processes share."""
-    for computation in own_computations(module):
-        for instruction in computation.instructions:
-            if site := _site_at(computation, instruction):
-                yield site
+def sites(module: Module) -> list[Site]:
+    """All of them, in an order that all processes share."""
+    own = (_site_at(c, x) for c in own_computations(module) for x in c.instructions)
+    found = {site.collective.id: site for site in own if site}
+    for computation in module.reachable():
+        for x in computation.instructions:
+            if x.id not in found and (spec := spec_of(module, x)):
+                found[x.id] = Site(spec, computation, x, x, range(len(x.operand_ids)), True)
+    return list(found.values())
 
 
 def own_computations(
@@ -67,11 +71,20 @@ def own_computations(
 ) -> list[Computation]:
     """The entry or else those `within`, and the loops, branches and functions that they run."""
     found = [module.entry] if within is None else list(dict.fromkeys(within))
+    known = set(found)
     for computation in found:
         for instruction in computation.instructions:
-            if instruction.opcode in CONTROL_FLOW:
-                found += [c for c in dict.fromkeys(module.callees(instruction)) if c not in found]
+            for callee in module.callees(instruction) if instruction.opcode in CONTROL_FLOW else ():
+                if callee not in known:
+                    known.add(callee)
+                    found.append(callee)
     return found
+
+
+def communicates(instruction: Message) -> bool:
+    """Whether it is a call of ours that involves other ranks."""
+    target = instruction.custom_call_target
+    return target.startswith(PREFIX) and target != PROLOGUE and target not in LOCAL_TARGETS
 
 
 def _site_at(computation: Computation, instruction: Message) -> Site | None:
@@ -103,12 +116,10 @@ def groups_of(collective: Message, partitions: int) -> list[list[int]]:
 def why_not_understood(site: Site, partitions: int) -> str | None:
     """Why the kernels might compute something else than XLA would."""
     collective, operands = site.collective, [operand.shape for operand in site.operands]
-    members = groups_of(collective, partitions)
-    covered = sorted(member for group in members for member in group) == list(range(partitions))
-    # An exchange with a channel counts partitions, and a program here has one replica.
-    is_global = collective.channel_id if site.spec.is_exchange else collective.use_global_device_ids
-    if not (is_global and covered):
-        return "its groups are not given as a partition of the devices"
+    if site.is_enclosed:
+        return "XLA runs it within another operation, or on another stream"
+    if reason := why_not_global(collective, site.spec, partitions):
+        return reason
     if site.spec is RAGGED_ALL_TO_ALL:
         return _why_not_rows(operands, site.results[0])
     if site.spec is ALL_TO_ALL and len({tuple(shapes.memory_order(x)) for x in operands}) > 1:
@@ -121,6 +132,16 @@ def why_not_understood(site: Site, partitions: int) -> str | None:
         if not _layouts_agree(site, operand, result):
             return "the ranks' parts do not lie one after the other in memory"
     return None
+
+
+def why_not_global(collective: Message, spec: CollectiveSpec, partitions: int) -> str | None:
+    members = groups_of(collective, partitions)
+    covered = sorted(member for group in members for member in group) == list(range(partitions))
+    # An exchange with a channel counts partitions, and a program here has one replica.
+    is_global = collective.channel_id if spec.is_exchange else collective.use_global_device_ids
+    return (
+        None if is_global and covered else "its groups are not given as a partition of the devices"
+    )
 
 
 def _why_not_rows(operands: Sequence[Message], result: Message) -> str | None:

@@ -1,8 +1,8 @@
 """Keeps parts of a program out of XLA's CUDA graphs, none of which takes a prologue."""
 
 from jaxreduce._src.core.programs import PROLOGUE
-from jaxreduce._src.passes.hlo import finding, schema
-from jaxreduce._src.passes.hlo.module import Computation, Module
+from jaxreduce._src.passes.hlo import schema
+from jaxreduce._src.passes.hlo.module import Computation
 from jaxreduce._src.passes.hlo.schema import Message
 
 _NO_GROUPS = (  # such a prologue does nothing
@@ -24,21 +24,3 @@ def new_prologue(computation: Computation, attributes: bytes) -> Message:
 
 def exclude(computation: Computation, attributes: bytes = _NO_GROUPS) -> None:
     computation.arrange([new_prologue(computation, attributes), *computation.instructions])
-
-
-def exclude_branches_in_loops(module: Module) -> None:
-    """XLA builds the graph of a loop's body in the second turn, while a peer's kernel may wait.
-
-    For a branch in that graph it loads a kernel, and the driver then waits for the waiting one.
-    """
-    loops = [
-        callee
-        for computation in finding.own_computations(module)
-        for instruction in computation.instructions
-        if instruction.opcode == "while"
-        for callee in module.callees(instruction)
-    ]
-    for computation in finding.own_computations(module, within=loops):
-        for instruction in computation.instructions:
-            if instruction.opcode == "conditional":
-                exclude(module.callees(instruction)[0])

@@ -7,17 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.schema import REPLICATED, Message
 
 
 def members(collective: Message) -> list[list[int]]:
     """Each group in rank order. The list is empty if the groups have another form."""
     if collective.HasField("mesh_groups"):
-        return _of_mesh_axes(collective.mesh_groups)
+        return _of_mesh_axes(collective.mesh_groups.mesh, collective.mesh_groups.axes)
     if collective.HasField("iota_groups"):
         iota = collective.iota_groups
         return _transposed_iota(iota).reshape(iota.count, iota.size).tolist()
     return [list(g.members) for g in collective.group_list.groups or collective.replica_groups]
+
+
+def shards(sharding: Message, partitions: int) -> np.ndarray:
+    """For each device, a number that it shares with those that hold the same part of an array."""
+    named = sharding.named
+    if axes := [*(axis for d in named.dimensions for axis in d.axes), *named.unreduced_axes]:
+        spread = np.array(_of_mesh_axes(named.mesh, axes))
+        return np.argsort(spread, axis=None) % spread.shape[1]
+    if sharding.replicate_on_last_tile_dim:
+        devices = list(sharding.devices) or _transposed_iota(sharding)
+        return np.argsort(devices, axis=None) // sharding.tile_dimensions[-1]
+    return np.arange(partitions) * (sharding.type != REPLICATED)
 
 
 def of_permute(collective: Message, partitions: int) -> list[list[int]]:
@@ -78,9 +90,8 @@ def _transposed_iota(iota: Message) -> np.ndarray:
     return np.arange(math.prod(dimensions)).reshape(dimensions).transpose([*iota.transpose_perm])
 
 
-def _of_mesh_axes(groups: Message) -> list[list[int]]:
+def _of_mesh_axes(mesh: Message, axes: Sequence[Message]) -> list[list[int]]:
     """A group's axes may be parts of the mesh's. The first one named varies most slowly."""
-    mesh = groups.mesh
     sizes = [axis.size for axis in mesh.axes]
     ids: Any = list(mesh.device_ids) or range(math.prod(sizes))
     if mesh.HasField("iota_transform"):
@@ -88,7 +99,7 @@ def _of_mesh_axes(groups: Message) -> list[list[int]]:
 
     # With all axes in a row, an axis reaches from the product of the sizes before it to the next.
     spans = []
-    for axis in groups.axes:
+    for axis in axes:
         part = axis.sub_axis if axis.HasField("sub_axis") else None
         start = math.prod(sizes[: axis.index]) * (part.pre_size if part else 1)
         spans.append((start, start * (part.size if part else sizes[axis.index])))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -143,6 +144,13 @@ class Module:
         shared = self.proto.payloads[payload.id] if payload.HasField("id") else b""
         return (instruction.backend_config or payload.value or shared).decode()
 
+    def trip_count(self, instruction: Message) -> int | None:
+        """How often a loop runs its body, if XLA knows."""
+        if instruction.opcode != "while":
+            return None
+        known = json.loads(self.config(instruction) or "{}").get("known_trip_count")
+        return None if known is None else int(known.get("n", 0))
+
     def attributes(self, call: Message) -> dict[str, Any]:
         """Those of a call of ours, which XLA's FFI keeps in MLIR's syntax. An array is a list."""
         fields: Any = ir.Attribute.parse(self.config(call) or "{}", self._mlir_context)
@@ -170,6 +178,7 @@ class Module:
 
     def serialize(self) -> bytes:
         """Leaves out the computations that nothing calls any more. No edit may follow."""
+        self._keep_memory_spaces()
         computations = self.reachable()
         for computation in computations:
             if computation.is_edited:
@@ -180,3 +189,18 @@ class Module:
         self.proto.ClearField("computations")
         self.proto.computations.extend(computation.proto for computation in computations)
         return self.proto.SerializeToString()
+
+    def _keep_memory_spaces(self) -> None:
+        """XLA forgets the entry's layout, and takes it from the parameters and the root instead."""
+        signature, entry = self.proto.host_program_shape, self.entry
+        _copy_memory_spaces(signature.result, entry.root.shape)
+        for x in entry.instructions:
+            if x.opcode == "parameter":
+                _copy_memory_spaces(signature.parameters[x.parameter_number], x.shape)
+
+
+def _copy_memory_spaces(source: Message, target: Message) -> None:
+    if source.layout.memory_space:
+        target.layout.memory_space = source.layout.memory_space
+    for pair in zip(source.tuple_shapes, target.tuple_shapes, strict=True):
+        _copy_memory_spaces(*pair)

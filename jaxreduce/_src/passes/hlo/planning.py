@@ -85,10 +85,9 @@ class Planner:
         else:
             groups = [tuple(self.devices[i].id for i in group) for group in request.groups]
             launches = self._launches(request, groups)
-        for launch in launches:
-            if isinstance(fallback := launch.selection, Fallback):
-                self._report(request, launch, fallback)
-                return fallback
+        if isinstance(fallback := launches[0].selection, Fallback):
+            self._report(request, fallback, compresses=any(launch.codec for launch in launches))
+            return fallback
         for launch in launches:
             launch.accept()
         return launches
@@ -118,13 +117,14 @@ class Planner:
             is_typed = spec.is_reduction or choice.compression
             batches.setdefault((is_typed and x.dtype, choice.compression), []).append(i)
 
+        # XLA would keep the whole collective, so what is compressed decides for the rest too.
+        order = sorted(range(len(xs)), key=lambda i: not choices[i].compression)
+        whole = self._select(spec, groups, [xs[i] for i in order], choices[order[0]].compression)
+        if isinstance(self._topology, Topology):
+            whole = planning.set_up(self._topology, whole)
         launches = []
         for batch in batches.values():
-            codec = choices[batch[0]].compression
-            some = [xs[i] for i in batch]
-            selected = self._select(spec, groups, some, codec)
-            if isinstance(self._topology, Topology):
-                selected = planning.set_up(self._topology, selected)
+            codec, some, selected = choices[batch[0]].compression, [xs[i] for i in batch], whole
             reasons = [choices[i].reason for i in batch]
             if isinstance(selected, Native):
                 codec, remark = self._wire_format(spec, selected, some, codec)
@@ -155,6 +155,8 @@ class Planner:
     ) -> Selection:
         if isinstance(topology := self._topology, Fallback):
             return topology
+        if refusal := next(filter(None, (selection.check_dtype(x.dtype, spec) for x in xs)), None):
+            return refusal
         options = self.settings.options.compressing(spec, codec)
         size, ranks = packing.nbytes(xs), len(groups[0])
         tuned = planning.tuning_for(self.devices[0])
@@ -238,15 +240,15 @@ class Planner:
             return False
         return not all(map(topology.has_fast_link, groups))
 
-    def _report(self, request: Request, launch: Launch, fallback: Fallback) -> None:
+    def _report(self, request: Request, fallback: Fallback, *, compresses: bool) -> None:
         """XLA's collective follows none of the options, so the user has to hear of that."""
-        dtypes = [request.operands[i].type.dtype for i in launch.operands]
-        spec, is_inexact = request.spec, jnp.issubdtype(dtypes[0], jnp.inexact)
-        if spec.is_reduction and not (spec.is_sum and is_inexact):
+        spec, options = request.spec, self.settings.options
+        has_floats = any(jnp.issubdtype(x.type.dtype, jnp.inexact) for x in request.operands)
+        if spec.is_reduction and not (spec.is_sum and has_floats):
             return  # it is exact in any order
-        options = launch.options.lenient() if spec.is_exchange else launch.options
-        dataclasses.replace(launch, options=options).accept()
-        if (spec.compresses and launch.codec) or (spec.is_sum and options.requirements.ordered):
+        options = options.lenient() if spec.is_exchange else options
+        Launch(fallback, options).accept()
+        if (spec.compresses and compresses) or (spec.is_sum and options.requirements.ordered):
             kind = "a sum" if spec.is_sum else "a gather" if spec.is_gather else "an exchange"
             warn_once(
                 f"jaxreduce leaves {kind} to XLA, without {options.given()}, "

@@ -1,19 +1,15 @@
 """Follows each value of a compiled program back to what computed it, as the jaxpr pass does."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
-
-import jax.numpy as jnp
 
 from jaxreduce._src.passes import origins
 from jaxreduce._src.passes.hlo import finding, schema, shapes
+from jaxreduce._src.passes.hlo.dataflow import Dataflow
+from jaxreduce._src.passes.hlo.masks import Masks
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
 from jaxreduce._src.passes.origins import Origin
 from jaxreduce._src.passes.where import Role
-
-Value = Any  # an Origin, or a tuple of values. One Origin can stand for a whole tuple.
 
 _STACKING = {"concatenate", "pad", "dynamic-update-slice", "scatter"}
 _LINEAR = _STACKING | {
@@ -21,79 +17,45 @@ _LINEAR = _STACKING | {
     *("bitcast", "reshape", "transpose", "reverse", "broadcast", "slice", "dynamic-slice"),
     *("gather", "reduce", "reduce-window", "select-and-scatter", "dot", "convolution"),
 }
-# Each result is made of the operand in its place.
-_MOVES = {*finding.OPCODES, "copy", "opt-barrier"}
 _MATMUL_LIBRARIES = ("__cublas", "__cudnn$conv", "__onednn$matmul", "__onednn$conv")
-_INEXACT = {number for number, dtype in schema.DTYPES.items() if jnp.issubdtype(dtype, jnp.inexact)}
 
 
-class Provenance:
+class Provenance(Dataflow[Origin]):
     def __init__(self, module: Module) -> None:
-        self._module = module
-        self._values: dict[int, Value] = {}  # by instruction, over all the calls that reach it
-        self._run = functools.cache(self._run_uncached)
-        self._run(module.entry, ())
+        super().__init__(module)
+        self._masks = Masks(module)
 
     def role(self, operand: Message, metadata: Message) -> Role:
         """Of one operand of a sum."""
-        origin, backward = _greatest(self._values[operand.id]), _is_backward(metadata)
+        if self._masks.only_moves(operand):
+            return Role.MOVE
+        origin, backward = self[operand], _is_backward(metadata)
         total = origins.of_result([origin], [origin], makes=None, is_linear=True, backward=backward)
         return origins.role_of(total, backward=backward)
 
-    def _run_uncached(self, computation: Computation, inputs: tuple[Value, ...]) -> Value:
-        values: dict[int, Value] = {}
-        for instruction in computation.instructions:
-            if instruction.opcode == "parameter":
-                value = inputs[instruction.parameter_number] if inputs else Origin.UNKNOWN
-            else:
-                operands = tuple(values[id] for id in instruction.operand_ids)
-                value = self._evaluate(computation, instruction, operands)
-            values[instruction.id] = value
-            self._values[instruction.id] = _join(self._values.get(instruction.id, value), value)
-        return values[computation.proto.root_id]
+    def of_argument(self, number: int) -> Origin:
+        return Origin.UNKNOWN
 
-    def _evaluate(
-        self, computation: Computation, instruction: Message, operands: tuple[Value, ...]
-    ) -> Value:
-        opcode, callees = instruction.opcode, self._module.callees(instruction)
-        if opcode == "tuple":
-            return operands
-        if opcode == "get-tuple-element":
-            return _element(operands[0], instruction.tuple_index)
-        if opcode in ("async-done", "async-update"):
+    def join(self, first: Origin, second: Origin) -> Origin:
+        return max(first, second)
+
+    def of_arithmetic(
+        self, computation: Computation, instruction: Message, operands: Sequence[Origin]
+    ) -> Origin:
+        if instruction.opcode in finding.OPCODES:  # a ragged exchange, with its tables
             return operands[0]
-        if opcode in ("fusion", "call", "async-start"):
-            return self._run(callees[0], operands)
-        if opcode == "conditional":
-            branches = zip(callees, operands[1:], strict=True)
-            return functools.reduce(_join, [self._run(branch, (x,)) for branch, x in branches])
-        if opcode == "while":
-            (body, condition), (carry,) = callees, operands
-            while carry != (carry := _join(carry, self._run(body, (carry,)))):
-                pass
-            self._run(condition, (carry,))
-            return carry
-        if opcode in _MOVES and len(operands) == len(shapes.parts(instruction.shape)):
-            return operands[0] if len(operands) == 1 else operands
-        if opcode in _MOVES:
-            return operands[0]
-        return _of_arithmetic(instruction, computation.operands(instruction), operands)
-
-
-def _of_arithmetic(
-    instruction: Message, operands: Sequence[Message], values: Sequence[Value]
-) -> Origin:
-    pairs = [(x.shape, _greatest(value)) for x, value in zip(operands, values, strict=True)]
-    data = [(shape, origin) for shape, origin in pairs if shape.element_type in _INEXACT] or pairs
-    least = 0 if instruction.opcode in _STACKING else shapes.size(instruction.shape)
-    makes = _makes(instruction, operands)
-    return origins.of_result(
-        [origin for _, origin in data],
-        [origin for shape, origin in data if shapes.size(shape) >= least],
-        makes=makes,
-        is_linear=instruction.opcode in _LINEAR or bool(makes) or _is_collective(instruction),
-        backward=_is_backward(instruction.metadata),
-    )
+        given = computation.operands(instruction)
+        pairs = [(x.shape, origin) for x, origin in zip(given, operands, strict=True)]
+        data = [pair for pair in pairs if pair[0].element_type in schema.INEXACT] or pairs
+        least = 0 if instruction.opcode in _STACKING else shapes.size(instruction.shape)
+        makes = _makes(instruction, given)
+        return origins.of_result(
+            [origin for _, origin in data],
+            [origin for shape, origin in data if shapes.size(shape) >= least],
+            makes=makes,
+            is_linear=instruction.opcode in _LINEAR or bool(makes) or _is_collective(instruction),
+            backward=_is_backward(instruction.metadata),
+        )
 
 
 def _makes(instruction: Message, operands: Sequence[Message]) -> Origin | None:
@@ -119,20 +81,3 @@ def _is_collective(instruction: Message) -> bool:
 def _is_backward(metadata: Message) -> bool:
     """Whether it is part of a backward pass, and not a recomputation within one."""
     return "transpose(" in metadata.op_name.rpartition("rematted_computation")[2]
-
-
-def _element(value: Value, index: int) -> Value:
-    return value[index] if isinstance(value, tuple) else value
-
-
-def _greatest(value: Value) -> Origin:
-    if isinstance(value, tuple):
-        return max(map(_greatest, value), default=Origin.CONSTANT)
-    return value
-
-
-def _join(a: Value, b: Value) -> Value:
-    lengths = [len(value) for value in (a, b) if isinstance(value, tuple)]
-    if not lengths:
-        return max(a, b)
-    return tuple(_join(_element(a, i), _element(b, i)) for i in range(lengths[0]))

@@ -13,7 +13,16 @@ from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.lowering.custom_calls import CustomCall
 from jaxreduce._src.lowering.plans import Launch, Plan
 from jaxreduce._src.lowering.selection import Fallback, Native
-from jaxreduce._src.passes.hlo import finding, graphs, groups, schema, shapes, streams, work
+from jaxreduce._src.passes.hlo import (
+    divergence,
+    finding,
+    graphs,
+    groups,
+    schema,
+    shapes,
+    streams,
+    work,
+)
 from jaxreduce._src.passes.hlo.finding import Site
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.planning import Decision, Operand, Request
@@ -25,18 +34,20 @@ REASON = "jaxreduce_reason"  # a frontend attribute, which `explain` reads
 
 
 class Rewriter:
-    """`needs_roles` says whether the decisions depend on what each sum adds up."""
+    """`devices` are ids. `needs_roles` says whether decisions depend on what each sum adds up."""
 
-    def __init__(self, module: Module, partitions: int, *, needs_roles: bool) -> None:
-        self._module, self._partitions = module, partitions
-        self._provenance = Provenance(module) if needs_roles else None
+    def __init__(self, module: Module, devices: Sequence[int], *, needs_roles: bool) -> None:
+        self._module, self._partitions = module, len(devices)
+        self._sites = finding.sites(module)
+        self._diverging = divergence.find(module, self._sites, devices) if self._sites else set()
+        self._provenance = Provenance(module) if needs_roles and self._sites else None
         self._edits: dict[Computation, dict[int, list[Message]]] = collections.defaultdict(dict)
         self._prologues: dict[bytes, None] = {}  # their attributes, in order
         self._readers = functools.cache(_readers_of_elements)
         self._dones = functools.cache(work.dones_by_start)
 
     def run(self, decide: Callable[[Request], Decision]) -> None:
-        for number, site in enumerate(list(finding.sites(self._module))):
+        for number, site in enumerate(self._sites):
             spec = site.spec
             if (
                 spec.is_reduction
@@ -65,6 +76,8 @@ class Rewriter:
                 source = self._module.source(metadata)
             operands.append(Operand(x.shape, x.dtype.name, role.value, source))
         obstacle = finding.why_not_understood(site, self._partitions)
+        if site.collective.id in self._diverging:
+            obstacle = obstacle or divergence.REASON
         return Request(site.spec.function, self._groups(site), operands, obstacle)
 
     def _groups(self, site: Site) -> list[list[int]]:

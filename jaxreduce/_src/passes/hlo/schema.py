@@ -17,9 +17,11 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
     "Module": {
         "name": (1, "string"),
         "computations": (3, ["Computation"]),
+        "host_program_shape": (4, "ProgramShape"),
         "entry_computation_id": (6, "int64"),
         "schedule": (7, "Schedule"),
         "input_output_alias": (8, "Donations"),
+        "spmd_parameters_shardings": (14, ["Sharding"]),
         "stack_frame_index": (17, "StackFrameIndex"),
         "frontend_attributes": (19, "Attributes"),
         "payloads": (22, ["bytes"]),
@@ -37,6 +39,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
         "opcode": (2, "string"),
         "shape": (3, "Shape"),
         "metadata": (7, "Metadata"),
+        "literal": (8, "bytes"),
         "parameter_number": (9, "int64"),
         "tuple_index": (13, "int64"),
         "dimensions": (14, ["int64"]),
@@ -89,6 +92,12 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
         "parameter_number": (2, "int64"),
         "parameter_shape_index": (3, ["int64"]),
     },
+    "Literal": {
+        "s32s": (4, ["int32"]),
+        "s64s": (5, ["int64"]),
+        "u32s": (6, ["uint32"]),
+        "u64s": (7, ["uint64"]),
+    },
     "Attributes": {"map": (1, {"string": "string"})},
     "DotDimensions": {"lhs_batch_dimensions": (3, ["int64"])},
     "Payload": {"value": (1, "bytes"), "id": (2, "int64")},
@@ -114,6 +123,22 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
     "IotaTransform": {"reshape_dims": (1, ["int64"]), "transpose_perm": (2, ["int64"])},
     "AxisRef": {"index": (1, "int64"), "sub_axis": (2, "SubAxis")},
     "SubAxis": {"pre_size": (1, "int64"), "size": (2, "int64")},
+    # Which part of an array each device holds.
+    "Sharding": {
+        "type": (1, "int32"),
+        "tile_dimensions": (3, ["int64"]),
+        "devices": (4, ["int64"]),
+        "replicate_on_last_tile_dim": (6, "bool"),
+        "reshape_dims": (9, ["int64"]),
+        "transpose_perm": (10, ["int32"]),
+        "named": (14, "NamedSharding"),
+    },
+    "NamedSharding": {
+        "mesh": (2, "Mesh"),
+        "dimensions": (3, ["DimensionSharding"]),
+        "unreduced_axes": (5, ["AxisRef"]),
+    },
+    "DimensionSharding": {"axes": (1, ["AxisRef"])},
     # Where an instruction comes from. These ids count from 1.
     "Metadata": {
         "op_name": (2, "string"),
@@ -132,6 +157,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
 }
 
 TYPED_FFI = 4  # a custom_call_api_version
+REPLICATED = 0  # the type of a sharding
 S32, S64, TUPLE = 4, 5, 13  # element types
 DTYPES = {
     number: np.dtype(getattr(jnp, name))
@@ -144,6 +170,8 @@ DTYPES = {
         **{24: "float8_e5m2fnuz", 25: "float8_e4m3fnuz", 29: "float8_e3m4"},
     }.items()
 }
+INEXACT = {number for number, dtype in DTYPES.items() if jnp.issubdtype(dtype, jnp.inexact)}
+INDICES = {number for number, dtype in DTYPES.items() if dtype.kind in "iu" and dtype.itemsize >= 4}
 
 
 def _add_field(message: Any, name: str, number: int, kind: Any) -> None:
@@ -178,3 +206,4 @@ Module = _CLASSES["Module"]
 Computation = _CLASSES["Computation"]
 Instruction = _CLASSES["Instruction"]
 Shape = _CLASSES["Shape"]
+Literal = _CLASSES["Literal"]

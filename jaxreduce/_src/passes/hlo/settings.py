@@ -1,7 +1,10 @@
 """What `enable` was given."""
 
+import contextlib
 import dataclasses
 import functools
+import threading
+from collections.abc import Iterator
 
 import jax
 
@@ -27,3 +30,38 @@ _interned = functools.lru_cache(Settings)
 
 # Settings, or None. It is part of the key of each of JAX's caches in memory.
 current = jax.make_user_context(None)
+
+
+class _Switch:
+    """Changes the settings of all threads, and keeps JAX's caches true to them.
+
+    A jitted function's key is read when it is called, and the settings when it is compiled. If
+    another thread changes them in between, the executable is stored under the old ones. So if a
+    thread compiles after another's change, the next change begins a new generation of keys.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._generation = threading.Lock(), jax.make_user_context(0)
+        self._changer: threading.Thread | None = None
+        self._keys_may_lie = False
+
+    def change_to(self, new: Settings | None) -> Settings | None:
+        """Returns the old ones."""
+        with self._lock:
+            if (old := current.get_global()) is not new:
+                self._generation.set_global(self._generation.get_global() + self._keys_may_lie)
+                self._changer, self._keys_may_lie = threading.current_thread(), False
+                current.set_global(new)
+            return old
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[Settings | None]:
+        """For a compilation, which then sees no other thread's change."""
+        with self._lock:
+            self._keys_may_lie |= self._changer not in (None, threading.current_thread())
+            chosen = current.value
+        with current(chosen):
+            yield chosen
+
+
+switch = _Switch()

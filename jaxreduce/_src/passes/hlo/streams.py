@@ -6,7 +6,6 @@ call's window.
 
 from collections.abc import Callable, Container, Sequence
 
-from jaxreduce._src.core.programs import PREFIX, PROLOGUE
 from jaxreduce._src.passes.hlo import finding, graphs, long_calls, schema, work
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
@@ -42,18 +41,13 @@ def arrange(module: Module, *, can_overlap: bool, has_one_stream: bool) -> None:
     with_calls: set[int] = set()  # computations
 
     def communicates(instruction: Message) -> bool:
-        target = instruction.custom_call_target
-        if target.startswith(PREFIX):
-            return target != PROLOGUE and target not in finding.LOCAL_TARGETS
-        is_done = instruction.opcode == "async-done"
-        return not is_done and not with_calls.isdisjoint(instruction.called_computation_ids)
+        callees = instruction.called_computation_ids if instruction.opcode != "async-done" else ()
+        return finding.communicates(instruction) or not with_calls.isdisjoint(callees)
 
     for computation in module.reachable():
         if any(map(communicates, computation.instructions)):
             with_calls.add(computation.proto.id)
             _arrange(computation, communicates, can_overlap, can_overlap and has_one_stream)
-    if with_calls:
-        graphs.exclude_branches_in_loops(module)
     _remove_barriers_on_other_streams(module)
 
 

@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, overload
 
-from jaxreduce._src import compat
+from jaxreduce._src import compat, compiler_compat
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.core.replica_groups import AxisName
 from jaxreduce._src.passes.jaxpr import branches, diagnostics, rewriting, staging
@@ -139,4 +139,4 @@ def _rewritten(fn: Callable[..., Any], config: SwapConfig) -> Callable[..., Any]
     return functools.wraps(fn, updated=())(staging.edited(fn, edit))
 
 
-compat.around_lowering(lambda jaxpr, lower: lower(branches.leave_divergent(jaxpr)))
+compiler_compat.around_lowering(lambda jaxpr, lower: lower(branches.leave_divergent(jaxpr)))

@@ -1,0 +1,60 @@
+"""Finds the sums that only move values, as those do that XLA makes of `x[indices]`.
+
+Each rank puts its own values among zeros, at places that depend on which rank it is.
+"""
+
+import enum
+from collections.abc import Sequence
+
+from jaxreduce._src.passes.hlo import schema
+from jaxreduce._src.passes.hlo.dataflow import Dataflow
+from jaxreduce._src.passes.hlo.module import Computation
+from jaxreduce._src.passes.hlo.schema import Message
+
+_KEEPING_MASKS = {
+    *("add", "subtract", "negate", "multiply", "select", "convert", "reduce-precision"),
+    *("bitcast", "reshape", "transpose", "reverse", "slice", "concatenate", "pad", "broadcast"),
+    "dynamic-update-slice",
+}
+
+
+class Source(enum.Flag):
+    """What a value is made from. A constant has none."""
+
+    DATA = enum.auto()
+    RANK = enum.auto()  # only for indices and predicates
+    MASKED = enum.auto()
+
+
+class Masks(Dataflow[Source]):
+    def only_moves(self, operand: Message) -> bool:
+        """Whether a sum of it does."""
+        return Source.MASKED in self[operand]
+
+    def of_argument(self, number: int) -> Source:
+        return Source.DATA
+
+    def join(self, first: Source, second: Source) -> Source:
+        return first | second
+
+    def of_collective(self, collective: Message, operand: Source) -> Source:
+        return Source.DATA
+
+    def of_arithmetic(
+        self, computation: Computation, instruction: Message, operands: Sequence[Source]
+    ) -> Source:
+        opcode, sources = instruction.opcode, Source(0)
+        for operand in operands:
+            sources |= operand
+        if opcode == "partition-id":
+            return Source.RANK
+        if instruction.shape.element_type not in schema.INEXACT:
+            return sources & ~Source.MASKED
+        has_zeros = (opcode == "select" and not all(operands[1:])) or (
+            opcode == "dynamic-update-slice" and not operands[0]
+        )
+        if (has_zeros and Source.RANK in sources) or (
+            Source.MASKED in sources and opcode in _KEEPING_MASKS
+        ):
+            return Source.MASKED
+        return Source.DATA if sources else sources
