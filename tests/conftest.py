@@ -77,6 +77,12 @@ def on_host(monkeypatch):
 
 
 @pytest.fixture
+def source_lines(monkeypatch):
+    """Executables that know their source lines, which the kept ones don't."""
+    monkeypatch.setattr(executables, "FOLDER", None)
+
+
+@pytest.fixture
 def default_modes(monkeypatch):
     """For the examples and the manual, which are written for JAX's defaults."""
     for name in ("JAX_ENABLE_X64", "JAX_NUMPY_RANK_PROMOTION", "JAX_NUMPY_DTYPE_PROMOTION"):

@@ -38,7 +38,8 @@ def install():
     def load_or_compile(backend, module, devices, options, callbacks):
         if backend.platform == "cpu" and os.environ.get(_UNOPTIMIZED) == "1":
             options.env_option_overrides = [*options.env_option_overrides, *_CHEAP_CODE]
-        if backend.platform != "cpu" or callbacks or jax.config.jax_compilation_cache_dir:
+        is_wanted = FOLDER and not jax.config.jax_compilation_cache_dir
+        if not is_wanted or backend.platform != "cpu" or callbacks:
             return compile(backend, module, devices, options, callbacks)
         text = module.operation.get_asm(enable_debug_info=False)
         if any(sign in text for sign in _SIGNS_OF_OUR_CODE):
