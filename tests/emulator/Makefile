@@ -25,7 +25,7 @@ build = export PYTHONPATH=$(HEADERS) \
 BOTH := address,undefined
 
 .PHONY: all programs module address-programs thread-programs \
-  native bounds python mutants sanitizers address thread
+  native python mutants sanitizers address thread
 
 all: native python mutants sanitizers
 sanitizers: address thread
@@ -39,9 +39,6 @@ native: module
 	$(RUN) $(OUT)/plain/communicators
 	EMULATOR_DRIVER_LOCK=1 JAXREDUCE_TIMEOUT=30 $(RUN) $(OUT)/plain/launch_guard
 	EMULATOR_SMS=16 $(RUN) $(OUT)/plain/protocols
-	EMULATOR_ALIGNMENT=16 $(RUN) $(OUT)/plain/bounds exchanges quantizers
-
-bounds: module
 	EMULATOR_ALIGNMENT=16 EMULATOR_SMS=16 $(RUN) $(OUT)/plain/bounds
 
 # XLA's own code is not under test here, and optimizing it takes longer than running it.
