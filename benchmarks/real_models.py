@@ -24,8 +24,8 @@ from model_steps import STEPS, Inference, Step
 from model_trial import Result, Trial
 
 SPLIT_GPU = Path(__file__).parents[1] / "tests" / "split_gpu" / "run.sh"
-# By the number of ranks: the largest sum that XLA's own kernels are known to finish on a split GPU.
-OWN_KERNELS_WORK_UP_TO = {2: 4 << 20, 4: 64 << 10}
+# The largest sum that XLA's own kernels are known to finish in a model on a split GPU.
+OWN_KERNELS_WORK_UP_TO = 64 << 10
 COLUMNS = {
     **{"step": 15, "ranks": 5, "XLA uses": 11, "XLA us": 8, "ours us": 8, "speedup": 7, "share": 5},
     **{"no collectives us": 17, "most to gain": 12, "error": 7},
@@ -90,7 +90,7 @@ class Worker:
         command = [sys.executable, __file__, *argv, f"--work={row.name}:{row.ranks}"]
         defaults = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         if options.split:
-            step, limit = row.step(options), OWN_KERNELS_WORK_UP_TO.get(row.ranks, 0)
+            step, limit = row.step(options), OWN_KERNELS_WORK_UP_TO * (row.ranks <= 4)
             fits = isinstance(step, Inference) and step.bytes_in_a_sum <= limit
             command = [str(SPLIT_GPU), str(row.ranks), *command]
             defaults |= {"NVLINK": "1" if fits else "", "NCCL_MAX_CTAS": "32"}

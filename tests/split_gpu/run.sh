@@ -4,7 +4,7 @@
 # It changes nothing on the GPU: the libraries that it builds are loaded by this one command.
 #
 # With NVLINK=1 the devices seem to be joined by NVLink, so XLA runs small sums in its own kernels.
-# Those have no timeout, and they hang above 64 KiB at 4 ranks. So do NCCL's large sums in this mode.
+# Those have no timeout, and they can hang above 64 KiB. So do NCCL's large sums in this mode.
 # PYTHON names the interpreter that has JAX's CUDA libraries.
 set -eu
 devices=$1
