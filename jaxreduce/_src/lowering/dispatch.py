@@ -81,8 +81,8 @@ class Dispatcher:
         """For a fused operation's own kernel, which does this collective's work on `x`."""
         codec, reason = wire_formats.choose(self.spec, selected, x.dtype, options)
         algorithm = "two_shot" if codec else algorithm
-        sent = _bytes_sent(self.spec, selected, [x], groups, algorithm, codec)
-        launch = Launch(selected, options, (0,), algorithm, codec, sent, reason)
+        sent, between = _bytes_sent(self.spec, selected, [x], groups, algorithm, codec)
+        launch = Launch(selected, options, (0,), algorithm, codec, sent, reason, between)
         return Plan([launch], shown=range(operands))
 
     def lower(
@@ -248,8 +248,8 @@ class _Call:
         choice: Choice,
     ) -> Launch:
         codec, reason = choice
-        sent = _bytes_sent(self.spec, selected, types, self.groups, algorithm, codec)
-        return Launch(selected, self.options, operands, algorithm, codec, sent, reason)
+        sent, between = _bytes_sent(self.spec, selected, types, self.groups, algorithm, codec)
+        return Launch(selected, self.options, operands, algorithm, codec, sent, reason, between)
 
 
 def _bytes_sent(
@@ -259,10 +259,11 @@ def _bytes_sent(
     groups: ReplicaGroups,
     algorithm: str | None,
     compression: str | None,
-) -> int | None:
-    """By one rank, without padding. None if a shape is symbolic."""
+) -> tuple[int | None, int]:
+    """By one rank, without padding: all, and those between hosts. None if a shape is symbolic."""
     if not isinstance(packing.nbytes(xs), int):
-        return None
+        return None, 0
     if isinstance(selected, Native) and selected.hierarchy:
-        return round(hierarchical.bytes_sent(spec, selected.hierarchy, xs, compression))
-    return round(plans.bytes_sent(spec, xs, max(groups.sizes), algorithm, compression))
+        within, between = hierarchical.bytes_sent(spec, selected.hierarchy, xs, compression)
+        return round(within + between), round(between)
+    return round(plans.bytes_sent(spec, xs, max(groups.sizes), algorithm, compression)), 0

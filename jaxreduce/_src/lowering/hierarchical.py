@@ -73,17 +73,17 @@ def all_gather(xs: Arrays, levels: Levels, options: Options) -> Arrays:
 
 def bytes_sent(
     spec: CollectiveSpec, hierarchy: Hierarchy, xs: Sequence[Any], compression: str | None
-) -> float:
-    """By one rank, on both levels."""
+) -> tuple[float, float]:
+    """By one rank, within its host and between the hosts."""
     hosts, on_host = np.shape(hierarchy.ranks)
     size = packing.nbytes(xs)
     if not spec.is_reduction:  # a gather starts between the hosts, and grows
         between = plans.encoded_bytes(xs, compression)
-        return spec.bytes_sent(between, hosts) + spec.bytes_sent(size * hosts, on_host)
+        return spec.bytes_sent(size * hosts, on_host), spec.bytes_sent(between, hosts)
     wide = [jax.eval_shape(_with_room, jax.ShapeDtypeStruct(x.shape, x.dtype)) for x in xs]
     of_widening = REDUCE_SCATTER.bytes_sent(packing.nbytes(wide) - size, on_host)
     between = plans.encoded_bytes(wide, compression) / on_host
-    return spec.bytes_sent(size, on_host) + of_widening + spec.bytes_sent(between, hosts)
+    return spec.bytes_sent(size, on_host) + of_widening, spec.bytes_sent(between, hosts)
 
 
 def _with_room(x: jax.Array) -> jax.Array:

@@ -23,6 +23,7 @@ class Launch:
     codec: str | None = None
     bytes_sent: int | None = None  # by a rank, without padding
     codec_reason: str | None = None
+    bytes_between_hosts: int = 0  # the part of `bytes_sent` that XLA carries for a hierarchy
 
     @property
     def is_refused(self) -> bool:

@@ -5,16 +5,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 from jax.extend.core import JaxprEqn
 
 from jaxreduce._src import compat
 from jaxreduce._src.core import jaxprs, packing, primitives
-from jaxreduce._src.core.collectives import ALL_REDUCE
 from jaxreduce._src.core.lowering_context import LoweringContext
-from jaxreduce._src.lowering import hierarchical, plans
-from jaxreduce._src.lowering.plans import Launch
-from jaxreduce._src.lowering.selection import Native
 from jaxreduce._src.passes.jaxpr import lax_collectives
 
 
@@ -74,23 +69,8 @@ def _ours(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
             launch.codec,
             0 if _is_idle_permute(eqn) else launch.bytes_sent,
             plan.reason(launch),
-            bytes_between_hosts=_between_hosts(eqn, launch),
+            bytes_between_hosts=launch.bytes_between_hosts,
         )
-
-
-def _between_hosts(eqn: JaxprEqn, launch: Launch) -> int:
-    """Every collective divides its bytes among the two levels in the same proportion."""
-    hierarchy = launch.selection.hierarchy if isinstance(launch.selection, Native) else None
-    if not (hierarchy and launch.bytes_sent):
-        return 0
-    sent = eqn.outvars if eqn.primitive.name.endswith("psum_scatter") else eqn.invars
-    value = [jax.ShapeDtypeStruct((), primitives.data_type(sent[launch.operands[0]].aval).dtype)]
-    encoded = plans.encoded_bytes(value, launch.codec)
-    between, both = (
-        hierarchical.bytes_sent(ALL_REDUCE, hierarchy, size, encoded)
-        for size in (0, packing.nbytes(value))
-    )
-    return round(launch.bytes_sent * between / both)
 
 
 def _lax(eqn: JaxprEqn) -> Row:
