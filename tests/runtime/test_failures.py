@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 # Each takes a matrix of ones to a matrix of ones, on two ranks. On a GPU they use every kernel that
 # waits for a peer, but the barrier.
 OPERATIONS = """
-        import functools
+        import functools, time
         from jax import lax
 
         def on_first(rows, function):
@@ -100,7 +100,8 @@ def test_a_peer_that_never_calls_is_named(warm):
     run_python(code, JAXREDUCE_TIMEOUT="1")
 
 
-def test_a_collective_that_enable_took_fails_in_the_same_way():
+@pytest.mark.parametrize("name", ["sums", "scatter"])
+def test_a_collective_that_enable_took_fails_in_the_same_way(name):
     make_mesh(i=2)
     code = f"""{OPERATIONS}
         def sums(x):
@@ -109,14 +110,20 @@ def test_a_collective_that_enable_took_fails_in_the_same_way():
         def scatter(x):
             return jnp.resize(lax.psum_scatter(x[:2, :3] / 2, "i"), x.shape)
 
+        def late_unless(on_time, x):  # a branch would leave the collective to XLA
+            def wait(on_time, x):
+                time.sleep(0 if on_time else 2)
+                return x
+
+            return jax.pure_callback(wait, jax.ShapeDtypeStruct(x.shape, x.dtype), on_time, x)
+
         jr.enable()
-        for operation in (operations := [sums, scatter]):
-            step = compiled(lambda x, calls: [lax.cond(calls, operation, jnp.negative, x)])
-            assert not xla_collectives(step.lower(xs, np.array([True, True])).compile())
-            for _ in range(3):
-                assert (np.asarray(step(xs, np.array([True, True]))[0]) == 1).all()
-            assert_fails(step, operation, 1, r"rank 1 \\(device 1\\) did not arrive")
-            jr.release()
+        operations = [operation := {name}]
+        step = compiled(lambda x, on_time: [operation(late_unless(on_time, x))])
+        assert not xla_collectives(step.lower(xs, np.array([True, True])).compile())
+        for _ in range(3):
+            assert (np.asarray(step(xs, np.array([True, True]))[0]) == 1).all()
+        assert_fails(step, operation, 1, r"rank 1 \\(device 1\\) did not arrive")
     """
     run_python(code, JAXREDUCE_TIMEOUT="1")
 

@@ -40,12 +40,12 @@ def test_counts_bytes_and_share(program):
     ] == [
         ("pmax", "xla", None, 1024, 3),
         ("psum", "native", None, 1024, 15),
-        ("all_gather", "native", None, 1024, None),
+        ("all_gather", "xla", None, 1024, None),
         ("psum", "native", "q8", 272, 1),
     ]
     assert explanation.total_bytes == 19 * 1024 + 272
-    assert explanation.share == (16 * 1024 + 272) / explanation.total_bytes
-    assert str(explanation).endswith("native kernels send 84.4% of a rank's 19,728 bytes.")
+    assert explanation.share == (15 * 1024 + 272) / explanation.total_bytes
+    assert str(explanation).endswith("native kernels send 79.2% of a rank's 19,728 bytes.")
     assert {(row.group, row.source.partition(":")[0]) for row in explanation} == {
         ("1 x 2", "test_explain_compiled.py")
     }
