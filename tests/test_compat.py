@@ -21,8 +21,6 @@ import jaxreduce as jr
 from jaxreduce._src import compat, compiler_compat
 from jaxreduce._src.core.collectives import COLLECTIVES
 
-pytestmark = pytest.mark.jax_version
-
 
 def use_everything():
     """Through the public functions where they can, and directly where they cannot."""

@@ -10,7 +10,6 @@ from jaxreduce._src.core.replica_groups import ReplicaGroups
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.jax_version
 def test_two_processes_keep_the_bits_of_one():
     code = """
         mesh = make_mesh(i=jax.device_count())

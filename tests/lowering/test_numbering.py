@@ -12,8 +12,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
-pytestmark = pytest.mark.jax_version
-
 
 def reduce(x):
     return jr.psum(x, "i")

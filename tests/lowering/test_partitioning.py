@@ -24,7 +24,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
-pytestmark = pytest.mark.jax_version
+pytestmark = pytest.mark.x64
 
 
 @pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], autouse=True)

@@ -15,7 +15,6 @@ from swapping import assert_like_lax, equations, on_cpus, swap
 
 import jaxreduce as jr
 
-pytestmark = pytest.mark.jax_version
 stock = jax.checkpoint_policies
 
 

@@ -14,7 +14,7 @@ from harness import (
 from jax import lax
 from swapping import assert_like_lax, calls, swap
 
-pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.jax_version]
+pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.x64]
 
 
 def test_buckets_respect_dependencies():

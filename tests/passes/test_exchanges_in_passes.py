@@ -56,7 +56,7 @@ def everything(x):
 
 @both_passes
 @pytest.mark.parametrize("length", [5, 40_000])
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_the_results_are_those_of_lax(run_in_pass, length):
     mesh, xs = make_mesh(i=2, j=2), normal((4, 4, length))
     expected = jax.jit(on_ranks(everything, on_cpus(mesh)))(xs)
@@ -96,7 +96,7 @@ def test_an_idle_stage_does_not_wait_for_another_pipeline(run_in_pass, perm, axe
     assert_same_bits(ys, expected.ravel(order))
 
 
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_the_swap_reaches_the_gradient_of_a_pipeline():
     def program(mesh):
         def loss(x):

@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxreduce as jr
 
-pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.jax_version]
+pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.x64]
 
 
 def enabled(transform, function, *args):

@@ -29,7 +29,7 @@ from swapping import assert_like_lax, calls, equations, on_cpus, swap
 import jaxreduce as jr
 from jaxreduce._src.passes.jaxpr.lax_collectives import SPECS, why_left
 
-pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.jax_version]
+pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.x64]
 either_check = pytest.mark.parametrize("check_vma", [True, False])
 
 

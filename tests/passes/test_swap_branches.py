@@ -20,7 +20,7 @@ from swapping import assert_like_lax
 
 import jaxreduce as jr
 
-pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.jax_version]
+pytestmark = pytest.mark.filterwarnings("error:jaxreduce")
 either_check = pytest.mark.parametrize("check_vma", [True, False])
 REASON = "predicate may differ between the ranks"
 

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
-pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.jax_version]
+pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.x64]
 swap = functools.partial(jr.swap_psum, **NATIVE)
 OPTIMIZER = optax.sgd(0.1, momentum=0.9)
 

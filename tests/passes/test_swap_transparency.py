@@ -18,7 +18,7 @@ from swapping import on_cpus, swap
 
 import jaxreduce as jr
 
-pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.jax_version]
+pytestmark = [pytest.mark.filterwarnings("error:jaxreduce"), pytest.mark.x64]
 SUMS = np.float32([[4, 6], [4, 6]])
 
 

@@ -19,7 +19,7 @@ import jaxreduce as jr
 
 pytestmark = [
     pytest.mark.filterwarnings("error:jaxreduce", "ignore:jaxreduce.swap_psum compresses nothing"),
-    pytest.mark.jax_version,
+    pytest.mark.x64,
 ]
 q8 = functools.partial(swap, compression="q8")
 either_check = pytest.mark.parametrize("check_vma", [True, False])

@@ -16,7 +16,6 @@ pytestmark = pytest.mark.skipif(ON_CUDA, reason="is about CPU devices")
 
 
 @pytest.mark.slow
-@pytest.mark.jax_version
 def test_loops_that_block_only_at_the_end():
     two_cores = """if True:
         import os
@@ -66,7 +65,6 @@ def test_a_timeout_names_the_cure(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.jax_version
 def test_the_import_changes_no_bit_of_a_convolutions_gradient():
     code = """if True:
         import os

@@ -19,8 +19,6 @@ from jaxreduce._src.numerics.codecs import CODECS
 from jaxreduce._src.runtime import backends
 from jaxreduce._src.runtime.extension import Extension, GpuExtension
 
-pytestmark = pytest.mark.jax_version
-
 # Stored programs name these, so none may ever be removed.
 _ON_BOTH = (
     "all_reduce reduce_scatter all_gather all_reduce_norm quantize_fp8 barrier copy_when_raised"

@@ -36,7 +36,6 @@ def test_a_second_process_hits_the_compilation_cache(tmp_path):
     assert "cache_misses" not in events
 
 
-@pytest.mark.jax_version
 def test_a_program_that_was_never_lowered_here(tmp_path):
     make_mesh(i=4)
     code = f"""{PROGRAM}

@@ -46,7 +46,7 @@ def test_it_prints_both_and_measures_the_codecs_error(capsys):
     ]
 
 
-@pytest.mark.jax_version
+@pytest.mark.x64
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, lambda f: lambda *args: f(*args)], ids=["jit", "plain"]
 )

@@ -25,7 +25,7 @@ from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.lowering import planning
 from jaxreduce._src.lowering.selection import Native
 
-pytestmark = [pytest.mark.kernels, pytest.mark.jax_version]
+pytestmark = [pytest.mark.kernels, pytest.mark.x64]
 
 
 def explain(function, *stacked):

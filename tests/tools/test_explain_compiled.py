@@ -32,7 +32,7 @@ def program():
     return jax.jit(on_ranks(nested, mesh, check_vma=False)), shard_rows(normal((2, 256)), mesh)
 
 
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_counts_bytes_and_share(program):
     explanation = jr.explain(compile_enabled(*program))
     assert [

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
-pytestmark = pytest.mark.jax_version
+pytestmark = pytest.mark.x64
 
 
 def summed(explanation):

@@ -74,7 +74,7 @@ def test_every_bit_pattern_is_data(ranks):
 
 
 @every_implementation
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_sums_that_depend_on_order_and_width(options):
     cancelling = column([1e8, 1, -1e8, 1], np.float32)
     narrow = column([256, 1, 1, 2], jnp.bfloat16)

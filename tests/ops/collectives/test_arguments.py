@@ -9,7 +9,7 @@ from harness import make_mesh, needs_cuda, normal, on_ranks
 import jaxreduce as jr
 from jaxreduce._src.runtime import backends
 
-pytestmark = pytest.mark.jax_version
+pytestmark = pytest.mark.x64
 
 WITH_OPTIONS = [jr.psum, jr.pmean, jr.pvary, jr.psum_scatter, jr.all_gather]
 

@@ -11,7 +11,7 @@ from jax.experimental import io_callback
 import jaxreduce as jr
 from jaxreduce._src.lowering import selection
 
-pytestmark = pytest.mark.jax_version
+pytestmark = pytest.mark.x64
 
 
 @pytest.fixture(params=[True, pytest.param(False, marks=needs_xla_collectives)])

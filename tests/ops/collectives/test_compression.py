@@ -65,7 +65,7 @@ def test_bits_are_the_oracles(ranks, codec):
 # The fallback has no code for particular sizes or groups, and each of its calls is slow to compile.
 @needs_xla_collectives
 @pytest.mark.parametrize(("ranks", "codec"), [*zip([2, 3, 8, 3, 2], FORMATS, strict=True)])
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_the_fallbacks_bits_are_the_oracles(ranks, codec):
     inputs = [
         normal((ranks, n), dtype) for n, dtype in zip(np.roll(SIZES, ranks), DTYPES, strict=True)
@@ -99,7 +99,7 @@ def test_every_bit_pattern_at_every_magnitude(codec):
 
 
 @every_codec
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_the_fallback_packs_the_oracles_bytes(codec):
     """On the default device, so this checks the fallback's codec on a shared GPU too."""
     blocks = normal((3, 300, FORMATS[codec].block), jnp.bfloat16).astype(np.float32)
@@ -204,7 +204,7 @@ def test_rows_do_not_depend_on_their_batch():
 
 
 @pytest.mark.parametrize("collective", [jr.psum, jr.psum_scatter])
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_vmap_gives_what_a_loop_does(collective):
     reduce = functools.partial(collective, axis_name="i", compression="q4")
 

@@ -63,7 +63,7 @@ def test_a_rank_that_is_no_destination_gets_zeros(length):
 
 
 @every_implementation
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_a_permute_counts_ranks_in_the_order_of_its_own_axes(options):
     function = lambda x: jr.ppermute(x, ("j", "i"), [(0, 1), (3, 2)], **options)  # noqa: E731
     xs = np.float32([1, 2, 3, 4, 5, 6])
@@ -87,7 +87,7 @@ def test_every_part_is_quantized_once(dtype, compression, options):
 
 
 @needs_xla_collectives
-@pytest.mark.jax_version
+@pytest.mark.x64
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_shapes_types_batching_and_gradients_are_those_of_lax(check_vma):
     def calls(module, x):

@@ -52,7 +52,7 @@ def test_scatter_then_gather_gives_the_bits_of_psum(ranks, options):
 
 @every_implementation
 @pytest.mark.parametrize("groups", [None, [[0, 3], [2, 1]]])
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_arguments_mean_what_they_do_in_lax(groups, options):
     def variants(ops, x, axis, **options):
         options["axis_index_groups"] = groups

@@ -17,7 +17,7 @@ from harness import (
 import jaxreduce as jr
 from jaxreduce._src.core import packing
 
-pytestmark = pytest.mark.jax_version
+pytestmark = pytest.mark.x64
 
 
 def reduce_tree(tree, native=True):

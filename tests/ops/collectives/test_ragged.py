@@ -75,7 +75,7 @@ def test_index_groups_with_narrow_tables_and_rows_that_go_to_several_ranks(optio
 
 
 @every_implementation
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_gradients_under_vmap_scan_and_remat(options):
     def pullback(ct, x, out, *tables):
         def twice(x, out):  # the second call overwrites what the first has written

@@ -165,7 +165,7 @@ def layer_arguments():
     return args, routing("repeats and holes", 4, 9, 3, 8)
 
 
-@pytest.mark.jax_version
+@pytest.mark.x64
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize(
     "implementation", ["native", pytest.param("xla", marks=needs_xla_collectives)]

@@ -173,7 +173,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_transformations_agree_with_lax(name, check_vma):
     args = [normal((4, *shape), seed=len(shape)) / 3 for shape in [(2, 3, 4), (4, 5), (5, 6)]]
 

@@ -114,7 +114,7 @@ def share(lengths):
 
 
 @every_layer
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_row_parallel_layer(make, inputs, outputs):
     calls = assert_layer_like_one_device(
         make(share(inputs), outputs, dot_general=ROW),

@@ -22,7 +22,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 
-pytestmark = pytest.mark.jax_version
+pytestmark = pytest.mark.x64
 
 MODES = {"static": {"scale": 0.0137}, "per_tensor": {}, "per_token": {"axis": -1}}
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)

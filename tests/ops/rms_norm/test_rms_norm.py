@@ -68,7 +68,7 @@ def assert_right(results, sums, residuals, weights, **arguments):
         (7, (1, 32768), jnp.bfloat16, None),
     ],
 )
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_bits(ranks, shape, dtype, weight_dtype, fp8, options):
     xs, residuals, weights = arrays = operands(ranks, shape, dtype, weight_dtype)
     results = fused(arrays, options, fp8=fp8, eps=1e-3)
@@ -140,7 +140,7 @@ def plain(x, residual, weight):
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.filterwarnings("error")
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_derivatives_and_types_are_those_of_plain_jax(fp8, check_vma):
     def ours(*arrays):
         normed, total = jr.psum_rms_norm(*arrays, "i", fp8=fp8, **NATIVE)

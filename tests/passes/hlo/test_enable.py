@@ -41,7 +41,7 @@ def is_ours(function, *args):
     return bool(native_calls(function.lower(*args).compile()))
 
 
-@pytest.mark.jax_version
+@pytest.mark.x64
 @pytest.mark.kernels
 def test_automatic_sharding():
     product, x, w = product_of_shards(make_mesh(i=4))
@@ -184,7 +184,7 @@ def test_bad_options_change_nothing(options, message):
     assert not is_ours(*product_of_shards(make_mesh(i=2)))
 
 
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_blocks_nest_and_a_plain_call_lasts():
     program, seen = product_of_shards(make_mesh(i=2)), []
     with jr.enable():

@@ -15,8 +15,6 @@ from jax.sharding import Mesh
 import jaxreduce as jr
 from jaxreduce._src.runtime.tuning import Entry, Tuning
 
-pytestmark = pytest.mark.jax_version
-
 XS = normal((2, 1 << 18))
 
 

@@ -51,7 +51,7 @@ def test_an_activation(mesh, where, reason):
     assert reason in reasons(layers, x, w, where=where)
 
 
-@pytest.mark.jax_version
+@pytest.mark.x64
 def test_gradients_are_compressed_and_the_loss_beside_them_is_not(mesh):
     def loss(ws, x):
         layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jaxreduce as jr
 from jaxreduce._src.core.log import warn_once
 
-pytestmark = [pytest.mark.jax_version, pytest.mark.filterwarnings("error:jaxreduce")]
+pytestmark = [pytest.mark.x64, pytest.mark.filterwarnings("error:jaxreduce")]
 
 
 def cosines(x, weights):

@@ -26,7 +26,7 @@ FIRST, LAST = map(int, os.environ.get("SEEDS", "0,11").split(","))
 
 @pytest.mark.parametrize(
     "seed",
-    [pytest.param(s, marks=[pytest.mark.jax_version] * (s < 3)) for s in range(FIRST, LAST + 1)],
+    [pytest.param(s, marks=[pytest.mark.x64] * (s < 3)) for s in range(FIRST, LAST + 1)],
 )
 def test_the_results_have_the_same_bits(seed):
     make_mesh(i=2)
