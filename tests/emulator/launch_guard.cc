@@ -204,20 +204,19 @@ void WarmRunBeside(const std::function<void()>& meanwhile,
   }
 }
 
-void AnotherThreadCompiles() {
-  auto compile = [] {
-    const int64_t ticket = BeginLoading({});
+void AnotherThreadLoads() {
+  auto load = [] {
+    const Loading loading;
     std::this_thread::sleep_for(150ms);
     EmulatorLoadModule();
-    EndLoading(ticket);
   };
-  WarmRunBeside(compile, [](Device&) {});
+  WarmRunBeside(load, [](Device&) {});
 }
 
-void RunWaitsForACompilation() {
+void RunWaitsForALoad() {
   Site prologue(1);
   std::atomic<bool> is_loading = true;
-  const std::jthread compiler([&, ticket = BeginLoading({})] {
+  const std::jthread loader([&, ticket = BeginLoading({})] {
     std::this_thread::sleep_for(100ms);
     is_loading = false;
     EndLoading(ticket);
@@ -230,8 +229,14 @@ void RunWaitsForACompilation() {
 
 // The run gets ahead of another thread's new program, which then starts on the same threads.
 void AnotherProgramFollows() {
-  const std::shared_ptr<void> loading(
-      nullptr, [ticket = BeginLoading({0, 1})](void*) { EndLoading(ticket); });
+  const Loading loading({0, 1});
+  WarmRunBeside([] {}, [](Device& device) { device.CallNewLibrary(-1); });
+}
+
+// The autotuner gets device 0 as soon as the run has left it.
+void AnotherThreadAutotunes() {
+  BeginCompiling();
+  const std::shared_ptr<void> compiling(nullptr, [](void*) { EndCompiling(); });
   WarmRunBeside([] {}, [](Device& device) { device.CallNewLibrary(-1); });
 }
 
@@ -288,8 +293,9 @@ int main(int argc, char** argv) {
        {"another_group_still_loads", AnotherGroupStillLoads},
        {"library_between_graphs", LibraryBetweenGraphs},
        {"branch_taken_late", BranchTakenLate},
-       {"another_thread_compiles", AnotherThreadCompiles},
-       {"run_waits_for_a_compilation", RunWaitsForACompilation},
+       {"another_thread_loads", AnotherThreadLoads},
+       {"run_waits_for_a_load", RunWaitsForALoad},
+       {"another_thread_autotunes", AnotherThreadAutotunes},
        {"another_program_follows", AnotherProgramFollows},
        {"warm_runs_meet_only_in_the_prologue", WarmRunsMeetOnlyInThePrologue},
        {"ranks_notice_a_profiler_apart", RanksNoticeAProfilerApart},

@@ -69,7 +69,8 @@ bool HostBarrier(BarrierPoint point, Communicator& comm, int rank, const Devices
   WaitList& wait_list = TheWaitList();
   std::unique_lock lock(wait_list.mutex);
   ++wait_list.arrivals;
-  if (wait_list.HasParted(me)) me.bystanders.clear();
+  const bool has_parted = wait_list.HasParted(me);
+  if (has_parted) me.bystanders.clear();
   for (auto at = wait_list.waiters.begin(); at != wait_list.waiters.end();) {
     Waiter& other = **at++;
     const bool expected =
@@ -88,7 +89,7 @@ bool HostBarrier(BarrierPoint point, Communicator& comm, int rank, const Devices
   }
   auto leave = [&] {
     comm.ThrowIfFailed();
-    return me.bystanders.empty();
+    return me.bystanders.empty() && !has_parted;
   };
   if (me.Satisfied()) return leave();
   wait_list.waiters.push_back(&me);

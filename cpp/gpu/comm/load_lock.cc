@@ -1,6 +1,7 @@
 #include "gpu/comm/load_lock.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <map>
 #include <mutex>
@@ -9,8 +10,9 @@
 namespace jaxreduce::gpu {
 namespace {
 
-// A run can wait, in a callback, for the very thread that wants to load.
-constexpr std::chrono::seconds kPatienceWithARun{10};
+// A run can wait, in a callback, for the very thread that wants to load. And that thread can wait
+// for a lock of XLA's, which a run holds while it is held back.
+constexpr std::chrono::nanoseconds kPatience = std::chrono::seconds(10);
 
 struct OpenRun {
   std::multiset<std::thread::id> threads;
@@ -23,6 +25,7 @@ struct LoadLock {
   std::map<int64_t, OpenRun> runs;
   std::map<int64_t, Devices> loads;  // by ticket, so the oldest is the first
   int64_t tickets = 0;
+  std::atomic<int> compilations = 0;
 
   // Only the oldest counts, or two programs that both load would hold each other back.
   bool Admits(int64_t run, const Devices& devices) const {
@@ -49,7 +52,8 @@ Launching::Launching(int64_t run, const Devices& devices, std::chrono::nanosecon
   LoadLock& state = TheLoadLock();
   std::unique_lock lock(state.mutex);
   // Peers in other processes are waiting for this rank meanwhile, and must not time out.
-  state.changed.wait_for(lock, timeout / 2, [&] { return state.Admits(run, devices); });
+  state.changed.wait_for(lock, std::min(kPatience, timeout / 2),
+                         [&] { return state.Admits(run, devices); });
   state.runs[run].threads.insert(thread_);
   state.changed.notify_all();
 }
@@ -62,8 +66,8 @@ Launching::~Launching() {
   if (threads.empty()) {
     state.runs.erase(run_);
     state.changed.notify_all();
-  } else if (!state.loads.empty() && !threads.contains(thread_)) {
-    state.changed.wait_for(lock, kPatienceWithARun, [&] { return !state.runs.contains(run_); });
+  } else if ((state.compilations > 0 || !state.loads.empty()) && !threads.contains(thread_)) {
+    state.changed.wait_for(lock, kPatience, [&] { return !state.runs.contains(run_); });
   }
 }
 
@@ -72,7 +76,7 @@ int64_t BeginLoading(const Devices& devices) {
   std::unique_lock lock(state.mutex);
   const int64_t ticket = ++state.tickets;
   state.loads[ticket] = devices;
-  if (!state.changed.wait_for(lock, kPatienceWithARun, [&] { return state.IsQuiet(); })) {
+  if (!state.changed.wait_for(lock, kPatience, [&] { return state.IsQuiet(); })) {
     for (auto& [_, run] : state.runs) run.is_awaited = false;
   }
   return ticket;
@@ -84,5 +88,8 @@ void EndLoading(int64_t ticket) {
   state.loads.erase(ticket);
   state.changed.notify_all();
 }
+
+void BeginCompiling() { ++TheLoadLock().compilations; }
+void EndCompiling() { --TheLoadLock().compilations; }
 
 }  // namespace jaxreduce::gpu

@@ -30,4 +30,21 @@ class Launching {
 int64_t BeginLoading(const Devices& devices);
 void EndLoading(int64_t ticket);
 
+// The two as a scope.
+class Loading {
+ public:
+  explicit Loading(const Devices& devices = {}) : ticket_(BeginLoading(devices)) {}
+  Loading(const Loading&) = delete;
+  ~Loading() { EndLoading(ticket_); }
+
+ private:
+  const int64_t ticket_;
+};
+
+// A compilation holds back no run, because its autotuner waits for a lock that a run holds on each
+// device. While there is one, a run's threads stay together, so that lock is free only between
+// runs.
+void BeginCompiling();
+void EndCompiling();
+
 }  // namespace jaxreduce::gpu

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "gpu/comm/load_lock.h"
 #include "gpu/transport/probe.h"
 #include "gpu/transport/topology.h"
 #include "runtime/watchdog.h"
@@ -58,6 +59,7 @@ std::shared_ptr<Communicator> FindOrCreate(const CommunicatorKey& key, MemberOf 
   auto& [mutex, entries] = TheRegistry();
   std::lock_guard lock(mutex);
   if (!entries.contains(key)) {
+    const Loading loading;
     const auto& [transport, devices] = key;
     std::vector<Member> members;
     for (int device : devices) members.push_back(member_of(device));

@@ -10,21 +10,31 @@ from typing import Any
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.runtime import backends
+from jaxreduce._src.runtime.extension import GpuExtension
 
 
 @contextlib.contextmanager
-def onto(devices: Sequence[Any], *, runs: bool = False) -> Iterator[None]:
-    """Surrounds a program's compilation, or else its first run."""
-    platform = backends.platform_of(devices[0].client) if devices and devices[0].client else None
-    if platform not in backends.loaded() or not PLATFORMS[platform].has_communicators:
+def compiling(devices: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as block:
+        if module := _module_for(devices):
+            module.begin_compiling()
+            block.callback(module.end_compiling)
         yield
-        return
-    module = backends.load_gpu(platform)
-    ticket = module.begin_loading([d.id for d in devices] if runs and len(devices) > 1 else [])
-    try:
-        yield
-    finally:
-        module.end_loading(ticket)
 
 
-compiler_compat.around_first_runs(lambda devices: onto(devices, runs=True))
+@contextlib.contextmanager
+def _first_run(devices: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as block:
+        if module := _module_for(devices):
+            ids = [device.id for device in devices] if len(devices) > 1 else []
+            block.callback(module.end_loading, module.begin_loading(ids))
+        yield
+
+
+def _module_for(devices: Sequence[Any]) -> GpuExtension | None:
+    platform = backends.platform_of(devices[0].client) if devices and devices[0].client else ""
+    is_in_use = platform in backends.loaded() and PLATFORMS[platform].has_communicators
+    return backends.load_gpu(platform) if is_in_use else None
+
+
+compiler_compat.around_first_runs(_first_run)

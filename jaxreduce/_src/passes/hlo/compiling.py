@@ -68,7 +68,7 @@ def was_enabled(module: Module) -> bool:
 
 
 def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: Any) -> Any:
-    with settings.switch.pinned() as chosen, loading.onto(devices):
+    with settings.switch.pinned() as chosen, loading.compiling(devices):
         client, has_calls = devices[0].client, module in programs.modules
         chosen = chosen if len(devices) > 1 else None
         if has_calls and client.platform == "cpu" and jax.__version_info__ < (0, 11):
