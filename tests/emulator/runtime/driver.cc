@@ -5,7 +5,7 @@
 #include "driver.h"
 #include "errors.h"
 #include "gpu.h"
-#include "settings.h"
+#include "variables.h"
 
 namespace emulator {
 namespace {

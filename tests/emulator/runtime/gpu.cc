@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "errors.h"
-#include "settings.h"
+#include "variables.h"
 
 namespace emulator {
 namespace {

@@ -14,7 +14,7 @@
 #include "emulator/driver.h"
 #include "errors.h"
 #include "gpu.h"
-#include "settings.h"
+#include "variables.h"
 
 using namespace emulator;
 using jaxreduce::RoundUp;
