@@ -4,9 +4,13 @@ from jaxreduce._src.ops.collectives.all_reduce import pmean, psum, pvary
 from jaxreduce._src.ops.collectives.barrier import barrier
 from jaxreduce._src.ops.collectives.exchanges import all_to_all, ppermute
 from jaxreduce._src.ops.collectives.extrema import pmax, pmin
-from jaxreduce._src.ops.collectives.feedback import psum_with_feedback, quantization_error
+from jaxreduce._src.ops.collectives.feedback import (
+    FeedbackState,
+    psum_with_feedback,
+    quantization_error,
+)
 from jaxreduce._src.ops.collectives.gather_scatter import all_gather, psum_scatter
-from jaxreduce._src.ops.collectives.optax_feedback import FeedbackState, error_feedback
+from jaxreduce._src.ops.collectives.optax_feedback import error_feedback
 from jaxreduce._src.ops.collectives.ragged import ragged_all_to_all
 from jaxreduce._src.ops.experts.api import Routing, moe_combine, moe_dispatch
 from jaxreduce._src.ops.matmul.api import all_gather_matmul, matmul_psum_scatter

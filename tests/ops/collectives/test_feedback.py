@@ -1,5 +1,7 @@
 """`quantization_error`, `psum_with_feedback` and `error_feedback`."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -282,3 +284,9 @@ def test_the_transformation_names_a_misuse():
         run(lambda x: feedback.update({"a": x}, feedback.init({"b": x}))[0], normal((2, 64)))
     with pytest.warns(UserWarning, match="summed already"):
         run(lambda x: feedback.update(jr.psum(x, "i"), feedback.init(x))[0], normal((2, 64)))
+
+
+def test_a_state_that_was_pickled_with_version_0_3_loads():
+    module = b"jaxreduce._src.ops.collectives.feedback"
+    state = pickle.loads(b"\x80\x02c" + module + b"\nFeedbackState\nK\x07\x85\x81.")
+    assert type(state) is jr.FeedbackState and state.residual == 7

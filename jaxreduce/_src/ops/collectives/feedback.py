@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,17 @@ from jaxreduce._src.ops.quantize import straight_through
 # With one outlier in each block, a steady residual comes close to its codec's tolerance.
 _HEADROOM = 1.5
 _NARROW = (jnp.float16, jnp.bfloat16)
+
+
+class FeedbackState(NamedTuple):  # users' pickles hold the name of this module
+    """The state of `error_feedback`.
+
+    Attributes:
+      residual: like the parameters, in float32, with a new first dimension for the ranks. It has
+        plain arrays where they have Flax's variables or boxes.
+    """
+
+    residual: Any
 
 
 def quantization_error(x: Any, compression: Compression | None) -> Any:

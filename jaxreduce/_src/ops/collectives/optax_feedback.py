@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,7 @@ from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
 from jaxreduce._src.lowering.partitioning import spec_of
 from jaxreduce._src.numerics import rounding
 from jaxreduce._src.ops.collectives.all_reduce import vary
-from jaxreduce._src.ops.collectives.feedback import psum_with_feedback, saturated
-
-
-class FeedbackState(NamedTuple):
-    """The state of `error_feedback`.
-
-    Attributes:
-      residual: like the parameters, in float32, with a new first dimension for the ranks. It has
-        plain arrays where they have Flax's variables or boxes.
-    """
-
-    residual: Any
+from jaxreduce._src.ops.collectives.feedback import FeedbackState, psum_with_feedback, saturated
 
 
 def _unboxed(tree: Any) -> Any:
