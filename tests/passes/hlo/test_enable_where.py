@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from enabling import compile_enabled, place
-from harness import make_mesh, normal
+from harness import make_mesh, normal, on_ranks
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -132,3 +132,26 @@ def test_a_sum_that_only_moves_values_is_a_gather(mesh, move):
     compiled = compile_enabled(lambda *xs: whole(move(*xs), mesh), *args, compression="q8")
     assert not any(row.codec for row in jr.explain(compiled))
     np.testing.assert_array_equal(compiled(*args), jax.jit(move)(values, order))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda x, mine: jnp.where(mine, x, 0),
+        lambda x, mine: x * mine.astype(x.dtype),
+        lambda x, mine: lax.cond(mine, jnp.sin, jnp.zeros_like, x),
+    ],
+    ids=["where", "product", "branch"],
+)
+def test_so_is_a_broadcast_but_not_a_gradient(mesh, mask):
+    def reasons_of(function):
+        def total(x):
+            return lax.psum(function(x, lax.axis_index("i") == 1), "i")
+
+        return reasons(on_ranks(total, mesh, check_vma=False), normal((2, SIDE, SIDE)))
+
+    def gradient(x, mine):
+        return jax.grad(lambda y: mask(y, mine).ravel() @ x.ravel())(x)
+
+    assert "only where='all'" in reasons_of(mask)[0]
+    assert reasons_of(gradient) == ["compressed: it is a gradient"]

@@ -7,7 +7,7 @@ import enum
 from collections.abc import Sequence
 
 from jaxreduce._src.passes.hlo import schema
-from jaxreduce._src.passes.hlo.dataflow import Dataflow
+from jaxreduce._src.passes.hlo.dataflow import Dataflow, Value
 from jaxreduce._src.passes.hlo.module import Computation
 from jaxreduce._src.passes.hlo.schema import Message
 
@@ -40,6 +40,9 @@ class Masks(Dataflow[Source]):
     def of_collective(self, collective: Message, operand: Source) -> Source:
         return Source.DATA
 
+    def chosen_by(self, value: Value, predicate: Source) -> Value:
+        return self.join_values(value, Source.MASKED) if Source.RANK in predicate else value
+
     def of_arithmetic(
         self, computation: Computation, instruction: Message, operands: Sequence[Source]
     ) -> Source:
@@ -50,11 +53,21 @@ class Masks(Dataflow[Source]):
             return Source.RANK
         if instruction.shape.element_type not in schema.INEXACT:
             return sources & ~Source.MASKED
-        has_zeros = (opcode == "select" and not all(operands[1:])) or (
-            opcode == "dynamic-update-slice" and not operands[0]
-        )
+        has_zeros = _has_zeros(computation, instruction, operands)
         if (has_zeros and Source.RANK in sources) or (
             Source.MASKED in sources and opcode in _KEEPING_MASKS
         ):
             return Source.MASKED
         return Source.DATA if sources else sources
+
+
+def _has_zeros(computation: Computation, instruction: Message, operands: Sequence[Source]) -> bool:
+    """Whether its indices or predicates say where it has a constant instead of data."""
+    match instruction.opcode:
+        case "select":
+            return not all(operands[1:])
+        case "dynamic-update-slice":
+            return not operands[0]
+        case "convert":
+            return computation.operands(instruction)[0].shape.element_type == schema.PRED
+    return False

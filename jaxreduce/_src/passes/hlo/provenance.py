@@ -27,11 +27,10 @@ class Provenance(Dataflow[Origin]):
 
     def role(self, operand: Message, metadata: Message) -> Role:
         """Of one operand of a sum."""
-        if self._masks.only_moves(operand):
-            return Role.MOVE
         origin, backward = self[operand], _is_backward(metadata)
         total = origins.of_result([origin], [origin], makes=None, is_linear=True, backward=backward)
-        return origins.role_of(total, backward=backward)
+        role = origins.role_of(total, backward=backward)
+        return Role.MOVE if role is not Role.GRADIENT and self._masks.only_moves(operand) else role
 
     def of_argument(self, number: int) -> Origin:
         return Origin.UNKNOWN

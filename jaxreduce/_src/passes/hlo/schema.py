@@ -158,7 +158,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
 
 TYPED_FFI = 4  # a custom_call_api_version
 REPLICATED = 0  # the type of a sharding
-S32, S64, TUPLE = 4, 5, 13  # element types
+PRED, S32, S64, TUPLE = 1, 4, 5, 13  # element types
 DTYPES = {
     number: np.dtype(getattr(jnp, name))
     for number, name in {
