@@ -103,8 +103,6 @@ void ExportCommunicators(nb::module_& module) {
   module.def("communicators", Communicators);
   module.def("workspace_bytes", WorkspaceBytes);
   module.def("host_barriers", HostBarrierCount);
-  module.def("begin_compiling", BeginCompiling);
-  module.def("end_compiling", EndCompiling);
   module.def("keep_cold", Warmth::KeepCold);
   module.def("default_algorithm", DefaultAlgorithm, "target"_a, "bytes"_a, "norm_rows"_a,
              "in_place"_a, "transport"_a, "ranks"_a, "ranks_per_gpu"_a, "sms"_a, "one_context"_a,

@@ -10,10 +10,12 @@ import inspect
 import os
 import shlex
 import threading
+import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import FrameType
 from typing import Any, ParamSpec
 
 from jaxreduce._src import compat
@@ -154,20 +156,37 @@ def recompile_when_changed(state: Callable[[], AbstractContextManager[object]]) 
 
 
 @_on_first_use
-def around_first_runs(context: Callable[[list[Any]], AbstractContextManager[object]]) -> None:
-    """An executable's first run is launched within `context(its local devices)`."""
+def around_slow_launches(context: Callable[[Any, bool], AbstractContextManager[object]]) -> None:
+    """A run that misses JAX's fast path is launched within `context(executable, is_first)`."""
     from jax._src.interpreters import pxla
 
     started = weakref.WeakSet[Any]()
 
     def launch(go_on: Any, program: Any) -> Any:
-        if program in started:
-            return go_on()
-        started.add(program)
-        with context(program.xla_executable.local_devices()):
+        with context(program.xla_executable, program not in started):
+            started.add(program)
             return go_on()
 
+    _fast_path_key()
     _wrap(pxla.ExecuteReplicated, "__call__", launch, "self")
+
+
+def bypass_fast_path(bypasses: bool) -> None:
+    """Makes each jitted function's next call miss it, in all threads. That traces nothing."""
+    _fast_path_key().set_global(object() if bypasses else None)
+
+
+@functools.cache
+def _fast_path_key() -> Any:
+    from jax._src import config
+
+    return config.config_ext.Config("jaxreduce_fast_path", None, include_in_jit_key=True)
+
+
+def pending_calls(top: FrameType | None) -> Iterator[FrameType]:
+    """A thread's calls of jitted functions that have missed the fast path, from the innermost."""
+    frames = (frame for frame, _ in traceback.walk_stack(top)) if top else ()
+    return (frame for frame in frames if frame.f_code.co_name.endswith("cache_miss"))
 
 
 def disable_xla_pass(options: Any, name: str) -> None:

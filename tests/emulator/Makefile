@@ -16,7 +16,7 @@ RUN := timeout 300
 SANITIZED_PROTOCOLS := epochs_wrap host_memory pairwise first_call_with_a_late_rank peer_in_a_later_run \
   gathers_keep_every_bit one_rank_cannot_lend late_rank_touches_nothing two_calls_at_once barrier_traps
 DEADLOCKS := library_after_a_sum graph_of_a_loops_body another_group_still_loads \
-  library_between_graphs another_thread_loads another_thread_autotunes another_program_follows
+  library_between_graphs another_thread_loads another_program_follows
 
 # $(call build,FOLDER,SANITIZERS,TARGETS)
 build = export PYTHONPATH=$(HEADERS) \

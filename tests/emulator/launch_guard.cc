@@ -233,13 +233,6 @@ void AnotherProgramFollows() {
   WarmRunBeside([] {}, [](Device& device) { device.CallNewLibrary(-1); });
 }
 
-// The autotuner gets device 0 as soon as the run has left it.
-void AnotherThreadAutotunes() {
-  BeginCompiling();
-  const std::shared_ptr<void> compiling(nullptr, [](void*) { EndCompiling(); });
-  WarmRunBeside([] {}, [](Device& device) { device.CallNewLibrary(-1); });
-}
-
 void WarmRunsMeetOnlyInThePrologue() {
   Site prologue(2), sum(2);
   const int64_t blocking_calls = EmulatorBlockingCalls();
@@ -295,7 +288,6 @@ int main(int argc, char** argv) {
        {"branch_taken_late", BranchTakenLate},
        {"another_thread_loads", AnotherThreadLoads},
        {"run_waits_for_a_load", RunWaitsForALoad},
-       {"another_thread_autotunes", AnotherThreadAutotunes},
        {"another_program_follows", AnotherProgramFollows},
        {"warm_runs_meet_only_in_the_prologue", WarmRunsMeetOnlyInThePrologue},
        {"ranks_notice_a_profiler_apart", RanksNoticeAProfilerApart},

@@ -22,7 +22,8 @@ def nested(x):
         )[0], None
 
     x = lax.scan(outer, x, length=3)[0]
-    x = lax.while_loop(lambda y: y[0] > 9, lambda y: lax.all_gather(y, "i").prod(0), x)
+    turns = jnp.floor(lax.optimization_barrier(jnp.float32(2))).astype(int)  # unknown to XLA
+    x = lax.fori_loop(0, turns, lambda _, y: lax.all_gather(y, "i").prod(0), x)
     return jr.psum(x, "i", compression="q8")
 
 
@@ -40,12 +41,12 @@ def test_counts_bytes_and_share(program):
     ] == [
         ("pmax", "xla", None, 1024, 3),
         ("psum", "native", None, 1024, 15),
-        ("all_gather", "xla", None, 1024, None),
+        ("all_gather", "native", None, 1024, None),
         ("psum", "native", "q8", 272, 1),
     ]
     assert explanation.total_bytes == 19 * 1024 + 272
-    assert explanation.share == (15 * 1024 + 272) / explanation.total_bytes
-    assert str(explanation).endswith("native kernels send 79.2% of a rank's 19,728 bytes.")
+    assert explanation.share == (16 * 1024 + 272) / explanation.total_bytes
+    assert str(explanation).endswith("native kernels send 84.4% of a rank's 19,728 bytes.")
     assert {(row.group, row.source.partition(":")[0]) for row in explanation} == {
         ("1 x 2", "test_explain_compiled.py")
     }

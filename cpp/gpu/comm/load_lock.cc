@@ -1,7 +1,6 @@
 #include "gpu/comm/load_lock.h"
 
 #include <algorithm>
-#include <atomic>
 #include <condition_variable>
 #include <map>
 #include <mutex>
@@ -25,7 +24,6 @@ struct LoadLock {
   std::map<int64_t, OpenRun> runs;
   std::map<int64_t, Devices> loads;  // by ticket, so the oldest is the first
   int64_t tickets = 0;
-  std::atomic<int> compilations = 0;
 
   // Only the oldest counts, or two programs that both load would hold each other back.
   bool Admits(int64_t run, const Devices& devices) const {
@@ -66,7 +64,7 @@ Launching::~Launching() {
   if (threads.empty()) {
     state.runs.erase(run_);
     state.changed.notify_all();
-  } else if ((state.compilations > 0 || !state.loads.empty()) && !threads.contains(thread_)) {
+  } else if (!state.loads.empty() && !threads.contains(thread_)) {
     state.changed.wait_for(lock, kPatience, [&] { return !state.runs.contains(run_); });
   }
 }
@@ -88,8 +86,5 @@ void EndLoading(int64_t ticket) {
   state.loads.erase(ticket);
   state.changed.notify_all();
 }
-
-void BeginCompiling() { ++TheLoadLock().compilations; }
-void EndCompiling() { --TheLoadLock().compilations; }
 
 }  // namespace jaxreduce::gpu

@@ -23,6 +23,7 @@ class Launching {
 };
 
 // Holds back new runs, and waits until the others are launched. The result is for EndLoading.
+// A run that is held back has a lock of XLA's, so the load must be brief and must not autotune.
 //
 // XLA gives each device one thread for programs that have several, so those are launched in turn.
 // If such a program is the one that loads, `devices` are its own. Runs that use one of them are not
@@ -40,11 +41,5 @@ class Loading {
  private:
   const int64_t ticket_;
 };
-
-// A compilation holds back no run, because its autotuner waits for a lock that a run holds on each
-// device. While there is one, a run's threads stay together, so that lock is free only between
-// runs.
-void BeginCompiling();
-void EndCompiling();
 
 }  // namespace jaxreduce::gpu

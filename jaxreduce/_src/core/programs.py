@@ -86,16 +86,20 @@ class _Numbering:
         return ir.StringAttr(self._functions.insert(copy)).value
 
 
-def _calls(function: Any) -> list[Any]:
-    calls = []
+def operations_in(parent: Any) -> list[Any]:
+    """Of an operation in MLIR, at any depth."""
+    found = []
 
     def note(operation: ir.Operation) -> ir.WalkResult:
-        if operation.name in ("func.call", "stablehlo.custom_call"):
-            calls.append(operation)
+        found.append(operation)
         return ir.WalkResult.ADVANCE
 
-    function.operation.walk(note)
-    return calls
+    parent.operation.walk(note)
+    return found
+
+
+def _calls(function: Any) -> list[Any]:
+    return [x for x in operations_in(function) if x.name in ("func.call", "stablehlo.custom_call")]
 
 
 def _callee(call: Any) -> str | None:

@@ -57,11 +57,6 @@ class GpuExtension(Extension, Protocol):
 
     def end_loading(self, ticket: int, /) -> None: ...
 
-    def begin_compiling(self) -> None:
-        """Keeps XLA's autotuner out of other threads' runs."""
-
-    def end_compiling(self) -> None: ...
-
     def default_algorithm(
         self,
         *,

@@ -4,31 +4,66 @@ cpp/gpu/collectives/launch_guard.h says why that could deadlock.
 """
 
 import contextlib
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.runtime import backends
 from jaxreduce._src.runtime.extension import GpuExtension
+
+_SECONDS_TO_REACH_XLA = 0.005  # for a call that has just been let through
+
+_changed = threading.Condition()
+_compilers: list[threading.Thread] = []
 
 
 @contextlib.contextmanager
 def compiling(devices: Sequence[Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as block:
-        if module := _module_for(devices):
-            module.begin_compiling()
-            block.callback(module.end_compiling)
+    """Other threads' runs wait meanwhile, in Python. In XLA they would block its autotuner."""
+    if threading.active_count() == 1 or not (module := _module_for(devices)):
         yield
+        return
+    _count_compiler(_compilers.append)
+    try:
+        time.sleep(_SECONDS_TO_REACH_XLA)
+        module.end_loading(module.begin_loading([]))  # the runs that have begun are launched
+        yield
+    finally:
+        _count_compiler(_compilers.remove)
+
+
+def _count_compiler(change: Any) -> None:
+    with _changed:
+        change(threading.current_thread())
+        compiler_compat.bypass_fast_path(bool(_compilers))
+        _changed.notify_all()
 
 
 @contextlib.contextmanager
-def _first_run(devices: Sequence[Any]) -> Iterator[None]:
+def _launching(executable: Any, is_first: bool) -> Iterator[None]:
+    """Surrounds each first run, and every run that begins during a compilation."""
+    devices = executable.local_devices()
     with contextlib.ExitStack() as block:
         if module := _module_for(devices):
             ids = [device.id for device in devices] if len(devices) > 1 else []
-            block.callback(module.end_loading, module.begin_loading(ids))
+            if (
+                ids
+                and _others_compile()
+                and PREFIX.encode() in compiler_compat.serialized_hlo(executable)
+            ):
+                with _changed:  # peers in other processes must not time out meanwhile
+                    _changed.wait_for(lambda: not _others_compile(), module.timeout() / 2)
+            if is_first:
+                block.callback(module.end_loading, module.begin_loading(ids))
         yield
+
+
+def _others_compile() -> bool:
+    return any(thread is not threading.current_thread() for thread in _compilers)
 
 
 def _module_for(devices: Sequence[Any]) -> GpuExtension | None:
@@ -37,4 +72,4 @@ def _module_for(devices: Sequence[Any]) -> GpuExtension | None:
     return backends.load_gpu(platform) if is_in_use else None
 
 
-compiler_compat.around_first_runs(_first_run)
+compiler_compat.around_slow_launches(_launching)

@@ -164,7 +164,7 @@ def _of_all_processes(own: agreement.Verdict) -> list[agreement.Verdict]:
         return [own]
     text = json.dumps([own.error, own.tolerance, own.leaf and own.leaf[-_LONGEST_PATH:]])
     padded = np.frombuffer(text.encode().ljust(16 * _LONGEST_PATH), np.uint8)
-    with settings.current(None):
+    with settings.in_this_thread(None):
         texts = multihost_utils.process_allgather(padded)
     return [agreement.Verdict(*json.loads(x.tobytes())) for x in texts]
 
@@ -191,7 +191,7 @@ class _Step:
         if nudge:
             given = {path: agreement.nudged(x, nudge) for path, x in given.items()}
         with self.state.lent(given) as args:
-            with settings.current(chosen):
+            with settings.in_this_thread(chosen):
                 returned = self._fn(*args)
             self._donated |= {path for path, x in given.items() if _is_deleted(x)}
             self._stores |= not {*map(id, self.state.pending())} <= {*map(id, given.values())}
@@ -207,7 +207,7 @@ class _Step:
             for path, x in self.state.arrays.items()
             if path in self._donated or (self._may_donate and isinstance(x, np.ndarray))
         }
-        with self.state.lent(given) as args, settings.current(chosen):
+        with self.state.lent(given) as args, settings.in_this_thread(chosen):
             _wait_for([*given.values(), *self.state.pending()])
             start = time.perf_counter()
             returned = self._fn(*args)
@@ -216,7 +216,7 @@ class _Step:
 
 
 def _donates(fn: Any, args: Sequence[Any]) -> bool:
-    with settings.current(None):
+    with settings.in_this_thread(None):
         return any(x.donated for x in jax.tree.leaves(fn.trace(*args).args_info))
 
 

@@ -1,5 +1,6 @@
 """No cache serves a program that was compiled under other settings, and each still hits."""
 
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,12 +8,21 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from harness import assert_same_bits, make_mesh, native_calls, normal, on_ranks, shard_rows
+from harness import (
+    assert_same_bits,
+    make_mesh,
+    native_calls,
+    needs_cuda,
+    normal,
+    on_ranks,
+    shard_rows,
+)
 from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 import jaxreduce as jr
+from jaxreduce._src.runtime import loading
 from jaxreduce._src.runtime.tuning import Entry, Tuning
 
 XS = normal((2, 1 << 18))
@@ -129,6 +139,31 @@ def test_another_threads_block_leaves_nothing_behind(begins_inside):
         is_tracing.wait()
         with jr.enable(**second):
             has_changed.set()
-            call.result()
+            during = call.result()
         expected = oracle.compressed_psum(XS, "q4") if begins_inside else oracle.psum(XS)
-        assert_same_bits(np.asarray(program(xs)), expected)
+        for result in (during, program(xs)):
+            assert_same_bits(np.asarray(result), expected)
+
+
+def test_neither_do_blocks_that_overlap():
+    program, xs = total(make_mesh(i=2))
+    with contextlib.ExitStack() as second:
+        with jr.enable(compression="q4"):
+            second.enter_context(jr.enable())
+        assert_same_bits(np.asarray(program(xs)), oracle.psum(XS))
+        assert native_calls(program.lower(xs).compile())
+    assert not native_calls(program.lower(xs).compile())
+
+
+@needs_cuda
+def test_a_run_waits_for_another_threads_compilation_and_is_not_compiled_again(events):
+    program, xs = total(make_mesh(i=2))
+    with jr.enable(), ThreadPoolExecutor() as pool:
+        pool.submit(program, xs).result()
+        events.clear()
+        with loading.compiling(jax.devices()):
+            call = pool.submit(program, xs)
+            with pytest.raises(TimeoutError):
+                call.result(0.3)
+        assert_same_bits(np.asarray(call.result()), oracle.psum(XS))
+    assert "backend_compile_duration" not in events

@@ -89,14 +89,8 @@ TOGETHER = {
 
 @pytest.mark.parametrize("name", APART)
 def test_ranks_that_part_get_plain_jaxs_result(name):
-    rows = [
-        row
-        for row in jr.explain(compiled_and_checked(APART[name], XLA_MATCHES_BRANCHES))
-        if row.operation != "pmax"
-    ]
-    assert len(rows) > 1 and {(r.implementation, r.reason) for r in rows} == {
-        ("xla", divergence.REASON)
-    }
+    rows = jr.explain(compiled_and_checked(APART[name], XLA_MATCHES_BRANCHES))
+    assert len(rows) > 1 and {row.reason for row in rows} == {divergence.REASON}
 
 
 @pytest.mark.parametrize("name", TOGETHER)

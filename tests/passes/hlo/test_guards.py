@@ -65,6 +65,22 @@ def test_the_ranks_meet_only_where_a_library_may_load(lowered, between, expected
     assert steps(lowered(lambda x: sums(between(sums(x)))).compile()) == expected
 
 
+def test_a_sort_divides_no_graph(lowered):
+    def program(x):
+        return sums(jnp.sort(jnp.tile(sums(x).ravel(), 64))[: x.size].reshape(x.shape))
+
+    assert set(steps(lowered(program).compile())) == {"s"}
+
+
+def test_ranks_that_may_wait_for_each_other_in_different_places_do_not_meet(lowered):
+    def program(x):
+        for turns in (lax.axis_index("i") % 2, 1 - lax.axis_index("i") % 2):
+            x = lax.fori_loop(0, turns, lambda _, y: lax.psum(library(y), "i"), x)
+        return sums(x)
+
+    assert steps(lowered(program).compile()) == "ss"
+
+
 def test_without_the_pass_no_call_is_in_a_graph_or_warm(lowered, monkeypatch, tmp_path):
     kept_cold = []
     monkeypatch.setattr(compiling, "why_no_hook", lambda _: "this is jax 0.10")

@@ -10,7 +10,7 @@ from harness import ON_GPU, assert_same_bits, integers, make_mesh, needs_gpu, ne
 from random_programs import SIDE, Generator
 
 import jaxreduce as jr
-from jaxreduce._src.passes.hlo import divergence, long_calls
+from jaxreduce._src.passes.hlo import long_calls
 
 pytestmark = needs_xla_collectives
 
@@ -19,7 +19,6 @@ EXPECTED_REASONS = (
     "the kernels take int32",
     "there is no kernel",
     "a group of one",
-    divergence.REASON,
 )
 FIRST, LAST = map(int, os.environ.get("SEEDS", "0,11").split(","))
 

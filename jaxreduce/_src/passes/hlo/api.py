@@ -2,7 +2,7 @@
 
 import functools
 import importlib.metadata
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 
 import jax
 
@@ -89,6 +89,4 @@ def _change_to(new: Settings | None) -> AbstractContextManager[object]:
             "jitted function. Put them around its call. To choose for one sum, use jr.psum, or "
             "enable's where=."
         )
-    block = ExitStack()
-    block.callback(settings.switch.change_to, settings.switch.change_to(new))
-    return block
+    return settings.Block(new)

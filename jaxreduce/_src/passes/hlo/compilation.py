@@ -3,9 +3,12 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
-from jaxreduce._src.passes.hlo import guards, overlapping, streams
+from jax.extend.mlir import ir
+
+from jaxreduce._src.passes.hlo import divergence, guards, overlapping, streams, work
 from jaxreduce._src.passes.hlo.module import Module
 from jaxreduce._src.passes.hlo.planning import Decision, Operand, Planner, Request
 from jaxreduce._src.passes.hlo.rewriting import Rewriter
@@ -14,6 +17,8 @@ from jaxreduce._src.passes.hlo.rewriting import Rewriter
 @dataclasses.dataclass(eq=False)
 class Compilation:
     planner: Planner | None  # None if jaxreduce is not enabled, and only its own calls are moved
+    source: ir.Module
+    devices: Sequence[int]
     needs_guards: bool
     has_streams: bool
     has_one_stream: bool  # for all collectives
@@ -24,11 +29,12 @@ class Compilation:
     failure: str | None = "XLA did not run jaxreduce's pass"  # why the program is unchanged
 
     def rewrite(self, module: Module) -> None:
+        ranks_part = divergence.is_possible(module, self.devices, self.source)
         if self.planner:
             self.requests, self.decisions = [], []
-            devices = [device.id for device in self.planner.devices]
+            obstacle = divergence.REASON if ranks_part else None
             needs_roles = bool(self.planner.settings.options.compression)
-            Rewriter(module, devices, needs_roles=needs_roles).run(self._decide)
+            Rewriter(module, len(self.devices), obstacle, needs_roles=needs_roles).run(self._decide)
         if self.has_streams:
             if self.can_overlap:
                 overlapping.overlap_api_calls(module)
@@ -36,7 +42,7 @@ class Compilation:
                 module, can_overlap=self.can_overlap, has_one_stream=self.has_one_stream
             )
         if self.needs_guards:
-            guards.add(module)
+            guards.add(module, can_meet=not (ranks_part or work.has_receives(module)))
 
     def transform(self, module: Module) -> bytes | None:
         """The new program. If the pass fails, XLA keeps the old one, which is still right."""

@@ -68,7 +68,7 @@ def was_enabled(module: Module) -> bool:
 
 
 def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: Any) -> Any:
-    with settings.switch.pinned() as chosen, loading.compiling(devices):
+    with settings.of_this_compilation() as chosen, loading.compiling(devices):
         client, has_calls = devices[0].client, module in programs.modules
         chosen = chosen if len(devices) > 1 else None
         if has_calls and client.platform == "cpu" and jax.__version_info__ < (0, 11):
@@ -120,6 +120,8 @@ def _compile_with_pass(
     several_streams = compiler_compat.xla_flags(options).get(_SEVERAL_STREAMS, "false")
     compilation = Compilation(
         planner,
+        module,
+        [device.id for device in devices],
         needs_guards=is_gpu,
         has_streams=is_gpu and not obstacle,
         has_one_stream=several_streams.lower() in ("false", "0"),
@@ -240,4 +242,4 @@ def _write(key: str, notes: Any, write: Callable[[str], None]) -> None:
 
 compiler_compat.around_compiling(_compile)
 compiler_compat.around_persistent_cache(_read, _write)
-compiler_compat.recompile_when_changed(settings.switch.pinned)
+compiler_compat.recompile_when_changed(settings.of_this_compilation)

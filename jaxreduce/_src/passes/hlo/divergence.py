@@ -1,44 +1,60 @@
-"""Finds the collectives that the ranks of a group may not all reach together.
+"""Tells whether the ranks of a group may reach different collectives of a program.
 
 XLA matches a group's calls by their order, so two ranks can make one sum in different branches. The
-kernels match them by their place in the program, and would wait for each other.
+kernels match them by their place in the program, and would wait for each other. So would the ranks
+at any other call or barrier of ours that lies between the two.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import numpy as np
+from jax.extend.mlir import ir
 
-from jaxreduce._src.core.collectives import ALL_GATHER, ALL_REDUCE, PERMUTE
-from jaxreduce._src.core.programs import PREFIX
-from jaxreduce._src.passes.hlo import finding, groups, schema, shapes
-from jaxreduce._src.passes.hlo.dataflow import Dataflow, Value
+from jaxreduce._src.core.programs import operations_in
+from jaxreduce._src.passes.hlo import finding
+from jaxreduce._src.passes.hlo.equality import Equality
 from jaxreduce._src.passes.hlo.finding import Site
 from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
 
-REASON = "its ranks may take different branches, or different numbers of turns in a loop"
+REASON = "the program has a collective in a branch or a loop where its ranks may differ"
 
-# With a constant, these take a device's number to its place on a mesh axis.
-_INDEXING = {
-    "divide": np.floor_divide,
-    "remainder": np.remainder,
-    "and": np.bitwise_and,
-    "shift-right-logical": np.right_shift,
-}
-_OWN_TO_A_DEVICE = ("rng", "rng-get-and-update-state", "infeed", "recv", "recv-done")
-_SHARING_TARGETS = {PREFIX + spec.name for spec in (ALL_REDUCE, ALL_GATHER)}
+_CHOICES = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
 
 
-def find(module: Module, sites: Sequence[Site], devices: Sequence[int]) -> set[int]:
-    """Their ids, and those of the calls that XLA could match them with. `devices` are ids too."""
+def is_possible(module: Module, devices: Sequence[int], source: ir.Module) -> bool:
+    """`devices` are the ids of the program's, and `source` is what XLA was given."""
+    return _may_differ(module, devices) and _chooses_within_shard_map(source)
+
+
+def _chooses_within_shard_map(source: ir.Module) -> bool:
+    """Elsewhere XLA's partitioner gives all ranks one predicate, in ways that are hard to see."""
+    functions = ir.SymbolTable(source.operation)
+
+    @functools.cache
+    def chooses(parent: ir.Operation) -> bool:
+        return any(
+            chooses(functions[x.attributes["callee"].value].operation)
+            if x.name == "func.call"
+            else x.name in _CHOICES
+            for x in operations_in(parent)
+        )
+
+    operations = operations_in(source.operation)
+    is_shardy = any(x.name == "sdy.mesh" for x in operations)
+    return not is_shardy or any(
+        chooses(x) for x in operations if x.name == "sdy.manual_computation"
+    )
+
+
+def _may_differ(module: Module, devices: Sequence[int]) -> bool:
+    sites = [site for site in finding.sites(module) if site.computation is not module.entry]
     own = set(finding.own_computations(module))
     computations = [c for c in reversed(module.reachable()) if c in own]  # callers first
-    if all(module.trip_count(x) is not None for c in computations for x in _choices(c)):
-        return set()
-    equality = _Equality(module, devices)
+    choices = (x for c in computations for x in _choices(c) if module.trip_count(x) is None)
+    if not (sites and any(choices)):
+        return False
+    equality = Equality(module, devices)
     together = {module.entry: equality.everywhere}  # the devices that run a computation in step
     for computation in computations:
         for x in computation.instructions:
@@ -47,143 +63,13 @@ def find(module: Module, sites: Sequence[Site], devices: Sequence[int]) -> set[i
                 for callee in module.callees(x):
                     together[callee] = equality.join(together.get(callee, inside), inside)
 
-    def kind(site: Site) -> str:
-        types = [shapes.type_of(x) for x in site.results]
-        return repr((site.spec, types, finding.groups_of(site.collective, len(devices))))
-
     def is_apart(site: Site) -> bool:
         labels = together.get(site.computation, equality.everywhere).labels
         members = finding.groups_of(site.collective, len(devices))
         return any(len(set(labels[group])) > 1 for group in members)
 
-    apart = {kind(site) for site in sites if is_apart(site)}
-    return {site.collective.id for site in sites if apart and kind(site) in apart}
+    return any(map(is_apart, sites))
 
 
 def _choices(computation: Computation) -> Iterable[Message]:
     return (x for x in computation.instructions if x.opcode in ("while", "conditional"))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Classes:
-    """The devices that are sure to hold the same value have the same label."""
-
-    encoded: bytes
-    is_index: bool = False  # the labels are the values
-    table: tuple[int, ...] = ()  # the entries of a constant that can take part in an index
-
-    @classmethod
-    def of(cls, labels: Any, *, is_index: bool = False) -> "_Classes":
-        return cls(np.asarray(labels, np.int64).tobytes(), is_index)
-
-    @classmethod
-    def of_keys(cls, keys: Sequence[Any]) -> "_Classes":
-        """From any keys, one for each device. Equal classes get equal labels."""
-        numbers: dict[Any, int] = {}
-        return cls.of([numbers.setdefault(key, len(numbers)) for key in keys])
-
-    @property
-    def labels(self) -> np.ndarray:
-        return np.frombuffer(self.encoded, np.int64)
-
-
-class _Equality(Dataflow[_Classes]):
-    def __init__(self, module: Module, devices: Sequence[int]) -> None:
-        self._partitions = {device: partition for partition, device in enumerate(devices)}
-        self.everywhere = _Classes.of([0] * len(devices))
-        self._nowhere = _Classes.of(range(len(devices)))
-        self._join = functools.cache(
-            lambda a, b: _Classes.of_keys([*zip(a.labels.tolist(), b.labels.tolist(), strict=True)])
-        )
-        super().__init__(module)
-
-    def of_choice(self, computation: Computation, instruction: Message) -> _Classes:
-        """Of what decides how a loop, a branch or a call goes on."""
-        if instruction.opcode == "while":
-            return self[self.module.callees(instruction)[1].root]
-        is_call = instruction.opcode == "call"
-        return self.everywhere if is_call else self[computation.operands(instruction)[0]]
-
-    def join(self, first: _Classes, second: _Classes) -> _Classes:
-        return self._join(first, second)
-
-    def chosen_by(self, value: Value, predicate: _Classes) -> Value:
-        return self.join_values(value, predicate)
-
-    def of_argument(self, number: int) -> _Classes:
-        shardings = self.module.proto.spmd_parameters_shardings
-        if number >= len(shardings):
-            return self._nowhere
-        return _Classes.of(groups.shards(shardings[number], len(self._partitions)))
-
-    def of_collective(self, collective: Message, operand: _Classes) -> _Classes:
-        spec = finding.SPECS.get(collective.opcode)
-        if spec is PERMUTE:
-            labels = np.full(len(self._partitions), -1)
-            for pair in collective.source_target_pairs:
-                labels[pair.target] = operand.labels[pair.source]
-            return _Classes.of(labels)
-        if not spec or finding.why_not_global(collective, spec, len(self._partitions)):
-            return self._nowhere
-        if len(collective.operand_ids) > 1 and spec.is_exchange:  # it mixes its operands
-            return self._nowhere
-        members = groups.members(collective)
-        return self._mixed(operand, members, shares=spec in (ALL_REDUCE, ALL_GATHER))
-
-    def of_arithmetic(
-        self, computation: Computation, instruction: Message, operands: Sequence[_Classes]
-    ) -> _Classes:
-        opcode, target = instruction.opcode, instruction.custom_call_target
-        if opcode == "partition-id":
-            return dataclasses.replace(self._nowhere, is_index=True)
-        if opcode == "constant":
-            return dataclasses.replace(self.everywhere, table=_indices_in(instruction))
-        if index := _index(instruction, operands):
-            return index
-        joined = functools.reduce(self.join, operands, self.everywhere)
-        if target in _SHARING_TARGETS:
-            return self._mixed(joined, self._groups_of_call(instruction), shares=True)
-        is_own = (
-            opcode in _OWN_TO_A_DEVICE
-            or opcode.removesuffix("-start") in finding.OPCODES
-            or instruction.custom_call_has_side_effect
-            or "callback" in target
-            or finding.communicates(instruction)
-        )
-        return self._nowhere if is_own else joined
-
-    def _groups_of_call(self, call: Message) -> list[list[int]]:
-        attributes = self.module.attributes(call)
-        partitions = (self._partitions[device] for device in attributes["devices"])
-        return [[next(partitions) for _ in range(size)] for size in attributes["group_sizes"]]
-
-    def _mixed(self, operand: _Classes, members: list[list[int]], *, shares: bool) -> _Classes:
-        """A result follows from the group's operands, and from the rank unless all share it."""
-        keys: list[Any] = [*range(len(self._partitions))]
-        inputs = _Classes.of_keys([operand.labels[group].tobytes() for group in members]).labels
-        for group, label in zip(members, inputs.tolist(), strict=True):
-            for rank, partition in enumerate(group):
-                keys[partition] = label, None if shares else rank
-        return _Classes.of_keys(keys)
-
-
-def _indices_in(constant: Message) -> tuple[int, ...]:
-    if constant.shape.element_type not in schema.INDICES or len(constant.shape.dimensions) > 1:
-        return ()
-    literal = schema.Literal.FromString(constant.literal)
-    entries = (*literal.s32s, *literal.s64s, *literal.u32s, *literal.u64s)
-    return entries if all(0 <= entry < 2**31 for entry in entries) else ()
-
-
-def _index(instruction: Message, operands: Sequence[_Classes]) -> _Classes | None:
-    """Its values, if it computes one integer from the device's number and from constants."""
-    if instruction.shape.element_type not in schema.INDICES or shapes.size(instruction.shape) != 1:
-        return None
-    match instruction.opcode, operands:
-        case "convert" | "bitcast" | "reshape" | "broadcast", [x] if x.is_index or x.table:
-            return x
-        case "dynamic-slice", [x, start] if x.table and start.is_index:
-            return _Classes.of(np.take(x.table, start.labels, mode="clip"), is_index=True)
-        case opcode, [x, y] if opcode in _INDEXING and x.is_index and any(y.table):
-            return _Classes.of(_INDEXING[opcode](x.labels, y.table[0]), is_index=True)
-    return None

@@ -7,6 +7,8 @@ not its replay from a graph, and only in the first runs that reach it.
 import itertools
 from collections.abc import Callable
 
+import jax
+
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
 from jaxreduce._src.passes.hlo import finding, graphs, work
 from jaxreduce._src.passes.hlo.module import Computation, Module
@@ -18,6 +20,8 @@ _CAPTURED = (
     "__cublas$gemm",
     "__cublas$lt",
     "__cudnn$fmha",
+    "__cub$",
+    "xla.gpu.ext.cub_",
     "mosaic_gpu",
     "triton_kernel_call",
     "te_",
@@ -27,11 +31,14 @@ _OTHER_LIBRARIES = {*finding.OPCODES, "fft", "send", "recv"}  # XLA's collective
 _Test = Callable[[Message], bool]
 
 
-def add(module: Module) -> None:
+def add(module: Module, *, can_meet: bool) -> None:
+    """The ranks can't meet if one may wait for what another does only later in the program."""
     calls = _first_within(module, finding.communicates)
     if module.entry not in calls:
         return
     _exclude_branches_in_loops(module)
+    if not can_meet:
+        return
     loads = _or_within(module, _calls_a_library)
 
     def may_skip_a_library(x: Message) -> bool:
@@ -105,7 +112,7 @@ def _first_within(module: Module, test: _Test) -> dict[Computation, Message]:
             if (
                 first := x
                 if test(x)
-                else next(filter(None, map(found.get, module.callees(x))), None)
+                else next(filter(None, map(found.get, _callees(module, x))), None)
             ):
                 found[computation] = first
                 break
@@ -115,4 +122,10 @@ def _first_within(module: Module, test: _Test) -> dict[Computation, Message]:
 def _or_within(module: Module, test: _Test) -> _Test:
     """Extends it to the instructions that run one which passes."""
     found = _first_within(module, test)
-    return lambda x: test(x) or any(callee in found for callee in module.callees(x))
+    return lambda x: test(x) or any(callee in found for callee in _callees(module, x))
+
+
+def _callees(module: Module, x: Message) -> list[Computation]:
+    """From jax 0.12, a collective in a kernel of XLA's own is captured like any other kernel."""
+    is_kernel = x.opcode == "fusion" and "__triton_collective" in module.config(x)
+    return [] if is_kernel and jax.__version_info__ >= (0, 12) else module.callees(x)

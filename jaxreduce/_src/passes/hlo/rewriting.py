@@ -14,7 +14,6 @@ from jaxreduce._src.lowering.custom_calls import CustomCall
 from jaxreduce._src.lowering.plans import Launch, Plan
 from jaxreduce._src.lowering.selection import Fallback, Native
 from jaxreduce._src.passes.hlo import (
-    divergence,
     finding,
     graphs,
     groups,
@@ -34,12 +33,16 @@ REASON = "jaxreduce_reason"  # a frontend attribute, which `explain` reads
 
 
 class Rewriter:
-    """`devices` are ids. `needs_roles` says whether decisions depend on what each sum adds up."""
+    """`needs_roles` says whether the decisions depend on what each sum adds up.
 
-    def __init__(self, module: Module, devices: Sequence[int], *, needs_roles: bool) -> None:
-        self._module, self._partitions = module, len(devices)
+    An `obstacle` is a reason to replace none of the collectives.
+    """
+
+    def __init__(
+        self, module: Module, partitions: int, obstacle: str | None, *, needs_roles: bool
+    ) -> None:
+        self._module, self._partitions, self._obstacle = module, partitions, obstacle
         self._sites = finding.sites(module)
-        self._diverging = divergence.find(module, self._sites, devices) if self._sites else set()
         self._provenance = Provenance(module) if needs_roles and self._sites else None
         self._edits: dict[Computation, dict[int, list[Message]]] = collections.defaultdict(dict)
         self._prologues: dict[bytes, None] = {}  # their attributes, in order
@@ -75,9 +78,7 @@ class Rewriter:
                 role = self._provenance.role(operand, metadata)
                 source = self._module.source(metadata)
             operands.append(Operand(x.shape, x.dtype.name, role.value, source))
-        obstacle = finding.why_not_understood(site, self._partitions)
-        if site.collective.id in self._diverging:
-            obstacle = obstacle or divergence.REASON
+        obstacle = finding.why_not_understood(site, self._partitions) or self._obstacle
         return Request(site.spec.function, self._groups(site), operands, obstacle)
 
     def _groups(self, site: Site) -> list[list[int]]:
