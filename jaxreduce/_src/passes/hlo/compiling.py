@@ -112,7 +112,7 @@ def _compile_with_pass(
     obstacle, is_gpu = _obstacle(options), platform == "gpu"
     is_lossy = chosen and codecs.lossy(chosen.options.compression)
     paddings = padding.find(module, options) if is_lossy else ()
-    planner = chosen and Planner(chosen, devices, obstacle, paddings)
+    planner = Planner(chosen, devices, obstacle, paddings) if chosen else None
     if planner and is_gpu and isinstance(selected := planner.for_large_sums, Native):
         compiler_compat.disable_xla_pass(options, _PACKING_PASS)
         if selected.transport == "host":

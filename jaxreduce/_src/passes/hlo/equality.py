@@ -15,7 +15,7 @@ from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
 
 # With a constant, these take a device's number to its place on a mesh axis.
-_INDEXING = {
+_INDEXING: dict[str, np.ufunc] = {
     "divide": np.floor_divide,
     "remainder": np.remainder,
     "and": np.bitwise_and,
