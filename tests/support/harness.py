@@ -43,8 +43,8 @@ needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an sm_90 GPU")
 needs_cuda = pytest.mark.cuda
 needs_xla_collectives = pytest.mark.xla_collectives
 HAS_XLA_COLLECTIVES = not IS_SPLIT or nccl_version() >= 23000
-# From jax 0.12, XLA's collectives on CPUs abort the process if the ranks are in different branches.
-XLA_MATCHES_BRANCHES = ON_GPU or jax.__version_info__ < (0, 12)
+# Elsewhere XLA's own collectives can abort the process if the ranks are in different branches.
+XLA_MATCHES_BRANCHES = not ON_GPU and jax.__version_info__ < (0, 12)
 
 # Options under which the rank-order contract holds.
 NATIVE = {"implementation": "native"}

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 from jaxreduce._src.passes.hlo import compiling
-from jaxreduce._src.runtime import backends
+from jaxreduce._src.runtime import backends, discovery
 
 pytestmark = absent_gpus.needs_plugin
 
@@ -79,6 +79,16 @@ def test_ranks_that_may_wait_for_each_other_in_different_places_do_not_meet(lowe
         return sums(x)
 
     assert steps(lowered(program).compile()) == "ss"
+
+
+@pytest.mark.parametrize("ranks_on_a_gpu", [1, 2])
+def test_only_ranks_that_share_a_gpu_get_graphs_without_branches(
+    lowered, ranks_on_a_gpu, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(discovery, "most_on_one_gpu", lambda _: ranks_on_a_gpu)
+    lowered(sums).compile({"xla_dump_to": str(tmp_path)})
+    (flags,) = tmp_path.glob("*.debug_options")
+    assert ("SERIALIZE" in flags.read_text()) == (ranks_on_a_gpu > 1)
 
 
 def test_without_the_pass_no_call_is_in_a_graph_or_warm(lowered, monkeypatch, tmp_path):

@@ -42,6 +42,8 @@ _NO_GRAPHS = "xla_gpu_enable_command_buffer", ""
 _SEVERAL_STREAMS = "xla_gpu_experimental_enable_collective_multi_streaming"
 # A GPU's streams share 32 queues, so a kernel could be queued behind a peer's that waits for it.
 _MOST_OVERLAPPING_ON_A_GPU = 4
+# From jax 0.12, a graph runs a call beside its window, and ranks that share a GPU then stall.
+_NO_BRANCHES_IN_GRAPHS = "xla_gpu_command_buffer_scheduling_mode", "SERIALIZE"
 
 observers: list[Callable[[Any], None]] = []  # each gets the executables that are made under enable
 
@@ -117,6 +119,9 @@ def _compile_with_pass(
         compiler_compat.disable_xla_pass(options, _PACKING_PASS)
         if selected.transport == "host":
             compiler_compat.default_xla_flag(options, *_COMBINING_ON_HOST)
+    sharers = discovery.most_on_one_gpu(devices) if is_gpu else 1
+    if sharers > 1:
+        compiler_compat.default_xla_flag(options, *_NO_BRANCHES_IN_GRAPHS)
     several_streams = compiler_compat.xla_flags(options).get(_SEVERAL_STREAMS, "false")
     compilation = Compilation(
         planner,
@@ -125,7 +130,7 @@ def _compile_with_pass(
         needs_guards=is_gpu,
         has_streams=is_gpu and not obstacle,
         has_one_stream=several_streams.lower() in ("false", "0"),
-        can_overlap=is_gpu and discovery.most_on_one_gpu(devices) <= _MOST_OVERLAPPING_ON_A_GPU,
+        can_overlap=is_gpu and sharers <= _MOST_OVERLAPPING_ON_A_GPU,
     )
     with _registered(compilation, _identity(module, devices, chosen)) as token:
         executable = compile(_with_token(module, token))
