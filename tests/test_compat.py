@@ -192,6 +192,25 @@ def test_a_change_in_jax_breaks_only_the_calls_that_need_it():
     assert f"with jax {jax.__version__}" in error
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: jr.psum(x, "i"),
+        lambda x: jr.swap_psum(lambda y: lax.psum(y, "i"))(x),
+        lambda x: jr.quantize_fp8(x)[1],
+        lambda x: jr.async_input_matmul(x, x, jnp.ones(1, jnp.uint32)),
+    ],
+    ids=["collective", "swap", "fused", "async"],
+)
+def test_each_kind_of_call_installs_the_hooks(program, monkeypatch):
+    compiler_compat.install_hooks()
+    installed = []
+    monkeypatch.setattr(compiler_compat, "_pending", [lambda: installed.append(True)])
+    jax.clear_caches()
+    jax.make_jaxpr(on_ranks(program, make_mesh(i=2), check_vma=False))(normal((2, 8, 8)))
+    assert installed
+
+
 def test_a_hook_passes_on_the_parameters_that_it_does_not_know():
     owner = argparse.Namespace(f=lambda new, x, /, *rest, y=3, **more: (new, x, rest, y, more))
     compiler_compat._wrap(owner, "f", lambda go_on, x, y: go_on(x=x + y), "x", "y")

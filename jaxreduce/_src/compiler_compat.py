@@ -27,11 +27,15 @@ _installing = threading.Lock()
 
 
 def install_hooks() -> None:
-    """For the first `enable`, and for the first operation of ours that is traced."""
+    """For `enable` and `swap_psum`, and for each operation of ours that is traced."""
     with _installing:
         while _pending:
             with compat.deferring_errors():
                 _pending.pop(0)()
+
+
+def has_hooks() -> bool:
+    return not _pending
 
 
 def _on_first_use(install: Callable[P, None]) -> Callable[P, None]:

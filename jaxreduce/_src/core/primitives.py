@@ -159,6 +159,7 @@ def register_lowering(
     platform: str | None = None,
 ) -> None:
     def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        assert compiler_compat.has_hooks(), f"{primitive} was traced without install_hooks"
         compat.raise_deferred_error()
         context = LoweringContext.of(ctx)
         planned = plan and plan(context, ctx.avals_in, **params)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
+from jaxreduce._src import compiler_compat
 from jaxreduce._src.core import primitives
 from jaxreduce._src.core.dot_config import DotConfig
 from jaxreduce._src.core.lowering_context import LoweringContext
@@ -61,6 +62,7 @@ def async_input_matmul(
 
 
 def _result_type(a: Any, b: Any, signals: Any, **_: Any) -> Any:
+    compiler_compat.install_hooks()
     sharding = a.sharding.update(spec=jax.sharding.PartitionSpec())
     result = a.update(shape=(a.shape[0], b.shape[1]), sharding=sharding, weak_type=False)
     return primitives.with_varying(result, a.mat.varying | b.mat.varying)

@@ -97,6 +97,7 @@ def _swap(fn: Callable[..., Any], config: SwapConfig) -> Callable[..., Any]:
         raise TypeError(
             f"jaxreduce.swap_psum takes a function, not {fn!r}. Pass axes and options by keyword."
         )
+    compiler_compat.install_hooks()
     swapped = _rewritten(fn, config)
     wrap = functools.partial(_rewritten, config=config)
     jitted = compat.under_jit(fn, wrap) or compat.under_pmap(fn, wrap)
