@@ -11,6 +11,7 @@ import jax
 from jax._src import compiler
 
 from jaxreduce._src.core.lowering_context import LoweringContext
+from jaxreduce._src.lowering import wrong_indices
 from jaxreduce._src.passes.hlo.compiling import Compilation
 from jaxreduce._src.runtime import backends
 
@@ -27,6 +28,7 @@ def install(build):
     jax.ffi.register_ffi_type = _for_cpus(jax.ffi.register_ffi_type)
     jax.ffi.register_ffi_target = _for_cpus(jax.ffi.register_ffi_target)
     backends.platform_of = lambda _: "cuda"
+    wrong_indices._can_assert = lambda _: False  # XLA has its assertion only on GPUs
 
     @_around(LoweringContext, "of")
     def lower_for_cuda(of, ctx):
