@@ -19,8 +19,6 @@ from jaxreduce._src.passes.hlo.module import Computation, Module
 from jaxreduce._src.passes.hlo.schema import Message
 
 _MARK = "jit_without_collectives"  # a module's name
-# Fields of XLA's instructions, and of their slices, that the library's schema has no need for.
-_FUSION_KIND, _SLICE, _LIMIT, _STRIDE = 11, 17, 2, 3
 
 
 def marked(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
@@ -47,7 +45,7 @@ def _transform(serialized: bytes) -> bytes | None:
     """XLA calls it for every program, the autotuner's many candidates among them."""
     if _MARK.encode() not in serialized or (module := Module(serialized)).proto.name != _MARK:
         return None
-    for site in list(finding.sites(module)):
+    for site in finding.sites(module):
         _replace(site)
     return module.serialize()
 
@@ -76,18 +74,14 @@ def _stand_in(site: Site, operand: Message, result: Message) -> Message:
         along = site.collective.dimensions
         root = body.make("concatenate", result, operand_ids=ids * growth, dimensions=along)
     else:
-        root = body.make("slice", result, operand_ids=ids)
-        for size in result.dimensions:
-            root.MergeFromString(_field(_SLICE, _field(_LIMIT, size) + _field(_STRIDE, 1)))
+        slices = [{"limit": size, "stride": 1} for size in result.dimensions]
+        root = body.make("slice", result, operand_ids=ids, slice_dimensions=slices)
     body.complete([root])
     body.store()
     body.is_edited = False  # a fusion's body must have no schedule
     del module.proto.schedule.sequences[body.proto.id]
-    fusion = computation.make(
-        "fusion", result, operand_ids=[operand.id], called_computation_ids=[body.proto.id]
-    )
-    fusion.MergeFromString(_field(_FUSION_KIND, b"kLoop"))
-    return fusion
+    links = {"operand_ids": [operand.id], "called_computation_ids": [body.proto.id]}
+    return computation.make("fusion", result, fusion_kind="kLoop", **links)
 
 
 def _is_spare(computation: Computation, value: Message) -> bool:
@@ -100,14 +94,3 @@ def _is_spare(computation: Computation, value: Message) -> bool:
     if value.opcode == "bitcast":
         return _is_spare(computation, *computation.operands(value))
     return value.opcode not in work.FREE
-
-
-def _field(number: int, value: int | bytes) -> bytes:
-    """In protobuf's wire format."""
-    if isinstance(value, int):
-        return _varint(number << 3) + _varint(value)
-    return _varint(number << 3 | 2) + _varint(len(value)) + value
-
-
-def _varint(n: int) -> bytes:
-    return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + _varint(n >> 7)

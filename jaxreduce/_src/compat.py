@@ -191,6 +191,11 @@ def program_name(ctx: Any) -> str:
 
 
 @_private
+def is_exported(ctx: Any) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+@_private
 def enclosing_shard_map(ctx: Any) -> tuple[Any, frozenset[Hashable]] | None:
     """The mesh and the manual axes that a lowering rule is called under, if there are any."""
     axes = ctx.module_context.axis_context

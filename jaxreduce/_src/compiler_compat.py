@@ -215,7 +215,7 @@ def set_xla_flag(options: Any, name: str, value: int | str) -> None:
     options.env_option_overrides = [*options.env_option_overrides, (name, value)]
 
 
-def default_xla_flag(options: Any, name: str, value: int) -> None:
+def default_xla_flag(options: Any, name: str, value: int | str) -> None:
     """The same, unless the user has set it."""
     if name not in xla_flags(options):
         set_xla_flag(options, name, value)

@@ -20,14 +20,16 @@ class LoweringContext:
     manual_axes: frozenset[Hashable] = frozenset()
     program: str = ""  # the name of the jitted function
     is_exported: bool = False
+    obstacle: str | None = None  # why no kernel can run where `compute_on` has put the call
     dry_run: bool = False  # only `explain` is asking, so do not wait for other processes
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "LoweringContext":
-        platforms = tuple(map(_placed, ctx.platforms or ctx.module_context.platforms))
+        platforms = tuple(ctx.platforms or ctx.module_context.platforms)
         facts: dict[str, Any] = {
             "program": compat.program_name(ctx),
-            "is_exported": ctx.module_context.lowering_parameters.for_export,
+            "is_exported": compat.is_exported(ctx),
+            "obstacle": None if platforms == ("cpu",) else _why_misplaced(),
         }
         if shard_map := compat.enclosing_shard_map(ctx):
             return cls(platforms, 1, **facts).within(*shard_map)
@@ -52,7 +54,7 @@ class LoweringContext:
 
     @property
     def is_for_gpus(self) -> bool:
-        return self.platforms == ("cuda",)
+        return self.platforms == ("cuda",) and not self.obstacle
 
     @property
     def origin(self) -> str:
@@ -71,17 +73,12 @@ class LoweringContext:
         return bool(self.automatic_axes) if self.mesh else self.device_count > 1
 
 
-def _placed(platform: str) -> str:
-    """Where `compute_on` puts a GPU program's operation, if no kernel can run there.
-
-    On a stream that the user chose, only the pass keeps two calls from running at once.
-    """
-    if platform == "cpu":
-        return platform
+def _why_misplaced() -> str | None:
+    """On a stream that the user chose, only the pass keeps two calls from running at once."""
     if placement_compat.is_on_host():
-        return f"{platform} under compute_on('device_host')"
+        return "it is under compute_on('device_host')"
     is_shared = jax.config.values["jax_share_binary_between_hosts"]
     has_pass = jax.__version_info__ >= (0, 11) and not is_shared
     if placement_compat.is_on_chosen_stream() and not has_pass:
-        return f"{platform} under compute_on('gpu_stream') without the pass of jaxreduce.enable"
-    return platform
+        return "it is under compute_on('gpu_stream'), and jaxreduce's pass can't run"
+    return None

@@ -52,8 +52,8 @@ def for_one_device(context: LoweringContext, options: Options) -> Selection:
 def _for_program(context: LoweringContext, options: Options) -> Selection:
     if options.requirements.must_be_xla:
         return selection.XLA_REQUESTED
-    if options.obstacle:
-        return Fallback(options.obstacle)
+    if obstacle := options.obstacle or context.obstacle:
+        return Fallback(obstacle)
     platform, *others = context.platforms
     if others:
         return Fallback("the program is lowered for several platforms")

@@ -23,30 +23,18 @@ from jaxreduce._src.lowering.plans import Launch
 from jaxreduce._src.lowering.selection import Fallback, Native
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes import ragged_gradients
-from jaxreduce._src.passes.hlo import padding, settings
+from jaxreduce._src.passes.hlo import flags, padding, settings
 from jaxreduce._src.passes.hlo.compilation import Compilation, digest
 from jaxreduce._src.passes.hlo.module import Module
 from jaxreduce._src.passes.hlo.planning import Planner
-from jaxreduce._src.runtime import backends, discovery, loading, peer_info
+from jaxreduce._src.runtime import backends, discovery, loading
 from jaxreduce._src.version import __version__
 
 _TOKEN = "jaxreduce_compilation"  # a frontend attribute of the module
-# It copies the operands of a combined all-reduce into one buffer, and the results out again.
-_PACKING_PASS = "all-reduce-contiguous"
-# A combined sum starts only with its last gradient. A slow link should not idle until then.
-_COMBINING_ON_HOST = "xla_gpu_all_reduce_combine_threshold_bytes", 4 << 20
-# On CPUs, jax 0.10 drops the barrier of a `checkpoint`, and its scheduler starts all that it can.
-# A recomputed collective of lax's is merged with its original, but ours would be held beside it.
-_LATE_RECOMPUTATION = "xla_cpu_scheduler_type", 1  # the one that saves memory
-_NO_GRAPHS = "xla_gpu_enable_command_buffer", ""
-_SEVERAL_STREAMS = "xla_gpu_experimental_enable_collective_multi_streaming"
 # A GPU's streams share 32 queues, so a kernel could be queued behind a peer's that waits for it.
 _MOST_OVERLAPPING_ON_A_GPU = 4
-# From jax 0.12, a graph runs a call beside its window, and ranks that share a GPU then stall.
-_NO_BRANCHES_IN_GRAPHS = "xla_gpu_command_buffer_scheduling_mode", "SERIALIZE"
 
 observers: list[Callable[[Any], None]] = []  # each gets the executables that are made under enable
-
 
 _by_token: dict[str, Compilation] = {}
 _ongoing = contextvars.ContextVar[Compilation | None]("compilation", default=None)
@@ -73,8 +61,8 @@ def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: A
     with settings.of_this_compilation() as chosen, loading.compiling(devices):
         client, has_calls = devices[0].client, module in programs.modules
         chosen = chosen if len(devices) > 1 else None
-        if has_calls and client.platform == "cpu" and jax.__version_info__ < (0, 11):
-            compiler_compat.default_xla_flag(options, *_LATE_RECOMPUTATION)
+        if has_calls and client.platform == "cpu":
+            flags.recompute_late(options)
         if not (chosen or (has_calls and _is_cuda(client))):
             return compile(module)
         if backends.platform_of(client) not in PLATFORMS:
@@ -96,7 +84,7 @@ def _is_cuda(client: Any) -> bool:
 def _guard_without_pass(devices: Sequence[Any], options: Any) -> None:
     """The ranks of a process can then be kept from deadlock only by meeting at every launch."""
     if sum(device.process_index == jax.process_index() for device in devices) > 1:
-        compiler_compat.set_xla_flag(options, *_NO_GRAPHS)
+        flags.use_no_graphs(options)
         with contextlib.suppress(backends.UnavailableError):  # the calls are then XLA's
             backends.load_gpu("cuda").keep_cold()
 
@@ -111,25 +99,22 @@ def _compile_with_pass(
     _register(platform := devices[0].client.platform)
     module = ragged_gradients.corrected(module) if chosen else module
 
-    obstacle, is_gpu = _obstacle(options), platform == "gpu"
+    obstacle, is_gpu = flags.obstacle(options), platform == "gpu"
     is_lossy = chosen and codecs.lossy(chosen.options.compression)
     paddings = padding.find(module, options) if is_lossy else ()
     planner = Planner(chosen, devices, obstacle, paddings) if chosen else None
     if planner and is_gpu and isinstance(selected := planner.for_large_sums, Native):
-        compiler_compat.disable_xla_pass(options, _PACKING_PASS)
-        if selected.transport == "host":
-            compiler_compat.default_xla_flag(options, *_COMBINING_ON_HOST)
+        flags.leave_sums_unpacked(options, selected.transport)
     sharers = discovery.most_on_one_gpu(devices) if is_gpu else 1
     if sharers > 1:
-        compiler_compat.default_xla_flag(options, *_NO_BRANCHES_IN_GRAPHS)
-    several_streams = compiler_compat.xla_flags(options).get(_SEVERAL_STREAMS, "false")
+        flags.use_no_branches_in_graphs(options)
     compilation = Compilation(
         planner,
         module,
         [device.id for device in devices],
         needs_guards=is_gpu,
         has_streams=is_gpu and not obstacle,
-        has_one_stream=several_streams.lower() in ("false", "0"),
+        has_one_stream=flags.has_one_stream(options),
         can_overlap=is_gpu and sharers <= _MOST_OVERLAPPING_ON_A_GPU,
     )
     with _registered(compilation, _identity(module, devices, chosen)) as token:
@@ -151,16 +136,6 @@ def _report_failure(failure: str, chosen: settings.Settings | None) -> None:
     else:
         without = f", without {given}" if (given := chosen.options.given()) else ""
         warn_once(f"jaxreduce leaves a program's collectives to XLA{without}, because {failure}.")
-
-
-def _obstacle(options: Any) -> str | None:
-    if peer_info.runs_calls_at_once(options):
-        return f"XLA would run several calls at once under {peer_info.CONCURRENT}"
-    if jax.config.values["jax_share_binary_between_hosts"] and jax.process_count() > 1:
-        return "only one process compiles under jax_share_binary_between_hosts"
-    if options.num_replicas > 1:
-        return "the program has replicas instead of partitions"
-    return None
 
 
 def _identity(module: ir.Module, devices: Sequence[Any], chosen: settings.Settings | None) -> str:

@@ -34,6 +34,7 @@ _interned = functools.lru_cache(Settings)
 
 # Settings, or None. It is part of the key of each of JAX's caches in memory.
 current = jax.make_user_context(None)
+
 _ASSUMED = "jaxreduce: settings"  # among a pending call's locals: those in its key
 
 _lock = threading.Lock()
