@@ -135,6 +135,37 @@ def test_whatever_changes_in_a_closure(x):
         np.testing.assert_array_equal(function(x), expected)
 
 
+def test_functions_that_each_trace_makes_anew_are_not_compiled_again(x, caplog):
+    def body(x):
+        jax.debug.callback(lambda _: None, x)
+        policy = jax.checkpoint_policies.save_only_these_names("total")
+        return jax.checkpoint(lambda y: lax.psum(y, "i"), policy=policy)(x)
+
+    function = swap(on_ranks(body, make_mesh(i=2)))
+    with jax.log_compiles():
+        for is_first in (True, False):
+            caplog.clear()
+            np.testing.assert_array_equal(function(x), SUMS)
+            assert ("Compiling" in caplog.text) == is_first
+
+
+def test_but_a_callback_writes_to_its_own_closure(x):
+    def step(x):
+        logs.append(log := [])
+
+        def body(x):
+            jax.debug.callback(lambda _: log.append(1), x)
+            return lax.psum(x, "i")
+
+        return on_ranks(body, make_mesh(i=2))(x)
+
+    logs, function = [], swap(step)
+    for _ in range(2):
+        jax.block_until_ready(function(x))
+    jax.effects_barrier()
+    assert logs == [[1, 1], [1, 1]]
+
+
 def test_a_derivative_rule_that_changes(x):
     def body(x):
         slope = slopes.pop()

@@ -1,6 +1,7 @@
 """Tells whether two traces have given the same equation. JAX compares jaxprs only by identity."""
 
 import dataclasses
+import types
 from collections.abc import Hashable
 from typing import Any
 
@@ -43,12 +44,35 @@ def _of_value(value: Any, with_rules: bool) -> Hashable:
     if isinstance(value, float | complex | np.generic | np.ndarray):  # 0.0 == -0.0, but nan != nan
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
+    if isinstance(value, types.FunctionType):
+        return _of_function(value)
     kind: Any = type(value)
     try:
         hash(value)
     except TypeError:
         return kind, id(value)
     return kind, value
+
+
+def _of_function(function: types.FunctionType, outer: tuple[Any, ...] = ()) -> Hashable:
+    """A trace makes some anew: a lambda, a checkpoint's policy, and JAX's wrapper of a callback.
+
+    A user's closure may be changed or written to later, so it is known only by its identity.
+    """
+    if not (function.__closure__ or function.__defaults__ or function.__kwdefaults__):
+        return function.__code__, id(function.__globals__)
+    if function in outer or not function.__globals__.get("__name__", "").startswith("jax."):
+        return function
+
+    def of_content(x: Any) -> Hashable:
+        if isinstance(x, types.FunctionType):
+            return _of_function(x, (*outer, function))
+        if isinstance(x, dict | set | list | tuple):
+            return tuple(map(of_content, x.items() if isinstance(x, dict) else x))
+        return _of_value(x, with_rules=True)
+
+    cells = [x.cell_contents for x in function.__closure__ or () if x != types.CellType()]
+    return function.__code__, of_content([cells, function.__defaults__, function.__kwdefaults__])
 
 
 @jaxprs.once_per_jaxpr
