@@ -1,8 +1,8 @@
 """Tells whether the ranks of a group may reach different collectives of a program.
 
-XLA matches a group's calls by their order, so two ranks can make one sum in different branches. The
-kernels match them by their place in the program, and would wait for each other. So would the ranks
-at any other call or barrier of ours that lies between the two.
+Where XLA matches a group's calls by their order, two ranks can make one sum in different branches.
+The kernels match them by their place in the program, and would wait for each other. So would the
+ranks at any other call or barrier of ours that lies between the two.
 """
 
 import functools
