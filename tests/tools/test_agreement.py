@@ -35,6 +35,22 @@ def test_one_wild_element_is_not_averaged_away():
     assert not judge(W, W - G / 1e3, wrong).agrees
 
 
+def test_one_layer_of_a_stack_is_not_averaged_away():
+    w, gradient = normal(6, 48, 32, 32), normal(7, 48, 32, 32)
+    wrong = np.where((np.arange(48) == 3)[:, None, None], 0, gradient)
+    assert judge(w, w - gradient / 1e3, w - gradient * 1.001 / 1e3).agrees
+    assert not judge(w, w - gradient / 1e3, w - wrong / 1e3).agrees
+
+
+def test_results_that_any_rounding_would_change_show_nothing():
+    def sample(x):
+        return {"tokens": (np.abs(x) * 1e5).astype(int) % 500, "steps": np.int32(64)}
+
+    wrong = sample(W) | {"tokens": np.zeros(W.shape, int)}
+    verdict = judge(W, sample(W), wrong, rerun=lambda nudge: sample(nudged(W, nudge)))
+    assert (verdict.agrees, verdict.is_conclusive, verdict.leaf) == (False, False, "tokens")
+
+
 def test_a_small_leaf_does_not_hide_behind_a_large_one():
     verdict = judge((), {"w": W, "loss": 1e-6}, {"w": W, "loss": 2e-6})
     assert (verdict.error, verdict.leaf) == (1, "loss")
@@ -50,14 +66,14 @@ def test_a_compressed_gather_is_judged_by_its_value():
 
 
 def test_only_the_tokens_near_a_tie_are_excused():
-    logits = normal(4, 8, 16)
+    logits = normal(4, 256, 16) + 7 * np.eye(16, dtype=np.float32)[np.arange(256) % 16]
     logits[3, [0, 15]] = 9.5, 9.501
 
     def judged(tokens):
         rerun = lambda nudge: nudged(logits, nudge).argmax(1)  # noqa: E731
         return judge(logits, logits.argmax(1), tokens, rerun=rerun)
 
-    tied = np.where(np.arange(8) == 3, 0, logits.argmax(1))
+    tied = np.where(np.arange(256) == 3, 0, logits.argmax(1))
     assert judged(tied).agrees and not judge(logits, logits.argmax(1), tied).agrees
     logits[3, 15] = 12.5
     assert not judged(tied).agrees

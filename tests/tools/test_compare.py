@@ -11,7 +11,7 @@ import pytest
 from cluster import run_processes
 from enabling import place
 from flax import nnx
-from harness import ON_CUDA, assert_same_bits, make_mesh, needs_xla_collectives, normal
+from harness import ON_CUDA, assert_same_bits, make_mesh, needs_xla_collectives, normal, on_ranks
 
 import jaxreduce as jr
 from jaxreduce._src.passes.hlo import settings
@@ -159,6 +159,8 @@ def test_a_step_that_can_not_differ_is_refused(monkeypatch):
             jr.compare(same, x)
     with pytest.raises(ValueError, match="no collective"):
         jr.compare(step, np.ones((2, 8)))
+    with pytest.raises(ValueError, match="no collective of XLA's"):
+        jr.compare(jax.jit(on_ranks(lambda y: jr.psum(y, "i"), make_mesh(i=2))), x)
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="JAX has one device"):
         patch.setattr(jax, "device_count", lambda: 1)
         assert jr.compare(step, np.ones((2, 8))).agrees

@@ -3,6 +3,7 @@
 A leaf that replaces an argument is judged by its change, because a training step moves its weights
 so little that they would agree without it. Some leaves magnify any rounding: a gradient that is
 zero in theory, its update under Adam, or an argmax near a tie. Those are found by experiment.
+If most of the results are that unsteady, as a long sampled decode is, nothing can be concluded.
 """
 
 import dataclasses
@@ -21,6 +22,8 @@ Nudge = Callable[[np.ndarray], np.ndarray]
 
 _ROUNDING_TOLERANCE = 2**-5  # a step may add in bfloat16, whatever the dtype of its results
 _EXPERIMENTS = 4
+_WIDEST_TOLERANCE = 0.5  # beyond it, a leaf could hold anything
+_MOST_LAYERS, _SMALLEST_LAYER = 256, 1024  # of a leaf that may be a stack, and in elements
 _SAMPLE = 1024  # elements that are enough to recognize an argument
 
 
@@ -31,10 +34,11 @@ class Verdict:
     error: float
     tolerance: float
     leaf: str | None = None  # None if all are equal
+    is_conclusive: bool = True
 
     @property
     def agrees(self) -> bool:
-        return self.error <= self.tolerance
+        return self.is_conclusive and self.error <= self.tolerance
 
 
 def judge(
@@ -73,11 +77,14 @@ def judge(
     if rerun and (doubted or jax.process_count() > 1):  # processes must run the same steps
         noise = _noise(doubted, rerun, tolerance / 4)
         verdicts = [_excused(x, noise.get(x.leaf or "", 0)) for x in verdicts]
+    unsteady = {x.leaf for x in verdicts if x.agrees and x.tolerance > _WIDEST_TOLERANCE}
+    if sum(x.size * (1 if path in unsteady else -1) for path, (x, _) in pairs.items()) > 0:
+        verdicts = [dataclasses.replace(x, is_conclusive=x.leaf not in unsteady) for x in verdicts]
     return worst([Verdict(0.0, tolerance), *verdicts])
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=lambda x: (x.error / x.tolerance, x.leaf is not None))
+    return max(verdicts, key=lambda x: (not x.agrees, x.error / x.tolerance, x.leaf is not None))
 
 
 def to_host(x: Any) -> np.ndarray:
@@ -131,12 +138,20 @@ class _Leaf:
         # Where an update is near one ulp, its error shows in how many elements round the other way.
         # That count is random, so it is taken two standard deviations lower.
         flipped = (distance > 0) & (distance <= _ulp(self.expected))
-        certain = max(0, 1 - 2 / math.sqrt(flipped.sum() or 1))
-        total = distance[~flipped].sum() + certain * distance[flipped].sum()
+        flips = np.maximum(_by_layer(flipped), 1)
+        certain = np.maximum(0, 1 - 2 / np.sqrt(flips))
+        totals = _by_layer(distance * ~flipped) + certain * _by_layer(distance * flipped)
+        changes = np.maximum(_by_layer(change), _by_layer(change).mean())
         outliers = distance[~flipped & (distance > 4 * change.max())]
         return max(
-            _ratio(total, change.sum()), _ratio(np.linalg.norm(outliers), np.linalg.norm(change))
+            *map(_ratio, totals, changes), _ratio(np.linalg.norm(outliers), np.linalg.norm(change))
         )
+
+
+def _by_layer(x: np.ndarray) -> np.ndarray:
+    """Its sums. One layer of a stack for `scan` must not hide among the others."""
+    is_stack = x.ndim > 1 and len(x) <= min(_MOST_LAYERS, x.size // _SMALLEST_LAYER)
+    return x.reshape(len(x) if is_stack else 1, -1).sum(1)
 
 
 def _replaced(result: np.ndarray, arguments: Iterable[Any], *, is_lossy: bool) -> np.ndarray | None:

@@ -40,6 +40,8 @@ class Comparison:
       tolerance: the largest error of that leaf that rounding and the compression explain.
       leaf: the path of the result that is worst for its tolerance, such as `result[0]['w']` or
         `args[0].linear.kernel`. None if all results are equal.
+      is_conclusive: False if most results differ, but magnify rounding so much that this shows
+        nothing. `agrees` is then False too.
     """
 
     xla_seconds: float
@@ -47,6 +49,7 @@ class Comparison:
     error: float
     tolerance: float
     leaf: str | None = None
+    is_conclusive: bool = True
 
     @property
     def speedup(self) -> float:
@@ -55,10 +58,11 @@ class Comparison:
 
     @property
     def agrees(self) -> bool:
-        return self.error <= self.tolerance
+        return self.is_conclusive and self.error <= self.tolerance
 
     def __repr__(self) -> str:
-        verdict = f"{self.error:.1e}, {'agrees' if self.agrees else f'DISAGREES in {self.leaf}'}"
+        finding = "DISAGREES" if self.is_conclusive else "INCONCLUSIVE"
+        verdict = f"{self.error:.1e}, {'agrees' if self.agrees else f'{finding} in {self.leaf}'}"
         rows = [
             ["xla", self.xla_seconds * 1e3, 1.0, None],
             ["jaxreduce", self.seconds * 1e3, self.speedup, verdict],
@@ -95,8 +99,8 @@ def compare(
     The other arguments are those of `enable`.
 
     Raises:
-      ValueError: if both versions are the same, because `fn` is compiled or has no collective.
-        With a single device, the latter gives only a warning.
+      ValueError: if both versions are the same, because `fn` is compiled, or has no collective
+        but jaxreduce's own. With a single device, the latter gives only a warning.
     """
     options = Options(
         compression=compression,
@@ -109,6 +113,8 @@ def compare(
         print(comparison)
     if not comparison.agrees:
         difference = f"the results differ by {comparison.error:.1e} in {comparison.leaf}"
+        if not comparison.is_conclusive:
+            difference += ", as they would after any rounding. Compare one step, or its logits"
         warn(f"jaxreduce.compare: {difference}.", RuntimeWarning)
     return comparison
 
@@ -125,7 +131,7 @@ def measure(fn: Callable[..., Any], args: Sequence[Any], chosen: Settings) -> Co
         rounds.append([step.seconds(version) for version in versions])
     lifecycle.check()
     theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-    return Comparison(theirs, ours, verdict.error, verdict.tolerance, verdict.leaf)
+    return Comparison(theirs, ours, *dataclasses.astuple(verdict))
 
 
 def _judge(step: "_Step", chosen: Settings) -> agreement.Verdict:
@@ -148,12 +154,12 @@ def _judge(step: "_Step", chosen: Settings) -> agreement.Verdict:
             "jaxreduce.compare: the step holds a program that is already compiled, which would be "
             "compared with itself. Pass the jitted function, without .lower(...).compile()."
         )
-    if verdict.leaf is None and not any(any(explain_compiled.rows(x)) for x in executables):
-        problem = "jaxreduce.compare: the step compiles no collective under enable"
+    if verdict.leaf is None and not any(map(explain_compiled.had_xlas_collectives, executables)):
+        problem = "jaxreduce.compare: the step has no collective of XLA's for enable to replace"
         if jax.device_count() > 1:
             raise ValueError(
-                f"{problem}, so it would be compared with itself. Pass a jitted function, and "
-                "shard its arguments over several devices."
+                f"{problem}, so it would be compared with itself. Pass a jitted function without "
+                "swap_psum, and shard its arguments over several devices."
             )
         warn(f"{problem}, because JAX has one device. Both versions are the same.")
     return verdict
@@ -162,7 +168,9 @@ def _judge(step: "_Step", chosen: Settings) -> agreement.Verdict:
 def _of_all_processes(own: agreement.Verdict) -> list[agreement.Verdict]:
     if jax.process_count() == 1:
         return [own]
-    text = json.dumps([own.error, own.tolerance, own.leaf and own.leaf[-_LONGEST_PATH:]])
+    text = json.dumps(
+        [own.error, own.tolerance, own.leaf and own.leaf[-_LONGEST_PATH:], own.is_conclusive]
+    )
     padded = np.frombuffer(text.encode().ljust(16 * _LONGEST_PATH), np.uint8)
     with settings.in_this_thread(None):
         texts = multihost_utils.process_allgather(padded)

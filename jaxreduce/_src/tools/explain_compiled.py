@@ -48,6 +48,12 @@ def rows(executable: Any) -> Iterator[Row]:
             yield _of_xla(computation, instruction, count, opcode)
 
 
+def had_xlas_collectives(executable: Any) -> bool:
+    """Whether XLA still runs one, or the pass has replaced one."""
+    serialized = compiler_compat.serialized_hlo(executable)
+    return (PREFIX + COMBINED).encode() in serialized or bool(finding.sites(Module(serialized)))
+
+
 def _walk(
     computation: Computation, count: int | None
 ) -> Iterator[tuple[Computation, Message, int | None]]:
