@@ -93,6 +93,29 @@ def test_programs_stay_usable_after_release():
 
 
 @needs_cuda
+def test_release_waits_for_the_ranks_of_a_run_that_has_raised():
+    code = """
+        import contextlib, threading
+
+        def dispatch(x, experts):
+            return jr.moe_dispatch(x, experts, "i", num_experts=2, **NATIVE)[0]
+
+        mesh, experts = make_mesh(i=2), np.zeros((2, 4, 1), np.int32)
+        wrong = shard_rows((normal((2, 4, 8)), experts + 2), mesh)
+        held = [jax.jit(on_ranks(dispatch, mesh)).lower(*wrong).compile()]
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            held[0](*wrong).block_until_ready()
+        with pytest.raises(RuntimeError, match="num_experts"):
+            jr.check()
+        threading.Timer(1, held.clear).start()  # like a rank that ends late
+        assert jr.release() > 0
+        run(dispatch, normal((2, 4, 8)), experts)
+        jr.check()
+    """
+    run_python(code)
+
+
+@needs_cuda
 @pytest.mark.skipif(ON_GPU, reason="would have to fill a GPU")
 def test_a_workspace_that_cannot_be_allocated():
     code = """

@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import time
 
 import jax
 
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.runtime import backends, communicators
+from jaxreduce._src.runtime.extension import GpuExtension
 
 
 def check() -> None:
@@ -37,5 +39,19 @@ def release() -> int:
         if PLATFORMS[platform].has_communicators:
             jax.clear_caches()
             gc.collect()
-            freed += communicators.release(backends.load_gpu(platform))
+            _let_failed_runs_end(gpu := backends.load_gpu(platform))
+            freed += communicators.release(gpu)
     return freed
+
+
+def _let_failed_runs_end(module: GpuExtension) -> None:
+    """JAX raises one rank's error while the others still run, and leaves no array to wait for.
+
+    The wait is brief, because the caller may hold a program, and other processes wait meanwhile.
+    """
+    try:
+        module.check()
+    except RuntimeError:
+        deadline = time.monotonic() + min(2, module.timeout() / 2)
+        while time.monotonic() < deadline and any(used for _, used, _ in module.communicators()):
+            time.sleep(0.01)
