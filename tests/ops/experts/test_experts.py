@@ -10,6 +10,8 @@ import pytest
 from exchanging import expect_failure, routing
 from harness import (
     NATIVE,
+    ON_CUDA,
+    ON_GPU,
     any_bits,
     assert_same_bits,
     every_implementation,
@@ -253,6 +255,7 @@ def test_an_expert_that_is_none_names_the_rank(options, expert):
     expect_failure(words, dispatch, normal((3, 5, 8)), experts, options=options)
 
 
+@pytest.mark.skipif(ON_CUDA and not ON_GPU, reason="the emulator replaces the assertion")
 def test_a_gpus_fallback_asserts_in_floats_too_and_is_still_exported():
     def dispatch(x, experts):
         return jr.moe_dispatch(x, experts, "i", num_experts=2, implementation="xla")[0]
