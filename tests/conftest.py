@@ -77,8 +77,8 @@ def on_host(monkeypatch):
 
 
 @pytest.fixture
-def source_lines(monkeypatch):
-    """Executables that know their source lines, which the kept ones don't."""
+def fresh_executables(monkeypatch):
+    """The kept ones lack their source lines, and lose their code if they are serialized again."""
     monkeypatch.setattr(executables, "FOLDER", None)
 
 

@@ -267,7 +267,7 @@ def test_a_probe_that_hangs_in_one_process_of_two():
 
 
 @emulated
-def test_forbidden_peer_access_is_never_tried(tmp_path):
+def test_forbidden_peer_access_is_never_tried(tmp_path, fresh_executables):
     mesh, stored = make_mesh(i=2), tmp_path / "program"
     compiled = compile_checked(on_ranks(lambda x: jr.psum(x, "i"), mesh), normal((2, 8)))
     stored.write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))

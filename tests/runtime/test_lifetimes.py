@@ -49,6 +49,7 @@ def test_a_program_that_was_never_lowered_here(tmp_path):
             assert_right(deserialize_and_load(*stored, execution_devices=devices)(x))
             print("loaded")
         else:
+            conftest.executables.FOLDER = None  # a kept one cannot be serialized again
             path.write_bytes(pickle.dumps(serialize(program.lower(x).compile())))
     """
     run_python(code)

@@ -218,7 +218,7 @@ def test_gpus_need_a_later_jax_than_cpus(monkeypatch):
         jr.enable()
 
 
-def test_a_call_keeps_the_users_source_line(source_lines):
+def test_a_call_keeps_the_users_source_line(fresh_executables):
     product, x, w = product_of_shards(make_mesh(i=2))
     (theirs,), (ours,) = jr.explain(product.lower(x, w)), jr.explain(compile_enabled(product, x, w))
     assert (
