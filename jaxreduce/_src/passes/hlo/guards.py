@@ -109,11 +109,8 @@ def _first_within(module: Module, test: _Test) -> dict[Computation, Message]:
     found: dict[Computation, Message] = {}
     for computation in module.reachable():
         for x in computation.instructions:
-            if (
-                first := x
-                if test(x)
-                else next(filter(None, map(found.get, _callees(module, x))), None)
-            ):
+            inner = (found[callee] for callee in _callees(module, x) if callee in found)
+            if first := next(itertools.chain(filter(test, [x]), inner), None):
                 found[computation] = first
                 break
     return found
