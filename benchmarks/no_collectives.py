@@ -13,10 +13,12 @@ from typing import Any
 import jax
 import jax.extend
 
-from jaxreduce._src.passes.hlo import finding, schema, shapes, work
-from jaxreduce._src.passes.hlo.finding import Site
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import schema, shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.late.finding import Site
+from jaxreduce._src.passes.hlo.schedule import work
 
 _MARK = "jit_without_collectives"  # a module's name
 

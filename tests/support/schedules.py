@@ -1,7 +1,8 @@
 """Small scheduled programs, written by hand, for the passes that move instructions."""
 
-from jaxreduce._src.passes.hlo import overlapping, schema, streams, work
-from jaxreduce._src.passes.hlo.module import Module
+from jaxreduce._src.passes.hlo.ir import schema
+from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.schedule import overlapping, streams, work
 
 FLOAT32 = 11
 

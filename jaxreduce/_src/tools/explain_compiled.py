@@ -18,10 +18,12 @@ from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.lowering import planning, plans
 from jaxreduce._src.lowering.custom_calls import COMBINED
 from jaxreduce._src.lowering.selection import ON_HOST, Native
-from jaxreduce._src.passes.hlo import compiling, finding, shapes
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.rewriting import REASON
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo import compiling
+from jaxreduce._src.passes.hlo.ir import shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.late.rewriting import REASON
 from jaxreduce._src.runtime import backends
 from jaxreduce._src.tools.explain_rows import Row, describe_types
 

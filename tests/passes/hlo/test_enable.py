@@ -28,7 +28,8 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
-from jaxreduce._src.passes.hlo import compiling, shapes
+from jaxreduce._src.passes.hlo import compiling
+from jaxreduce._src.passes.hlo.ir import shapes
 
 X, W = integers((8, 16), np.float32), integers((16, 12), np.float32, seed=1)
 

@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
-from jaxreduce._src.passes.hlo import divergence
+from jaxreduce._src.passes.hlo.late import divergence
 
 pytestmark = needs_xla_collectives
 

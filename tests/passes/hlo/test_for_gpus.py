@@ -17,8 +17,8 @@ from jax.sharding import PartitionSpec as P
 import jaxreduce as jr
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo import overlapping
-from jaxreduce._src.passes.hlo.module import Module
+from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.schedule import overlapping
 from jaxreduce._src.runtime import discovery
 
 pytestmark = absent_gpus.needs_plugin

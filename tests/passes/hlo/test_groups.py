@@ -9,7 +9,7 @@ from harness import make_mesh, needs_xla_collectives, on_ranks, shard_rows
 from jax import lax
 
 import jaxreduce as jr
-from jaxreduce._src.passes.hlo import groups, schema
+from jaxreduce._src.passes.hlo.ir import groups, schema
 
 
 def permute(pairs):

@@ -30,16 +30,10 @@ from overwrites import overwrites
 from schedules import on_one_stream
 
 import jaxreduce as jr
-from jaxreduce._src.passes.hlo import (
-    compiling,
-    finding,
-    graphs,
-    long_calls,
-    ordering,
-    overlapping,
-    streams,
-)
-from jaxreduce._src.passes.hlo.module import Module
+from jaxreduce._src.passes.hlo import compiling
+from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.schedule import graphs, long_calls, ordering, overlapping, streams
 
 RANKS, SIDE, MATRICES = 4, 512, 3
 FIRST, LAST = map(int, os.environ.get("SEEDS", "25,29").split(","))

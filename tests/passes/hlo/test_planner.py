@@ -8,7 +8,7 @@ from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.topology import Device, Gpu, PciLocation, Topology
 from jaxreduce._src.lowering import planning
 from jaxreduce._src.lowering.selection import Fallback, Native
-from jaxreduce._src.passes.hlo.planning import Operand, Planner, Request
+from jaxreduce._src.passes.hlo.late.deciding import Operand, Planner, Request
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.runtime import backends, communicators, discovery
 from jaxreduce._src.runtime.tuning import Entry, Tuning

@@ -10,7 +10,7 @@ from harness import ON_GPU, assert_same_bits, integers, make_mesh, needs_gpu, ne
 from random_programs import SIDE, Generator
 
 import jaxreduce as jr
-from jaxreduce._src.passes.hlo import long_calls
+from jaxreduce._src.passes.hlo.schedule import long_calls
 
 pytestmark = needs_xla_collectives
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from jaxreduce._src.passes.hlo import divergence, guards, overlapping, streams, work
-from jaxreduce._src.passes.hlo.module import Module
-from jaxreduce._src.passes.hlo.planning import Decision, Operand, Planner, Request
-from jaxreduce._src.passes.hlo.rewriting import Rewriter
+from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.late import divergence
+from jaxreduce._src.passes.hlo.late.deciding import Decision, Operand, Planner, Request
+from jaxreduce._src.passes.hlo.late.rewriting import Rewriter
+from jaxreduce._src.passes.hlo.schedule import guards, overlapping, streams, work
 
 
 @dataclasses.dataclass(eq=False)

@@ -23,10 +23,11 @@ from jaxreduce._src.lowering.plans import Launch
 from jaxreduce._src.lowering.selection import Fallback, Native
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes import ragged_gradients
-from jaxreduce._src.passes.hlo import flags, padding, settings
+from jaxreduce._src.passes.hlo import flags, settings
 from jaxreduce._src.passes.hlo.compilation import Compilation, digest
-from jaxreduce._src.passes.hlo.module import Module
-from jaxreduce._src.passes.hlo.planning import Planner
+from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.late import padding
+from jaxreduce._src.passes.hlo.late.deciding import Planner
 from jaxreduce._src.runtime import backends, discovery, loading
 from jaxreduce._src.version import __version__
 

@@ -6,10 +6,10 @@ Each rank puts its own values among zeros, at places that depend on which rank i
 import enum
 from collections.abc import Sequence
 
-from jaxreduce._src.passes.hlo import schema
-from jaxreduce._src.passes.hlo.dataflow import Dataflow, Value
-from jaxreduce._src.passes.hlo.module import Computation
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import schema
+from jaxreduce._src.passes.hlo.ir.module import Computation
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late.dataflow import Dataflow, Value
 
 _KEEPING_MASKS = {
     *("add", "subtract", "negate", "multiply", "select", "convert", "reduce-precision"),

@@ -11,9 +11,9 @@ from jaxreduce._src.core.collectives import (
     CollectiveSpec,
 )
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo import groups, schema, shapes
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
 
 # By opcode. Where specs differ only in their reducers, it has the first.
 SPECS = {spec.name.replace("_", "-"): spec for spec in reversed(REPLACEABLE)}

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.programs import PROLOGUE
-from jaxreduce._src.passes.hlo import shapes
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
 
 FREE = ("parameter", "constant", "bitcast", "get-tuple-element")  # these only name a value
 _NO_WORK = {*FREE, "tuple", "opt-barrier", "after-all", "add-dependency", "async-done"}

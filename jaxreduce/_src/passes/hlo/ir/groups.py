@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxreduce._src.passes.hlo.schema import REPLICATED, Message
+from jaxreduce._src.passes.hlo.ir.schema import REPLICATED, Message
 
 
 def members(collective: Message) -> list[list[int]]:

@@ -10,9 +10,10 @@ from collections.abc import Callable
 import jax
 
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo import finding, graphs, work
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.schedule import graphs, work
 
 # The beginnings of the targets that XLA loads when a run begins, and of others that it captures.
 _LOADED_EARLY = (PREFIX, "AllocateBuffer", "__gpu$")

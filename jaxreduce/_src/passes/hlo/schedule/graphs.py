@@ -1,9 +1,9 @@
 """Keeps parts of a program out of XLA's CUDA graphs, none of which takes a prologue."""
 
 from jaxreduce._src.core.programs import PROLOGUE
-from jaxreduce._src.passes.hlo import schema
-from jaxreduce._src.passes.hlo.module import Computation
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import schema
+from jaxreduce._src.passes.hlo.ir.module import Computation
+from jaxreduce._src.passes.hlo.ir.schema import Message
 
 _NO_GROUPS = (  # such a prologue does nothing
     b"{devices = dense<> : tensor<0xi32>, fingerprint = 0 : ui32, "

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import NamedTuple
 
-from jaxreduce._src.passes.hlo import ordering, work
-from jaxreduce._src.passes.hlo.module import Computation
-from jaxreduce._src.passes.hlo.movable import is_movable
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir.module import Computation
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.schedule import ordering, work
+from jaxreduce._src.passes.hlo.schedule.movable import is_movable
 
 
 class Move(NamedTuple):

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import COLLECTIVES
-from jaxreduce._src.passes.hlo import moving, shapes, work
-from jaxreduce._src.passes.hlo.module import Computation
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.schedule import moving, work
 
 _LONG_BYTES = 256 << 10  # these take longer than leaving a CUDA graph does
 # A call takes about as long as instructions that read and write this many times its bytes.

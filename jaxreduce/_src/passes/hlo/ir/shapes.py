@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxreduce._src.passes.hlo import schema
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import schema
+from jaxreduce._src.passes.hlo.ir.schema import Message
 
 _DEVICE_MEMORY = (0, 1, 2)  # the default, the one for collectives, and the one for temporaries
 

@@ -6,9 +6,11 @@ call's window.
 
 from collections.abc import Callable, Container, Sequence
 
-from jaxreduce._src.passes.hlo import finding, graphs, long_calls, schema, work
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import schema
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.schedule import graphs, long_calls, work
 
 _STREAM = "_xla_stream_annotation"
 _LONGEST_QUEUE = 3  # of long calls, each of which keeps its operand alive

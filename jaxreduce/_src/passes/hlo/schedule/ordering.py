@@ -8,9 +8,9 @@ import collections
 from collections.abc import Iterable, Iterator
 
 from jaxreduce._src.core import packing
-from jaxreduce._src.passes.hlo import schema, shapes
-from jaxreduce._src.passes.hlo.module import Computation
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import schema, shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation
+from jaxreduce._src.passes.hlo.ir.schema import Message
 
 Predecessors = dict[int, set[int]]  # ids, by id
 

@@ -10,8 +10,8 @@ from typing import Any
 from jax.extend.mlir import ir
 
 from jaxreduce._src import compat
-from jaxreduce._src.passes.hlo import schema
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import schema
+from jaxreduce._src.passes.hlo.ir.schema import Message
 
 _LOCAL_BITS = 32  # an instruction's id is its computation's, followed by its own
 

@@ -28,7 +28,7 @@ from jaxreduce._src.lowering.plans import Launch
 from jaxreduce._src.lowering.selection import Fallback, Native, Selection
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes import where
-from jaxreduce._src.passes.hlo.padding import Padding
+from jaxreduce._src.passes.hlo.late.padding import Padding
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.passes.where import Role, Transfer
 from jaxreduce._src.runtime import backends, discovery

@@ -5,9 +5,10 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
-from jaxreduce._src.passes.hlo import finding, shapes
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
 
 Fact = TypeVar("Fact", bound=Hashable)
 Value = Any  # a fact, or a tuple of values. One fact can stand for a whole tuple.

@@ -5,9 +5,10 @@ a side effect, or be one end of an asynchronous pair. What XLA adds later is the
 """
 
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo import shapes, work
-from jaxreduce._src.passes.hlo.module import Computation
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.schedule import work
 
 _OPCODES = {
     *("abs", "add", "and", "cbrt", "ceil", "clamp", "compare", "complex", "convert", "divide"),

@@ -11,10 +11,12 @@ from collections.abc import Iterable, Iterator
 
 from jaxreduce._src.core.collectives import COLLECTIVES
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo import finding, moving, ordering, schema, shapes, streams, work
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.movable import is_movable
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import schema, shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.schedule import moving, ordering, streams, work
+from jaxreduce._src.passes.hlo.schedule.movable import is_movable
 
 # A call takes about as long as instructions that read and write this many times its bytes. It
 # bounds every move that makes a buffer live longer.

@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxreduce._src.core.collectives import ALL_GATHER, ALL_REDUCE, PERMUTE
 from jaxreduce._src.core.programs import PREFIX
-from jaxreduce._src.passes.hlo import finding, groups, schema, shapes
-from jaxreduce._src.passes.hlo.dataflow import Dataflow, Value
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.late.dataflow import Dataflow, Value
 
 # With a constant, these take a device's number to its place on a mesh axis.
 _INDEXING: dict[str, np.ufunc] = {

@@ -13,20 +13,14 @@ from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.lowering.custom_calls import CustomCall
 from jaxreduce._src.lowering.plans import Launch, Plan
 from jaxreduce._src.lowering.selection import Fallback, Native
-from jaxreduce._src.passes.hlo import (
-    finding,
-    graphs,
-    groups,
-    schema,
-    shapes,
-    streams,
-    work,
-)
-from jaxreduce._src.passes.hlo.finding import Site
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.planning import Decision, Operand, Request
-from jaxreduce._src.passes.hlo.provenance import Provenance
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.late.deciding import Decision, Operand, Request
+from jaxreduce._src.passes.hlo.late.finding import Site
+from jaxreduce._src.passes.hlo.late.provenance import Provenance
+from jaxreduce._src.passes.hlo.schedule import graphs, streams, work
 from jaxreduce._src.passes.where import Role
 
 REASON = "jaxreduce_reason"  # a frontend attribute, which `explain` reads

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from jaxreduce._src.passes import origins
-from jaxreduce._src.passes.hlo import finding, schema, shapes
-from jaxreduce._src.passes.hlo.dataflow import Dataflow
-from jaxreduce._src.passes.hlo.masks import Masks
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir import schema, shapes
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.late.dataflow import Dataflow
+from jaxreduce._src.passes.hlo.late.masks import Masks
 from jaxreduce._src.passes.origins import Origin
 from jaxreduce._src.passes.where import Role
 

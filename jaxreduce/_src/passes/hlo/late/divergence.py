@@ -11,11 +11,11 @@ from collections.abc import Iterable, Sequence
 from jax.extend.mlir import ir
 
 from jaxreduce._src.core.programs import operations_in
-from jaxreduce._src.passes.hlo import finding
-from jaxreduce._src.passes.hlo.equality import Equality
-from jaxreduce._src.passes.hlo.finding import Site
-from jaxreduce._src.passes.hlo.module import Computation, Module
-from jaxreduce._src.passes.hlo.schema import Message
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.late.equality import Equality
+from jaxreduce._src.passes.hlo.late.finding import Site
 
 REASON = "the program has a collective in a branch or a loop where its ranks may differ"
 
