@@ -10,6 +10,7 @@ ROOT = Path(__file__).parent.parent
 
 # What each layer may import besides itself.
 BASE = {"compat", "compiler_compat", "placement_compat", "version"}
+PLANNING = BASE | {"core", "numerics", "runtime", "planning"}
 PYTHON_LAYERS = {
     "__init__": {"version"},
     "compat": set(),
@@ -19,10 +20,11 @@ PYTHON_LAYERS = {
     "core": BASE,
     "numerics": BASE | {"core"},
     "runtime": BASE | {"core"},
-    "lowering": BASE | {"core", "numerics", "runtime"},
-    "ops": BASE | {"core", "numerics", "runtime", "lowering"},
-    "passes": BASE | {"core", "numerics", "runtime", "lowering", "ops"},
-    "tools": BASE | {"core", "numerics", "runtime", "lowering", "ops", "passes", "public"},
+    "planning": BASE | {"core", "numerics", "runtime"},
+    "lowering": PLANNING,
+    "ops": PLANNING | {"lowering"},
+    "passes": PLANNING | {"lowering", "ops"},
+    "tools": PLANNING | {"lowering", "ops", "passes", "public"},
 }
 
 HOST = {"platform", "core", "runtime"}

@@ -8,9 +8,10 @@ import pytest
 from jaxreduce._src.core.collectives import ALL_GATHER, ALL_REDUCE, COLLECTIVES
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.topology import Device, Gpu, PciLocation, Topology
-from jaxreduce._src.lowering import custom_calls, selection
-from jaxreduce._src.lowering.plans import Launch
-from jaxreduce._src.lowering.selection import Fallback, Native
+from jaxreduce._src.lowering import custom_calls
+from jaxreduce._src.planning import selection
+from jaxreduce._src.planning.plans import Launch
+from jaxreduce._src.planning.selection import Fallback, Native
 from jaxreduce._src.runtime import backends
 from jaxreduce._src.runtime.tuning import Entry, Tuning
 

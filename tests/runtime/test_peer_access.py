@@ -6,7 +6,7 @@ import pytest
 from jaxreduce._src.core.collectives import ALL_REDUCE
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.topology import Device, Distance, Gpu, Topology
-from jaxreduce._src.lowering import selection
+from jaxreduce._src.planning import selection
 from jaxreduce._src.runtime import peer_access, peer_info
 
 # Each GPU's NUMA node and path. A switch has an upstream and a downstream port.

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxreduce._src.core.programs import PROLOGUE
 from jaxreduce._src.core.topology import Device, Gpu, Topology
-from jaxreduce._src.lowering import planning
+from jaxreduce._src.lowering import requests
 from jaxreduce._src.runtime import backends, communicators, discovery
 
 needs_plugin = pytest.mark.for_gpus  # conftest.py skips these tests without it
@@ -71,6 +71,6 @@ def pretend(monkeypatch, transport="auto"):
     monkeypatch.setattr(extension, "workspace_bytes", lambda: 64 << 20, raising=False)
     monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
     monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
-    monkeypatch.setattr(planning, "algorithm", lambda *_, **__: "two_shot")
-    monkeypatch.setattr(planning, "bulk_algorithm", lambda *_: "two_shot")
+    monkeypatch.setattr(requests, "algorithm", lambda *_, **__: "two_shot")
+    monkeypatch.setattr(requests, "bulk_algorithm", lambda *_: "two_shot")
     return Mesh(np.array(devices), ("i",))

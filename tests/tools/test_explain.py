@@ -22,8 +22,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 from jaxreduce._src.core.hierarchy import Hierarchy
-from jaxreduce._src.lowering import planning
-from jaxreduce._src.lowering.selection import Native
+from jaxreduce._src.lowering import requests
+from jaxreduce._src.planning.selection import Native
 
 pytestmark = [pytest.mark.kernels, pytest.mark.x64]
 
@@ -194,7 +194,7 @@ def test_a_symbolic_shape():
 def test_bytes_between_hosts_are_xlas(collective, compression, within, between, monkeypatch):
     hosts = ((0, 1), (2, 3))
     selected = Native("cpu", hosts, hierarchy=Hierarchy(hosts))
-    monkeypatch.setattr(planning, "for_collective", lambda *_: selected)
+    monkeypatch.setattr(requests, "for_collective", lambda *_: selected)
     rows = explain(lambda x: collective(x, "i", compression=compression), normal((4, 4, 256)))
     assert (rows.native_bytes, rows.total_bytes) == (within, within + between)
     assert rows.share == within / (within + between)

@@ -14,7 +14,7 @@ from jaxreduce._src.core.collectives import RAGGED_ALL_TO_ALL, CollectiveSpec
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.lowering.selection import Native
+from jaxreduce._src.planning.selection import Native
 
 COMBINED = "combined_"
 

@@ -14,18 +14,11 @@ from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Choice, Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import (
-    hierarchical,
-    native,
-    partitioning,
-    planning,
-    plans,
-    wire_formats,
-    xla_fallback,
-)
-from jaxreduce._src.lowering.plans import Launch, Plan
-from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+from jaxreduce._src.lowering import hierarchical, native, partitioning, requests, xla_fallback
 from jaxreduce._src.numerics import codecs
+from jaxreduce._src.planning import plans, wire_formats
+from jaxreduce._src.planning.plans import Launch, Plan
+from jaxreduce._src.planning.selection import Fallback, Native, Selection
 from jaxreduce._src.runtime import tuning
 
 
@@ -57,7 +50,7 @@ class Dispatcher:
         **_: Any,
     ) -> Plan:
         if groups.sizes == {1}:
-            return Plan([Launch(planning.ONE_RANK, options, range(len(xs)))])
+            return Plan([Launch(requests.ONE_RANK, options, range(len(xs)))])
         call = _Call(self.spec, context, groups, options)
         return Plan(list(call.launches([primitives.data_type(x) for x in xs])))
 
@@ -115,7 +108,7 @@ class Dispatcher:
         if not (is_native or reshapes or call.is_spelled_out):
             return self._emit(call, plan.launches, xs, keywords)  # XLA partitions its own call
 
-        planning.set_up_for_every_size(call.context, spec, call.groups, call.options)
+        requests.set_up_for_every_size(call.context, spec, call.groups, call.options)
         numbers = programs.call_numbers()
 
         def on_shards(shards: Arrays) -> Arrays:  # their sizes are known only now
@@ -189,7 +182,7 @@ class _Call:
         unsupported: dict[Fallback, list[int]] = {}
         supported = []
         for i, x in enumerate(xs):
-            if fallback := planning.check_operand(x, self.spec):
+            if fallback := requests.check_operand(x, self.spec):
                 unsupported.setdefault(fallback, []).append(i)
             elif x.size:
                 supported.append(i)
@@ -201,7 +194,7 @@ class _Call:
             operands = [supported[i] for i in bucket]
             types = [xs[i] for i in operands]
             size = packing.nbytes(types)
-            selected = planning.for_collective(
+            selected = requests.for_collective(
                 self.context, self.spec, self.groups, self.options, types[0].dtype, size
             )
             if isinstance(selected, Fallback):
@@ -218,7 +211,7 @@ class _Call:
         elif choice.compression:
             algorithm, selected = "two_shot", dataclasses.replace(selected, algorithm=None)
         else:
-            algorithm = planning.algorithm(self.context.devices, spec, selected, size)
+            algorithm = requests.algorithm(self.context.devices, spec, selected, size)
         return self._launch(selected, types, operands, algorithm, choice)
 
     def _xla_launches(

@@ -18,9 +18,10 @@ from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import native, plans, xla_fallback
-from jaxreduce._src.lowering.selection import Native
+from jaxreduce._src.lowering import native, xla_fallback
 from jaxreduce._src.numerics import codecs, rounding
+from jaxreduce._src.planning import plans
+from jaxreduce._src.planning.selection import Native
 
 _CHUNK_ALIGNMENT = 32  # values; keeps each rank's chunk a whole number of vectors
 

@@ -9,8 +9,8 @@ from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.lowering import custom_calls
-from jaxreduce._src.lowering.selection import Native
 from jaxreduce._src.numerics import codecs
+from jaxreduce._src.planning.selection import Native
 
 # XLA fuses a slice into what reads it, but compiles a kernel for each. Beyond this many, a sum
 # or a gather unpacks by itself.

@@ -11,10 +11,11 @@ from jaxreduce._src.core.collectives import RAGGED_ALL_TO_ALL
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import custom_calls, native, planning, plans, wire_formats
-from jaxreduce._src.lowering.plans import Launch, Plan
-from jaxreduce._src.lowering.selection import Fallback, Native
+from jaxreduce._src.lowering import custom_calls, native, requests
 from jaxreduce._src.numerics import codecs
+from jaxreduce._src.planning import plans, wire_formats
+from jaxreduce._src.planning.plans import Launch, Plan
+from jaxreduce._src.planning.selection import Fallback, Native
 
 
 def plan(
@@ -27,16 +28,16 @@ def plan(
     obstacle: Fallback | None = None,
 ) -> Plan:
     """`xs[0]` holds the rows. `rows_sent` is about how many of them a rank sends to its peers."""
-    obstacles = [obstacle, *map(planning.check_shape, xs)]
+    obstacles = [obstacle, *map(requests.check_shape, xs)]
     if groups.sizes == {1}:
-        return Plan([Launch(planning.ONE_RANK, options, codec=options.compression)])
-    selected = next(filter(None, obstacles), None) or planning.for_fused_kernel(
+        return Plan([Launch(requests.ONE_RANK, options, codec=options.compression)])
+    selected = next(filter(None, obstacles), None) or requests.for_fused_kernel(
         context, groups, options
     )
     codec, reason = wire_formats.choose(RAGGED_ALL_TO_ALL, selected, xs[0].dtype, options)
     algorithm, sent = None, None
     if isinstance(selected, Native):
-        algorithm = "two_shot" if codec else planning.bulk_algorithm(context.devices, selected)
+        algorithm = "two_shot" if codec else requests.bulk_algorithm(context.devices, selected)
     if rows_sent is not None and isinstance(xs[0].size, int):
         width = xs[0].size // xs[0].shape[0]
         row = jax.ShapeDtypeStruct((width + -width % codecs.block_size(codec),), xs[0].dtype)

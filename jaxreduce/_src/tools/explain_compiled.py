@@ -15,15 +15,16 @@ from jaxreduce._src.core.collectives import (
     CollectiveSpec,
 )
 from jaxreduce._src.core.programs import PREFIX
-from jaxreduce._src.lowering import planning, plans
+from jaxreduce._src.lowering import requests
 from jaxreduce._src.lowering.custom_calls import COMBINED
-from jaxreduce._src.lowering.selection import ON_HOST, Native
 from jaxreduce._src.passes.hlo import compiling
 from jaxreduce._src.passes.hlo.ir import shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
 from jaxreduce._src.passes.hlo.late.rewriting import REASON
+from jaxreduce._src.planning import plans
+from jaxreduce._src.planning.selection import ON_HOST, Native
 from jaxreduce._src.runtime import backends
 from jaxreduce._src.tools.explain_rows import Row, describe_types
 
@@ -164,8 +165,8 @@ def _default_algorithm(
     selected = Native(backends.platform_of(client), (group,), attributes.get("transport"))
     devices = [device for device in client.devices() if device.id in attributes["devices"]]
     if spec is RAGGED_ALL_TO_ALL:
-        return planning.bulk_algorithm(devices, selected)
-    return planning.algorithm(devices, spec, selected, size)
+        return requests.bulk_algorithm(devices, selected)
+    return requests.algorithm(devices, spec, selected, size)
 
 
 def _describe_groups(sizes: Sequence[int]) -> str | None:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxreduce as jr
-from jaxreduce._src.lowering import selection
+from jaxreduce._src.planning import selection
 
 pytestmark = pytest.mark.x64
 

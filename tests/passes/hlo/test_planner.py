@@ -6,10 +6,10 @@ import pytest
 
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.topology import Device, Gpu, PciLocation, Topology
-from jaxreduce._src.lowering import planning
-from jaxreduce._src.lowering.selection import Fallback, Native
+from jaxreduce._src.lowering import requests
 from jaxreduce._src.passes.hlo.late.deciding import Operand, Planner, Request
 from jaxreduce._src.passes.hlo.settings import Settings
+from jaxreduce._src.planning.selection import Fallback, Native
 from jaxreduce._src.runtime import backends, communicators, discovery
 from jaxreduce._src.runtime.tuning import Entry, Tuning
 
@@ -19,9 +19,9 @@ KIB, MIB = 1 << 10, 1 << 20
 @pytest.fixture
 def decide(monkeypatch):
     monkeypatch.setattr(backends, "platform_of", lambda _: "cuda")
-    monkeypatch.setattr(planning, "for_platform", Native)
-    monkeypatch.setattr(planning, "algorithm", lambda *_, **__: "two_shot")
-    monkeypatch.setattr(planning, "bulk_algorithm", lambda *_: "two_shot")
+    monkeypatch.setattr(requests, "for_platform", Native)
+    monkeypatch.setattr(requests, "algorithm", lambda *_, **__: "two_shot")
+    monkeypatch.setattr(requests, "bulk_algorithm", lambda *_: "two_shot")
     monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
 
     def decide(size, hosts, link="nvlink", operation="psum", beside=(), **options):

@@ -10,8 +10,8 @@ from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
-from jaxreduce._src.lowering import custom_calls, planning, xla_fallback
-from jaxreduce._src.lowering.plans import Launch, Plan
+from jaxreduce._src.lowering import custom_calls, requests, xla_fallback
+from jaxreduce._src.planning.plans import Launch, Plan
 
 
 def barrier(x: Any, axis_name: AxisName) -> Any:
@@ -36,7 +36,7 @@ def _batch(
 
 def _plan(context: LoweringContext, xs: Sequence[Any], *, groups: ReplicaGroups) -> Plan:
     options, alone = Options(), groups.size == 1
-    selected = planning.ONE_RANK if alone else planning.for_fused_kernel(context, groups, options)
+    selected = requests.ONE_RANK if alone else requests.for_fused_kernel(context, groups, options)
     return Plan([Launch(selected, options, range(len(xs)))])
 
 

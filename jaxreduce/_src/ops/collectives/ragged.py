@@ -15,10 +15,10 @@ from jaxreduce._src.core.options import ChunkedAlgorithm, Compression, Implement
 from jaxreduce._src.core.primitives import Arrays, Dims
 from jaxreduce._src.core.replica_groups import AxisName, IndexGroups, ReplicaGroups
 from jaxreduce._src.lowering import row_exchanges, xla_exchanges
-from jaxreduce._src.lowering.plans import Plan
 from jaxreduce._src.ops.collectives import exchanges, vmap_rules
 from jaxreduce._src.ops.collectives.all_reduce import vary_alike
 from jaxreduce._src.ops.collectives.gather_scatter import validate
+from jaxreduce._src.planning.plans import Plan
 
 
 def ragged_all_to_all(

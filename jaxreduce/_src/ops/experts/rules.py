@@ -18,17 +18,11 @@ from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import (
-    custom_calls,
-    planning,
-    plans,
-    row_exchanges,
-    selection,
-    xla_experts,
-)
-from jaxreduce._src.lowering.plans import Launch, Plan
-from jaxreduce._src.lowering.selection import Fallback
+from jaxreduce._src.lowering import custom_calls, requests, row_exchanges, xla_experts
 from jaxreduce._src.ops.collectives import gather_scatter, vmap_rules
+from jaxreduce._src.planning import plans, selection
+from jaxreduce._src.planning.plans import Launch, Plan
+from jaxreduce._src.planning.selection import Fallback
 
 
 def route(
@@ -69,10 +63,10 @@ def _route_types(chosen: jax.Array, rank: jax.Array, *, experts: int, **_: Any) 
 
 def _plan_route(context: LoweringContext, xs: Sequence[Any], *, options: Options, **_: Any) -> Plan:
     if 0 in xs[0].shape:
-        return Plan([Launch(planning.EMPTY, options)])
+        return Plan([Launch(requests.EMPTY, options)])
     if context.automatic_axes:
-        return Plan([Launch(planning.not_manual(context), options)])
-    selected = planning.check_shape(xs[0]) or planning.for_one_device(context, options)
+        return Plan([Launch(requests.not_manual(context), options)])
+    selected = requests.check_shape(xs[0]) or requests.for_one_device(context, options)
     return Plan([Launch(selected, options)])
 
 
@@ -96,7 +90,7 @@ def _plan(
     **_: Any,
 ) -> Plan:
     if xla_experts.is_empty(xs):
-        return Plan([Launch(planning.EMPTY, options)])
+        return Plan([Launch(requests.EMPTY, options)])
     obstacle: Fallback | None = (
         selection.check_dtype(xs[0].dtype) if name == "moe_combine" else None
     )

@@ -15,9 +15,7 @@ from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import custom_calls, planning
-from jaxreduce._src.lowering.plans import Plan
-from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+from jaxreduce._src.lowering import custom_calls, requests
 from jaxreduce._src.ops.collectives.gather_scatter import (
     gather,
     gather_dispatcher,
@@ -25,6 +23,8 @@ from jaxreduce._src.ops.collectives.gather_scatter import (
 )
 from jaxreduce._src.ops.matmul import support
 from jaxreduce._src.ops.matmul.fp8 import Fp8Dot, Rows
+from jaxreduce._src.planning.plans import Plan
+from jaxreduce._src.planning.selection import Fallback, Native, Selection
 
 _COUNTS = jax.ShapeDtypeStruct((MAX_PROGRESS_COUNTS,), np.uint32)  # see cpp/gpu/protocol/progress.h
 
@@ -41,7 +41,7 @@ def plan_gather(context: LoweringContext, xs: Sequence[Any], **params: Any) -> P
         lhs = jax.ShapeDtypeStruct(lhs.shape, jnp.float8_e4m3fn)
     if isinstance(selected, Fallback):
         return gather_dispatcher.plan_unfused(selected.reason, context, lhs, operands=2, **params)
-    algorithm = planning.bulk_algorithm(context.devices, selected)
+    algorithm = requests.bulk_algorithm(context.devices, selected)
     return gather_dispatcher.plan_fused(selected, lhs, operands=2, algorithm=algorithm, **params)
 
 
@@ -81,7 +81,7 @@ def plan_scatter(context: LoweringContext, pairs: Sequence[Any], **params: Any) 
         return scatter_dispatcher.plan_unfused(
             selected.reason, context, partial, operands=len(pairs), **params
         )
-    algorithm = planning.bulk_algorithm(context.devices, selected)
+    algorithm = requests.bulk_algorithm(context.devices, selected)
     return scatter_dispatcher.plan_fused(
         selected, partial, operands=len(pairs), algorithm=algorithm, **params
     )
@@ -139,7 +139,7 @@ def _select(
     dot: DotConfig,
 ) -> Selection:
     """Whether the overlapping kernel runs."""
-    selected = planning.for_fused_kernel(context, groups, options)
+    selected = requests.for_fused_kernel(context, groups, options)
     if isinstance(selected, Fallback):
         return selected
     assert isinstance(context.mesh, Mesh)

@@ -17,24 +17,24 @@ from jaxreduce._src.core.constants import MAX_PARTIAL_MAXIMA
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
-from jaxreduce._src.lowering import custom_calls, partitioning, planning
-from jaxreduce._src.lowering.plans import Launch, Plan
-from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+from jaxreduce._src.lowering import custom_calls, partitioning, requests
 from jaxreduce._src.numerics.fp8 import Recipe
+from jaxreduce._src.planning.plans import Launch, Plan
+from jaxreduce._src.planning.selection import Fallback, Native, Selection
 
 _SPLIT_TOKENS = Fallback("each token is sharded over several devices")
 
 
 def _select(context: LoweringContext, x: Any, recipe: Recipe, options: Options) -> Selection:
     if x.size == 0:
-        return planning.EMPTY
+        return requests.EMPTY
     if context.automatic_axes:
         return Fallback(f"the shard_map is not manual over the axes {context.automatic_axes}")
     if context.partitions and not context.has_devices:
         return Fallback("the program is lowered for several devices, and not told which")
     if recipe.scaling == "per_token" and context.partitions and x.sharding.spec.partitions[-1]:
         return _SPLIT_TOKENS
-    return planning.check_operand(x) or planning.for_one_device(context, options)
+    return requests.check_operand(x) or requests.for_one_device(context, options)
 
 
 def _plan(context: LoweringContext, xs: Sequence[Any], *, recipe: Recipe, options: Options) -> Plan:

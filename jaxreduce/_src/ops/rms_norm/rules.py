@@ -16,12 +16,12 @@ from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.lowering import custom_calls, planning
-from jaxreduce._src.lowering.plans import Plan
-from jaxreduce._src.lowering.selection import Fallback, Selection
+from jaxreduce._src.lowering import custom_calls, requests
 from jaxreduce._src.numerics import codecs, rounding
 from jaxreduce._src.numerics.fp8 import Recipe
 from jaxreduce._src.ops.collectives.all_reduce import dispatcher, reduce
+from jaxreduce._src.planning.plans import Plan
+from jaxreduce._src.planning.selection import Fallback, Selection
 
 
 def sum_tokens(x: jax.Array, groups: ReplicaGroups, options: Options) -> jax.Array:
@@ -88,7 +88,7 @@ def _select(
     context: LoweringContext, x: Any, residual: Any, groups: ReplicaGroups, options: Options
 ) -> Selection:
     """Whether the fused kernel runs."""
-    selected = planning.check_operand(x) or planning.for_fused_kernel(context, groups, options)
+    selected = requests.check_operand(x) or requests.for_fused_kernel(context, groups, options)
     if isinstance(selected, Fallback):
         return selected
     if x.size == 0:
@@ -116,7 +116,7 @@ def _plan(
         return dispatcher.plan_unfused(selected.reason, context, padded, **call)
     size = packing.nbytes([_padded(x, VECTOR_BYTES // x.dtype.itemsize)])
     rows = x.size // x.shape[-1]
-    algorithm = planning.algorithm(context.devices, dispatcher.spec, selected, size, norm_rows=rows)
+    algorithm = requests.algorithm(context.devices, dispatcher.spec, selected, size, norm_rows=rows)
     return dispatcher.plan_fused(selected, x, algorithm=algorithm, **call)
 
 

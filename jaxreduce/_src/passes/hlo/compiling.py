@@ -19,8 +19,6 @@ from jaxreduce._src import compiler_compat
 from jaxreduce._src.core import programs
 from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.lowering.plans import Launch
-from jaxreduce._src.lowering.selection import Fallback, Native
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes import ragged_gradients
 from jaxreduce._src.passes.hlo import flags, settings
@@ -28,6 +26,8 @@ from jaxreduce._src.passes.hlo.compilation import Compilation, digest
 from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.late import padding
 from jaxreduce._src.passes.hlo.late.deciding import Planner
+from jaxreduce._src.planning.plans import Launch
+from jaxreduce._src.planning.selection import Fallback, Native
 from jaxreduce._src.runtime import backends, discovery, loading
 from jaxreduce._src.version import __version__
 

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jaxreduce._src.core import jaxprs
 from jaxreduce._src.core.collectives import PERMUTE, REPLACEABLE, CollectiveSpec
 from jaxreduce._src.core.programs import PREFIX
-from jaxreduce._src.lowering import selection
+from jaxreduce._src.planning import selection
 
 # By the name of a lax primitive.
 SPECS = {name: spec for spec in REPLACEABLE for name in spec.lax_primitives}

@@ -12,8 +12,8 @@ import jax
 from tqdm import tqdm
 
 import jaxreduce as jr
-from jaxreduce._src.lowering import selection
 from jaxreduce._src.numerics import codecs
+from jaxreduce._src.planning import selection
 from jaxreduce._src.runtime import tuning
 from jaxreduce._src.tools import tables
 from jaxreduce._src.tools.cli import cases, output, plot

@@ -14,9 +14,10 @@ import jaxreduce as jr
 from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import DeviceGroup, Topology
-from jaxreduce._src.lowering import planning, transports
-from jaxreduce._src.lowering.selection import Native
+from jaxreduce._src.lowering import requests
 from jaxreduce._src.passes.hlo import compiling
+from jaxreduce._src.planning import transports
+from jaxreduce._src.planning.selection import Native
 from jaxreduce._src.runtime import backends, discovery, peer_access, tuning
 from jaxreduce._src.tools.cli import cases, first_runs
 from jaxreduce._src.tools.cli.cases import Case, Variant
@@ -140,7 +141,7 @@ def _transport(topology: Topology, group: DeviceGroup) -> str:
     transport, reason, _ = transports.choose([group], topology)
     if transport:
         wanted = Native(topology.platform, (group,), transport, detour=reason)
-        found = planning.set_up(topology, wanted, dry_run=True)
+        found = requests.set_up(topology, wanted, dry_run=True)
         transport, reason = (
             (found.transport, found.detour) if isinstance(found, Native) else (None, found.reason)
         )

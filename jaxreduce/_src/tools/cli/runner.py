@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jaxreduce as jr
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import Interconnect
-from jaxreduce._src.lowering import transports
+from jaxreduce._src.planning import transports
 from jaxreduce._src.runtime import backends, discovery
 from jaxreduce._src.tools.cli import cases
 from jaxreduce._src.tools.cli.cases import AXIS, Case, Variant

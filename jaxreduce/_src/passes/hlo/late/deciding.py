@@ -23,14 +23,15 @@ from jaxreduce._src.core.constants import VECTOR_BYTES
 from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.options import NO_CHOICE, Choice, Compression
 from jaxreduce._src.core.topology import DeviceGroup, Interconnect, Topology
-from jaxreduce._src.lowering import planning, selection, transports, wire_formats
-from jaxreduce._src.lowering.plans import Launch
-from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+from jaxreduce._src.lowering import requests
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes import where
 from jaxreduce._src.passes.hlo.late.padding import Padding
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.passes.where import Role, Transfer
+from jaxreduce._src.planning import selection, transports, wire_formats
+from jaxreduce._src.planning.plans import Launch
+from jaxreduce._src.planning.selection import Fallback, Native, Selection
 from jaxreduce._src.runtime import backends, discovery
 
 _KIB, _MIB = 1 << 10, 1 << 20
@@ -77,7 +78,7 @@ class Planner:
     def decide(self, request: Request) -> Decision:
         """Also sets up the communicators that it needs, together with the other processes."""
         if not request.operands or len(request.groups) == len(self.devices):
-            return planning.ONE_RANK
+            return requests.ONE_RANK
         if request.obstacle:
             options = self.settings.options
             codec = options.compression if request.spec.is_sum or self.settings.where else None
@@ -105,7 +106,7 @@ class Planner:
             return selection.XLA_REQUESTED
         if self.obstacle:
             return Fallback(self.obstacle, should_warn=True)
-        loaded = planning.for_platform(backends.platform_of(self.devices[0].client))
+        loaded = requests.for_platform(backends.platform_of(self.devices[0].client))
         return loaded if isinstance(loaded, Fallback) else discovery.topology_of(self.devices)
 
     def _launches(self, request: Request, groups: Sequence[DeviceGroup]) -> list[Launch]:
@@ -121,7 +122,7 @@ class Planner:
         order = sorted(range(len(xs)), key=lambda i: not choices[i].compression)
         whole = self._select(spec, groups, [xs[i] for i in order], choices[order[0]].compression)
         if isinstance(self._topology, Topology):
-            whole = planning.set_up(self._topology, whole)
+            whole = requests.set_up(self._topology, whole)
         launches = []
         for batch in batches.values():
             codec, some, selected = choices[batch[0]].compression, [xs[i] for i in batch], whole
@@ -159,7 +160,7 @@ class Planner:
             return refusal
         options = self.settings.options.compressing(spec, codec)
         size, ranks = packing.nbytes(xs), len(groups[0])
-        tuned = planning.tuning_for(self.devices[0])
+        tuned = requests.tuning_for(self.devices[0])
         selected = selection.select(spec, groups, xs[0].dtype, size, topology, options, tuned)
         if isinstance(selected, Fallback):
             return selected
@@ -187,9 +188,9 @@ class Planner:
                 return selected.algorithm if selected.algorithm == "pairwise" else "two_shot"
             size = max(packing.nbytes([x]) for x in xs)
         elif len(xs) > 1 or not is_in_vectors or spec is RAGGED_ALL_TO_ALL:
-            return planning.bulk_algorithm(self.devices, selected)
+            return requests.bulk_algorithm(self.devices, selected)
         in_place = spec.name == ALL_REDUCE.name  # as XLA's are on a GPU
-        return planning.algorithm(self.devices, spec, selected, size, in_place=in_place)
+        return requests.algorithm(self.devices, spec, selected, size, in_place=in_place)
 
     def _choose_codecs(self, request: Request, groups: Sequence[DeviceGroup]) -> list[Choice]:
         compression, spec = self.settings.options.compression, request.spec

@@ -11,8 +11,6 @@ from jax.interpreters import mlir
 from jaxreduce._src.core.collectives import ALL_TO_ALL, PERMUTE, RAGGED_ALL_TO_ALL
 from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.lowering.custom_calls import CustomCall
-from jaxreduce._src.lowering.plans import Launch, Plan
-from jaxreduce._src.lowering.selection import Fallback, Native
 from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
@@ -22,6 +20,8 @@ from jaxreduce._src.passes.hlo.late.finding import Site
 from jaxreduce._src.passes.hlo.late.provenance import Provenance
 from jaxreduce._src.passes.hlo.schedule import graphs, streams, work
 from jaxreduce._src.passes.where import Role
+from jaxreduce._src.planning.plans import Launch, Plan
+from jaxreduce._src.planning.selection import Fallback, Native
 
 REASON = "jaxreduce_reason"  # a frontend attribute, which `explain` reads
 

@@ -8,8 +8,8 @@ from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.lowering.selection import Fallback, Native, Selection
 from jaxreduce._src.numerics import codecs
+from jaxreduce._src.planning.selection import Fallback, Native, Selection
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,8 +21,8 @@ from jaxreduce._src.core.options import (
 )
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import DeviceGroup, Topology
-from jaxreduce._src.lowering import transports
 from jaxreduce._src.numerics import codecs
+from jaxreduce._src.planning import transports
 from jaxreduce._src.runtime.tuning import Tuning, parse_choice
 
 ON_HOST = "through host memory"  # as `explain` says it

@@ -17,8 +17,8 @@ from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.core.topology import DeviceGroup, Topology
-from jaxreduce._src.lowering import selection
-from jaxreduce._src.lowering.selection import Fallback, Native, Selection
+from jaxreduce._src.planning import selection
+from jaxreduce._src.planning.selection import Fallback, Native, Selection
 from jaxreduce._src.runtime import backends, communicators, discovery, tuning
 from jaxreduce._src.runtime.bootstrap import SetupError
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.options import LOSSLESS_DTYPES, Choice, Options
-from jaxreduce._src.lowering.selection import Native, Selection
+from jaxreduce._src.planning.selection import Native, Selection
 from jaxreduce._src.runtime import backends
 
 _WORKSPACE_BYTES_PER_RANK = 1 << 20  # every channel then holds a warp's worst case from each
