@@ -15,7 +15,7 @@
 #include "gpu/comm/host_barrier.h"
 #include "gpu/comm/load_lock.h"
 #include "gpu/comm/registry.h"
-#include "gpu/comm/warmth.h"
+#include "gpu/comm/warm_up.h"
 #include "gpu/exchanges/plan.h"
 #include "gpu/transport/topology.h"
 #include "platform/launch.h"
@@ -103,7 +103,7 @@ void ExportCommunicators(nb::module_& module) {
   module.def("communicators", Communicators);
   module.def("workspace_bytes", WorkspaceBytes);
   module.def("host_barriers", HostBarrierCount);
-  module.def("keep_cold", Warmth::KeepCold);
+  module.def("keep_cold", WarmUp::KeepCold);
   module.def("default_algorithm", DefaultAlgorithm, "target"_a, "bytes"_a, "norm_rows"_a,
              "in_place"_a, "transport"_a, "ranks"_a, "ranks_per_gpu"_a, "sms"_a, "one_context"_a,
              "prefers_direct"_a);

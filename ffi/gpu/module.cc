@@ -6,7 +6,7 @@
 #include "ffi/gpu/communicators.h"
 #include "ffi/gpu/exchanges.h"
 #include "ffi/gpu/matmul.h"
-#include "gpu/collectives/combined.h"
+#include "gpu/collectives/arrays.h"
 #include "gpu/collectives/launch.h"
 #include "gpu/collectives/unpack.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
@@ -25,7 +25,7 @@ namespace {
 ffi::Error Prologue(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary attributes,
                     Stream stream, ffi::RemainingArgs, ffi::RemainingRets) {
   if (site->groups.empty()) return ffi::Error::Success();
-  const TraceRange range("jaxreduce_gate");
+  const TraceRange range("jaxreduce_prologue");
   return Guard([&] {
     const auto [group, rank, ranks, first] = site->Find(device);
     const Communicator& comm = site->guard.comm(group);
@@ -75,8 +75,8 @@ ffi::Error ExecuteCombined(GpuCallSite* site, ffi::RunId run, int32_t device,
                            ffi::RemainingRets outputs) {
   const TraceRange range(TraitsOf(kOperation).combined_target);
   auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
-    LaunchCombined(DecodeArrays(kOperation, shape.ranks, attributes, inputs, outputs), shape, comm,
-                   stream);
+    LaunchArrays(DecodeArrays(kOperation, shape.ranks, attributes, inputs, outputs), shape, comm,
+                 stream);
   };
   return LaunchOnRank(*site, run, device, stream, launch);
 }
@@ -132,7 +132,7 @@ XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, BindStream().RemainingArgs().Remaining
 }  // namespace
 
 NB_MODULE(_cuda, module) {
-  std::vector<Target> targets = {{"jaxreduce_gate", kPrologue},
+  std::vector<Target> targets = {{"jaxreduce_prologue", kPrologue},
                                  {"jaxreduce_all_reduce_norm", kAllReduceNorm},
                                  {"jaxreduce_quantize_fp8", kQuantizeFp8},
                                  {"jaxreduce_barrier", kBarrier}};
@@ -147,7 +147,7 @@ NB_MODULE(_cuda, module) {
   HandlersOfExchanges().AddTo(targets);
   Export<GpuCallSite>(module, kInstantiate, targets);
   module.attr("run_type") = StateType<RunState>();
-  module.attr("targets")["jaxreduce_gate"]["prepare"] = Capsule(kPrepare);
+  module.attr("targets")["jaxreduce_prologue"]["prepare"] = Capsule(kPrepare);
   ExportCommunicators(module);
 
   const nb::object constants = module.attr("constants");

@@ -56,7 +56,7 @@ function(add_unity_library name)
 endfunction()
 list(FILTER copies INCLUDE REGEX "/translated/(cpp|tests/native)/")
 if(SANITIZE)  # their programs launch only collectives
-  list(FILTER copies EXCLUDE REGEX "/gpu/(fused/|gemm/|quantize/|collectives/combined)")
+  list(FILTER copies EXCLUDE REGEX "/gpu/(fused/|gemm/|quantize/|collectives/arrays)")
 endif()
 add_unity_library(kernels ${copies})
 target_compile_options(kernels PRIVATE ${like_nvcc})

@@ -12,7 +12,7 @@ from jax.extend.mlir import ir
 
 
 def one_call_at_a_time(module):
-    if "jaxreduce_gate" not in module.operation.get_asm(large_elements_limit=0):
+    if "jaxreduce_prologue" not in module.operation.get_asm(large_elements_limit=0):
         return module
     with module.context:
         copy = ir.Module.parse(module.operation.get_asm(enable_debug_info=True))
@@ -90,7 +90,7 @@ def _chain(parent, earlier):
         # The body of a shard_map can't refer to what is outside.
         latest = [] if parent.name == "sdy.manual_computation" else earlier
         for op in [view.operation for view in block]:
-            if _target(op) == "jaxreduce_gate":
+            if _target(op) == "jaxreduce_prologue":
                 _add_operands(op, latest)
             elif _target(op).startswith("jaxreduce_") or _chain(op, latest):
                 latest, found = list(op.results), True

@@ -85,7 +85,7 @@ def test_a_step_matches_one_device(style):
 def test_200_arrays_take_few_calls(style, compression):
     parallel, _, args = problem(100, style)
     lowered = jax.jit(swap(parallel, compression=compression)).lower(*args).as_text()
-    assert 0 < len(re.findall(r"custom_call @jaxreduce_(?!gate)", lowered)) <= 8
+    assert 0 < len(re.findall(r"custom_call @jaxreduce_(?!prologue)", lowered)) <= 8
     assert not re.search(r"stablehlo\.(all_reduce|all_gather|reduce_scatter)", lowered)
 
 

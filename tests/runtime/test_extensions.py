@@ -25,7 +25,7 @@ _ON_BOTH = (
 )
 RELEASED_TARGETS = {
     "cpu": _ON_BOTH,
-    "cuda": f"{_ON_BOTH} gate all_gather_matmul matmul_reduce_scatter async_input_matmul",
+    "cuda": f"{_ON_BOTH} prologue all_gather_matmul matmul_reduce_scatter async_input_matmul",
 }
 
 
@@ -83,7 +83,7 @@ def test_each_call_has_an_nvtx_range():
         x = jr.psum_scatter(jr.all_gather(jr.barrier(normed, "i"), "i"), "i")
         return jr.quantize_fp8(jr.psum(x, "i"), **NATIVE)[1]
 
-    targets = "gate all_reduce_norm barrier all_gather reduce_scatter all_reduce quantize_fp8"
+    targets = "prologue all_reduce_norm barrier all_gather reduce_scatter all_reduce quantize_fp8"
     before = np.array([ranges.count(target) for target in targets.split()])
     run(program, normal((2, 4, 64), jnp.bfloat16))
     assert all([ranges.count(target) for target in targets.split()] - before >= 2)

@@ -108,7 +108,7 @@ def test_between_xlas_own_collectives():
 def test_a_program_has_one_prologue():
     chain = on_ranks(lambda x: jr.psum(jr.psum(x, "i") * x, "i"), make_mesh(i=2))
     text = compile_checked(chain, normal((2, 8))).as_text()
-    assert text.count('custom_call_target="jaxreduce_gate"') == 1
+    assert text.count('custom_call_target="jaxreduce_prologue"') == 1
 
 
 @needs_gpu

@@ -96,7 +96,7 @@ def test_the_level_binds_every_option(level, partners, monkeypatch):
 
 def test_by_default_a_pair_on_pcie_must_share_a_switch():
     assert peers("pcie") == [1, 2]
-    assert "share a switch" in select((0, 3), "pcie").detour
+    assert "share a switch" in select((0, 3), "pcie").transport_reason
 
 
 def test_ranks_on_one_gpu_need_no_peer_access(monkeypatch):

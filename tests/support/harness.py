@@ -104,7 +104,7 @@ def shard_rows(stacked, mesh):
 
 def native_calls(compiled):
     targets = re.findall(r'custom_call_target="jaxreduce_(\w+)"', compiled.as_text())
-    return [target for target in targets if target != "gate"]
+    return [target for target in targets if target != "prologue"]
 
 
 def xla_collectives(compiled):

@@ -18,14 +18,14 @@ struct Lent {
   static constexpr int kSources = kOperation == Operation::kAllGather ? 1 : kRanks;
   static constexpr int kTargets = kOperation == Operation::kReduceScatter ? 1 : kRanks;
 
-  __device__ Lent(const Loan* loans, int rank, int64_t chunk, int64_t in_chunk) {
+  __device__ Lent(const PeerBuffers* peers, int rank, int64_t chunk, int64_t in_chunk) {
     JR_UNROLL for (int p = 0; p < kSources; ++p) {
       sources[p] =
-          kSources == 1 ? loans[rank].input + in_chunk : loans[p].input + (chunk + in_chunk);
+          kSources == 1 ? peers[rank].input + in_chunk : peers[p].input + (chunk + in_chunk);
     }
     JR_UNROLL for (int p = 0; p < kTargets; ++p) {
       targets[p] =
-          kTargets == 1 ? loans[rank].output + in_chunk : loans[p].output + (chunk + in_chunk);
+          kTargets == 1 ? peers[rank].output + in_chunk : peers[p].output + (chunk + in_chunk);
     }
   }
 
@@ -96,8 +96,8 @@ __device__ bool TryArrayDirectly(const KernelParams& params, Hooks& hooks, uint3
   // Where chunks overlap, the lower rank sums.
   const int64_t taken = kOperation == Operation::kAllReduce ? rank * params.length - start : 0;
   auto ours = [&](int, int) {
-    return Loan{static_cast<const std::byte*>(params.input),
-                static_cast<std::byte*>(params.output)};
+    return PeerBuffers{static_cast<const std::byte*>(params.input),
+                       static_cast<std::byte*>(params.output)};
   };
   auto work = [&](auto& protocol) {
     for (Tile tile(params); tile; ++tile) {

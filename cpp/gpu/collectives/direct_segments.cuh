@@ -32,13 +32,13 @@ __device__ void MovePieces(const CombinedParams& params, const Protocol& protoco
     const int64_t next = min(end, place.segment->end);
     const int64_t bytes = max(min(place.rest, (next - at) * kVectorBytes), int64_t{0});
     const int64_t chunk = rank * place.stride, in_chunk = place.offset - chunk;
-    const Loan* loans = protocol.Of(place.segment - params.segments);
+    const PeerBuffers* peers = protocol.Of(place.segment - params.segments);
     const uint32_t whole = chunk % kVectorBytes == 0 ? bytes / kVectorBytes : 0;
-    MoveDirectly<Format>(params.common, Lent<kOperation, kRanks>(loans, rank, chunk, in_chunk),
+    MoveDirectly<Format>(params.common, Lent<kOperation, kRanks>(peers, rank, chunk, in_chunk),
                          WholeVectors{}, Units(whole, first));
     if (const int64_t moved = int64_t{whole} * kVectorBytes; moved < bytes) {
       MoveDirectly<Format>(
-          params.common, Lent<kOperation, kRanks>(loans, rank, chunk, in_chunk + moved),
+          params.common, Lent<kOperation, kRanks>(peers, rank, chunk, in_chunk + moved),
           AnyBytes{bytes - moved}, Units((bytes - moved + kVectorBytes - 1) / kVectorBytes));
     }
     first = (first < kWarp ? first + blockDim.x : first) - kWarp;
@@ -57,7 +57,7 @@ template <Operation kOperation, class Format, int kRanks>
 __global__ void __launch_bounds__(kDirectThreads, 1)
     CombinedDirect(const __grid_constant__ CombinedParams params) {
   auto ours = [&](int array, int) {
-    return Loan{params.segments[array].input, params.segments[array].output};
+    return PeerBuffers{params.segments[array].input, params.segments[array].output};
   };
   auto work = [&](const auto& protocol) {
     for (Tile tile(params.common); tile; ++tile) {

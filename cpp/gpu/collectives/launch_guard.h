@@ -17,7 +17,7 @@
 #include "gpu/collectives/control.h"
 #include "gpu/comm/host_barrier.h"
 #include "gpu/comm/load_lock.h"
-#include "gpu/comm/warmth.h"
+#include "gpu/comm/warm_up.h"
 #include "platform/runtime.h"
 
 namespace jaxreduce::gpu {
@@ -89,14 +89,14 @@ class LaunchGuard {
   struct Group {
     std::shared_ptr<Communicator> comm;
     Devices bystanders;  // the other groups' devices in this process
-    Warmth warmth;
+    WarmUp warm_up;
   };
 
-  bool IsCold(int group, int64_t run) { return groups_[group].warmth.IsColdIn(run); }
+  bool IsCold(int group, int64_t run) { return groups_[group].warm_up.IsColdIn(run); }
 
   bool IsCaptured(int group, Stream stream) {
     const bool capturing = IsCapturing(stream);
-    if (capturing) groups_[group].warmth.NoteCapture();
+    if (capturing) groups_[group].warm_up.NoteCapture();
     return capturing;
   }
 

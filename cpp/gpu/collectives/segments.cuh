@@ -5,7 +5,7 @@
 // is read as zeros, and is never written.
 #pragma once
 
-#include "gpu/collectives/combined.h"
+#include "gpu/collectives/arrays.h"
 #include "gpu/collectives/tiles.cuh"
 #include "gpu/protocol/vector.cuh"
 #include "platform/launch.h"

@@ -89,7 +89,7 @@ DeviceComm Communicator::DeviceCommOf(int rank, uint32_t site,
                          .failures = failures(),
                          .timeout_ns = static_cast<uint64_t>(timeout.count()),
                          .all_channel_states = {},
-                         .audience = ((1u << ranks()) - 1) & ~(1u << rank),
+                         .peer_mask = ((1u << ranks()) - 1) & ~(1u << rank),
                          .shared_by = {}};
   // Kernels compute addresses, and don't use them, for the ranks that the group lacks.
   std::ranges::fill(device_comm.workspaces, device_comm.own_workspace);
@@ -101,7 +101,7 @@ DeviceComm Communicator::DeviceCommOf(int rank, uint32_t site,
   }
   std::ranges::fill(device_comm.shared_by, device_comm.own_workspace);
   if (shape_.link == Link::kHost) {
-    device_comm.audience = 1u << (rank + 1) % ranks();
+    device_comm.peer_mask = 1u << (rank + 1) % ranks();
     for (int peer = 0; peer < ranks(); ++peer) {
       device_comm.shared_by[peer] = device_comm.workspaces[(peer + 1) % ranks()];
     }

@@ -31,7 +31,7 @@ struct alignas(kLineBytes) SignalPad {
 };
 
 // What a rank announces for each array of a direct call.
-struct alignas(kVectorBytes) Loan {
+struct alignas(kVectorBytes) PeerBuffers {
   const std::byte* input;
   std::byte* output;
 };
@@ -81,7 +81,7 @@ struct Layout {
     const int64_t low_latency_block_bytes = 2 * LowLatencyBufferBytes(ranks);
     layout.low_latency_blocks =
         std::min<int64_t>(layout.blocks, bytes / 3 / low_latency_block_bytes);
-    const int64_t array_bytes = layout.channels() * 2 * kMaxRanks * sizeof(Loan);
+    const int64_t array_bytes = layout.channels() * 2 * kMaxRanks * sizeof(PeerBuffers);
     layout.announced_arrays = std::min<int64_t>(kArraysPerLaunch, bytes / 16 / array_bytes);
     layout.announcements_offset = layout.channels() * sizeof(SignalPad);
     layout.low_latency_offset =
@@ -113,9 +113,9 @@ struct DeviceComm {
   Failure* failures;  // one per rank, in host memory
   uint64_t timeout_ns;
   ChannelState* all_channel_states[kMaxRanks];  // of the ranks in this process
-  // Data for all peers is sent to the ranks in the bit set `audience`, and that of rank p is found
+  // Data for all peers is sent to the ranks in the bit set `peer_mask`, and that of rank p is found
   // in the workspace shared_by[p]. In host memory it is written once, and all peers read that copy.
-  uint32_t audience;
+  uint32_t peer_mask;
   const std::byte* shared_by[kMaxRanks];
 };
 

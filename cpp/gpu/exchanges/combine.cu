@@ -20,9 +20,9 @@ class CombineFlow : public TokenFlow {
 
   __device__ uint32_t Strips(int p) const { return p == rank() ? Longest() : 0; }
 
-  __device__ void Move(int, uint32_t strip, const Loan* loans) const {
+  __device__ void Move(int, uint32_t strip, const PeerBuffers* peers) const {
     const Part part = PartAt(strip);
-    auto find = [&](int, int owner, int32_t row) { return loans[owner].input + Offset(row, part); };
+    auto find = [&](int, int owner, int32_t row) { return peers[owner].input + Offset(row, part); };
     Sum(part, find, [](const std::byte* source, uint32_t i) { return Wire::Load(source, i); });
   }
 

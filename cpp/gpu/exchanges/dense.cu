@@ -33,8 +33,8 @@ class DenseSlices {
 
   __device__ void Poison() const { PoisonChunks(call_); }
 
-  // A loan cannot have a null address, so the workspace stands in for what no peer uses.
-  __device__ Loan LoanTo(int p) const {
+  // A null address cannot be announced, so the workspace stands in for what no peer uses.
+  __device__ PeerBuffers BuffersFor(int p) const {
     std::byte* unused = params_.comm.own_workspace;
     return {call_.outgoing[p] ? call_.outgoing[p] : unused, unused};
   }
@@ -53,9 +53,9 @@ class DenseSlices {
     return {call_.incoming[p] + at, bytes};
   }
 
-  __device__ Crossing Lent(int p, uint32_t strip, Loan loan) const {
+  __device__ Crossing Lent(int p, uint32_t strip, PeerBuffers peer) const {
     const auto [at, bytes] = plan().Locate(strip, call_.bytes);
-    return {call_.incoming[p] + at, loan.input + at, bytes};
+    return {call_.incoming[p] + at, peer.input + at, bytes};
   }
 
   __device__ const StripPlan& plan() const { return params_.plan; }

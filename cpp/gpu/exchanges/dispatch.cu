@@ -24,11 +24,11 @@ class DispatchFlow : public TokenFlow {
 
   __device__ uint32_t Strips(int) const { return Longest(); }
 
-  __device__ void Move(int p, uint32_t strip, const Loan* loans) const {
+  __device__ void Move(int p, uint32_t strip, const PeerBuffers* peers) const {
     const Part part = PartAt(strip);
     if (!Travels(p, part, rank())) return;
     Deliver(p, part,
-            Strip<Wire>(plan(), part.bytes).Load(loans[p].input + Offset(part.token, part)));
+            Strip<Wire>(plan(), part.bytes).Load(peers[p].input + Offset(part.token, part)));
   }
 
   __device__ void Send(int p, uint32_t strip, std::byte* packet) const {

@@ -10,9 +10,9 @@
 // On the direct protocol:
 //
 //   kWritesToPeers   or else it reads from them
-//   LoanTo(p)        the buffers that rank p may use
+//   BuffersFor(p)        the buffers that rank p may use
 //   Strips(p)        how many strips this rank moves to or from rank p
-//   Move(p, strip, loans)
+//   Move(p, strip, peers)
 //
 // On the Simple protocol:
 //
@@ -75,7 +75,7 @@ __device__ bool TryFlowDirectly(const ExchangeParams<typename Flow::Call>& param
     return true;
   };
   return TryDirectly<Flow::kWritesToPeers, kMaxRanks, 1>(
-      params.comm, params.lends, 1, [&](int, int p) { return flow.LoanTo(p); }, work,
+      params.comm, params.lends, 1, [&](int, int p) { return flow.BuffersFor(p); }, work,
       [&] { flow.Poison(); });
 }
 

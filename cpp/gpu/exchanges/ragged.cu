@@ -34,7 +34,7 @@ class RaggedSlices {
     FillWithNan(call_.options, call_.output, call_.output_rows * call_.row_bytes);
   }
 
-  __device__ Loan LoanTo(int) const { return {call_.input, call_.output}; }
+  __device__ PeerBuffers BuffersFor(int) const { return {call_.input, call_.output}; }
 
   __device__ uint32_t Longest() const { return longest_; }
   __device__ uint32_t StripsTo(int p) const { return tables().sent[(p + 1) * call_.count - 1]; }
@@ -42,16 +42,16 @@ class RaggedSlices {
     return tables().received[(p + 1) * call_.count - 1];
   }
 
-  __device__ Crossing Lent(int p, uint32_t strip, Loan loan) const {
+  __device__ Crossing Lent(int p, uint32_t strip, PeerBuffers peer) const {
     const int slice = Find(tables().sent + p * call_.count, strip);
     const int64_t entry = Entry(p, slice), row = call_.row_bytes;
     const auto [at, bytes] = plan().Locate(strip, call_.send_sizes[entry] * row);
-    return {loan.output + call_.output_offsets[entry] * row + at,
+    return {peer.output + call_.output_offsets[entry] * row + at,
             call_.input + call_.input_offsets[entry] * row + at, bytes};
   }
 
   __device__ Outgoing Out(int p, uint32_t strip) const {
-    const Crossing crossing = Lent(p, strip, LoanTo(p));
+    const Crossing crossing = Lent(p, strip, BuffersFor(p));
     return {crossing.source, crossing.bytes};
   }
 

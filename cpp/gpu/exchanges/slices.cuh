@@ -22,7 +22,7 @@ struct Incoming {
 };
 
 // `Slices` has the other members of a Flow, and the lengths of the streams, StripsTo(p) and
-// StripsFrom(p). It finds a strip with Out(p, strip), In(p, strip) and Lent(p, strip, loan).
+// StripsFrom(p). It finds a strip with Out(p, strip), In(p, strip) and Lent(p, strip, peer).
 template <class Slices, class WireFormat>
 struct SliceFlow : Slices {
   using Wire = WireFormat;
@@ -32,8 +32,8 @@ struct SliceFlow : Slices {
     return Slices::kWritesToPeers ? this->StripsTo(p) : this->StripsFrom(p);
   }
 
-  __device__ void Move(int p, uint32_t strip, const Loan* loans) const {
-    const auto [target, source, bytes] = this->Lent(p, strip, loans[p]);
+  __device__ void Move(int p, uint32_t strip, const PeerBuffers* peers) const {
+    const auto [target, source, bytes] = this->Lent(p, strip, peers[p]);
     if (!CopiesUnaligned(target, source, bytes)) {
       Strip<Wire>(this->plan(), bytes).Load(source).Store(target);
     }

@@ -18,7 +18,7 @@ class TokenFlow {
   __device__ explicit TokenFlow(const ExchangeParams<Call>& params)
       : params_(params), call_(params.call) {}
 
-  __device__ Loan LoanTo(int) const { return {call_.input, call_.output}; }
+  __device__ PeerBuffers BuffersFor(int) const { return {call_.input, call_.output}; }
   __device__ uint32_t Longest() const { return call_.tokens * plan().StripsIn(call_.row_bytes); }
 
  protected:

@@ -28,13 +28,14 @@ class DirectProtocol {
   __device__ bool Open() { return channel_.Open(); }
   __device__ void Close() const { channel_.Close(); }
 
-  // The first round. ours(i, p) is the Loan of array i to rank p. False if the group has failed.
+  // The first round. ours(i, p) is the PeerBuffers of array i to rank p. False if the group has
+  // failed.
   template <class Ours>
   __device__ bool Announce(int arrays, bool can_lend, Ours ours) {
     Jitter();
     ForEachSlot(arrays, [&](int array, int p) {
       Table()[array][p] =
-          can_lend ? ours(array, p) : BitCast<Loan>(Vector{kRefusal, 0, kRefusal, 0});
+          can_lend ? ours(array, p) : BitCast<PeerBuffers>(Vector{kRefusal, 0, kRefusal, 0});
       if (p == comm_.rank) return;
       StoreRelaxed(Slot(comm_.workspaces[p], array, comm_.rank),
                    BitCast<Vector>(Table()[array][p]));
@@ -65,7 +66,7 @@ class DirectProtocol {
   }
 
   // The buffers of an array, by rank.
-  __device__ static const Loan* Of(int array) { return Table()[array]; }
+  __device__ static const PeerBuffers* Of(int array) { return Table()[array]; }
 
   // A further round, which releases and acquires the buffers. False if the group has failed.
   __device__ bool Exchange() {
@@ -92,7 +93,7 @@ class DirectProtocol {
   static constexpr uint32_t kRefusal = 1;  // as an address; a lent buffer is aligned
 
   __device__ static auto Table() {
-    __shared__ Loan tables[kMaxThreadGroups][kMaxArrays][kRanks];
+    __shared__ PeerBuffers tables[kMaxThreadGroups][kMaxArrays][kRanks];
     return tables[threadIdx.y];
   }
 
@@ -116,7 +117,7 @@ class DirectProtocol {
     Vector* slot = Slot(comm_.own_workspace, array, from);
     Jitter();
     for (SpinTimeout timeout;;) {
-      const Loan buffers = Table()[array][from] = BitCast<Loan>(LoadRelaxed(slot));
+      const PeerBuffers buffers = Table()[array][from] = BitCast<PeerBuffers>(LoadRelaxed(slot));
       if (buffers.input && buffers.output) break;
       if (!timeout.KeepWaiting(comm_, channel_.first_epoch(), [&] { return from; })) return false;
     }
@@ -129,7 +130,7 @@ class DirectProtocol {
   }
 
   // A rank that leaves after a failure inverts the tag.
-  __device__ static uint64_t Farewell(uint32_t tag, uint32_t epoch, bool ok) {
+  __device__ static uint64_t DoneFlag(uint32_t tag, uint32_t epoch, bool ok) {
     return uint64_t{ok ? tag : ~tag} << 32 | epoch;
   }
 
@@ -137,14 +138,14 @@ class DirectProtocol {
     if (!channel_.HasPeer()) return;
     Jitter();
     LeftWord(comm_.workspaces[channel_.Peer()], comm_.rank)
-        .store(Farewell(channel_.tag(), channel_.first_epoch(), ok), order);
+        .store(DoneFlag(channel_.tag(), channel_.first_epoch(), ok), order);
   }
 
   __device__ bool AwaitLeaving(int peer) const {
     for (SpinTimeout timeout;;) {
       const uint64_t left = LeftWord(comm_.own_workspace, peer).load(kAcquire);
-      if (left == Farewell(channel_.tag(), channel_.first_epoch(), true)) return true;
-      if (left == Farewell(channel_.tag(), channel_.first_epoch(), false)) return false;
+      if (left == DoneFlag(channel_.tag(), channel_.first_epoch(), true)) return true;
+      if (left == DoneFlag(channel_.tag(), channel_.first_epoch(), false)) return false;
       if (!timeout.KeepWaiting(comm_, channel_.epoch() - 1, [&] { return peer; })) return false;
     }
   }
@@ -165,7 +166,7 @@ class DirectProtocol {
       const bool has_entered = claim >> 32 == epoch - 1 && static_cast<uint32_t>(claim) != 0;
       const bool in_other_call = static_cast<uint32_t>(signal) == epoch && signal >> 32 != tag;
       const bool has_left =
-          left == Farewell(tag, epoch, true) || left == Farewell(tag, epoch, false);
+          left == DoneFlag(tag, epoch, true) || left == DoneFlag(tag, epoch, false);
       if (!has_entered || in_other_call || has_left) return;
       Sleep(100'000);  // the claim is in the peer's memory
     }

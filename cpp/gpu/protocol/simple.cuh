@@ -35,7 +35,7 @@ class SimpleProtocol {
   }
 
   // Data that is the same for all peers goes only to those that need a copy, and Shared finds it.
-  __device__ bool NeedsCopy(int peer) const { return comm_.audience >> peer & 1; }
+  __device__ bool NeedsCopy(int peer) const { return comm_.peer_mask >> peer & 1; }
   __device__ const std::byte* Shared(int peer) const {
     Jitter();
     return comm_.shared_by[peer] + SlotOffset(peer, channel_.epoch() - 1);

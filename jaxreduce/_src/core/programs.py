@@ -18,7 +18,7 @@ from jax.extend.mlir import ir
 from jaxreduce._src import compiler_compat
 
 PREFIX = "jaxreduce_"  # of every primitive and every FFI target
-PROLOGUE = f"{PREFIX}gate"  # see Prologue in ffi/gpu/module.cc
+PROLOGUE = f"{PREFIX}prologue"  # see Prologue in ffi/gpu/module.cc
 
 _numbers: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("numbers")
 _holds_ours: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()

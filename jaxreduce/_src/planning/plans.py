@@ -37,7 +37,7 @@ class Launch:
             if self.selection.unmet:
                 warn_once(f"jaxreduce: {self.selection.unmet}.")
             if self.selection.should_warn:
-                warn_once(f"jaxreduce goes through host memory: {self.selection.detour}.")
+                warn_once(f"jaxreduce goes through host memory: {self.selection.transport_reason}.")
             return self.selection
         if self.is_refused:
             raise ValueError(

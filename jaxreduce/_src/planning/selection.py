@@ -41,13 +41,13 @@ class Native:
     algorithm: str | None = None  # None leaves it to the kernels' planner
     hierarchy: Hierarchy | None = None
     unmet: str | None = None  # why the algorithm is not the one that was asked for
-    detour: str | None = None  # why the transport is "host"
-    should_warn: bool = False  # about the detour
+    transport_reason: str | None = None  # why the transport is "host"
+    should_warn: bool = False  # about the transport_reason
 
     @property
     def remarks(self) -> list[str]:
-        detour = self.detour and f"{ON_HOST}, because {self.detour}"
-        return [remark for remark in (detour, self.unmet) if remark]
+        transport_reason = self.transport_reason and f"{ON_HOST}, because {self.transport_reason}"
+        return [remark for remark in (transport_reason, self.unmet) if remark]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +131,9 @@ def with_algorithm(selected: Native, algorithm: str | None, topology: Topology) 
 
 def without_peer_access(selected: Native, reason: str, topology: Topology) -> Native:
     """The same call, after the set-up of its peer access has failed."""
-    on_host = dataclasses.replace(selected, transport="host", detour=reason, should_warn=True)
+    on_host = dataclasses.replace(
+        selected, transport="host", transport_reason=reason, should_warn=True
+    )
     return with_algorithm(on_host, selected.algorithm, topology)
 
 
@@ -217,4 +219,6 @@ def _on_gpus(
     is_default = topology.transport == "auto" and not requirements.allow_slow_link
     if transport == "peer" and is_default and transports.is_crowded(groups, topology):
         return Fallback("more than two GPUs are joined only by PCIe")
-    return Native(topology.platform, tuple(groups), transport, detour=reason, should_warn=warns)
+    return Native(
+        topology.platform, tuple(groups), transport, transport_reason=reason, should_warn=warns
+    )

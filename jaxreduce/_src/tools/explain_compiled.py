@@ -141,7 +141,7 @@ def _native(computation: Computation, call: Message, count: int | None, executab
         size *= any(x not in (-1, r) for x, r in zip(attributes["sources"], ranks, strict=True))
     if extremum := attributes.get("extremum"):
         operation = f"p{extremum}"
-    detour = ON_HOST if attributes.get("transport") == "host" else None
+    transport_reason = ON_HOST if attributes.get("transport") == "host" else None
     return Row(
         module.source(call.metadata),
         "pmean" if attributes.get("mean") else operation,
@@ -151,7 +151,7 @@ def _native(computation: Computation, call: Message, count: int | None, executab
         algorithm,
         codec,
         round(size),
-        call.frontend_attributes.map.get(REASON) or detour,
+        call.frontend_attributes.map.get(REASON) or transport_reason,
         count,
     )
 

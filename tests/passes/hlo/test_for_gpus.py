@@ -64,7 +64,7 @@ def schedule(compiled):
     letters = {
         r"-start\(.*_xla_stream_annotation": "(",
         r"-done\(.*_xla_stream_annotation": ")",
-        r'custom_call_target="jaxreduce_(?!gate)': "c",
+        r'custom_call_target="jaxreduce_(?!prologue)': "c",
         r" fusion\(|cublas": "w",
     }
     entry = compiled.as_text().split("\nENTRY ")[1].split("\n}")[0]
@@ -223,7 +223,7 @@ def test_only_a_long_call_gets_a_prologue_on_its_stream(
         compiled = gradient.lower(*args).compile(APART)
     bodies = compiled.as_text().split("ENTRY")[0]
     assert "(w" in schedule(compiled)
-    assert bodies.count('"jaxreduce_gate"') == schedule(compiled).count("(") * leaves_graphs
+    assert bodies.count('"jaxreduce_prologue"') == schedule(compiled).count("(") * leaves_graphs
 
 
 @pytest.mark.parametrize("enabled", [False, True])

@@ -140,10 +140,12 @@ def _describe_interconnects(report: _Report, platform: str) -> None:
 def _transport(topology: Topology, group: DeviceGroup) -> str:
     transport, reason, _ = transports.choose([group], topology)
     if transport:
-        wanted = Native(topology.platform, (group,), transport, detour=reason)
+        wanted = Native(topology.platform, (group,), transport, transport_reason=reason)
         found = requests.set_up(topology, wanted, dry_run=True)
         transport, reason = (
-            (found.transport, found.detour) if isinstance(found, Native) else (None, found.reason)
+            (found.transport, found.transport_reason)
+            if isinstance(found, Native)
+            else (None, found.reason)
         )
     return ", because ".join(filter(None, [transport or "none", reason]))
 

@@ -175,8 +175,8 @@ class Planner:
                 return Fallback(
                     f"on NVLink, NCCL is likely to be faster above {limit:,} bytes at {ranks} ranks"
                 )
-        elif selected.detour == transports.HIDDEN and size > _HIDDEN_LIMIT:
-            reason = f"NCCL may have NVLink, which jaxreduce can't tell because {selected.detour}"
+        elif selected.transport_reason == transports.HIDDEN and size > _HIDDEN_LIMIT:
+            reason = f"NCCL may have NVLink, which jaxreduce can't tell because {selected.transport_reason}"
             return Fallback(f"{reason}, or set JAXREDUCE_TRANSPORT=host", should_warn=True)
         return selected
 

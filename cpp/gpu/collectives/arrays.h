@@ -10,7 +10,7 @@
 namespace jaxreduce::gpu {
 
 // An all-reduce may be in place. It is two-shot, unless there is one array of whole units.
-void LaunchCombined(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
-                    Stream stream);
+void LaunchArrays(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
+                  Stream stream);
 
 }  // namespace jaxreduce::gpu

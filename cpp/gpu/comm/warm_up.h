@@ -10,7 +10,7 @@ namespace jaxreduce::gpu {
 
 // A call is cold in the first runs that reach it, however late its branch is first taken. It stays
 // cold for the whole of such a run, because new code may follow the last turn of a loop.
-class Warmth {
+class WarmUp {
  public:
   // For a JAX that can't run the pass which guards a program's branches.
   static void KeepCold() { keeps_cold_ = true; }

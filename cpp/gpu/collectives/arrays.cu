@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "gpu/collectives/combined.h"
+#include "gpu/collectives/arrays.h"
 #include "gpu/collectives/kernels.h"
 #include "gpu/collectives/launch.h"
 #include "gpu/collectives/staged_segments.cuh"
@@ -67,8 +67,8 @@ CommShape WithFewerBlocks(CommShape shape, const Collective& c) {
 
 }  // namespace
 
-void LaunchCombined(std::span<const Array> arrays, const CommShape& whole, const DeviceComm& comm,
-                    Stream stream) {
+void LaunchArrays(std::span<const Array> arrays, const CommShape& whole, const DeviceComm& comm,
+                  Stream stream) {
   const CommShape shape = WithFewerBlocks(whole, arrays[0].collective);
   if (const auto plan = arrays.size() == 1 ? PlanAlone(arrays[0], shape) : std::nullopt) {
     return Launch(arrays[0].collective, *plan, comm, arrays[0].input, arrays[0].output, stream);
