@@ -65,18 +65,19 @@ def test_a_program_keeps_its_settings_arguments_and_status(tmp_path, command, fi
     )
 
 
-@pytest.mark.parametrize(
-    ("command", "message"),
-    [
-        ("absent.py", "No such file or directory: 'absent.py'"),
-        ("--compression q8 -- absent.py", "No such file or directory: 'absent.py'"),
-        ("--compression q8 --algorithm one_shot absent.py", "is always two-shot"),
-    ],
-)
-def test_a_mistake_gets_one_line(capsys, command, message):
-    assert main(["run", *command.split()]) == 1
+def test_a_mistake_gets_one_line(capsys):
+    assert main(["run", "--compression", "q8", "--algorithm", "one_shot", "absent.py"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert message in line
+    assert "is always two-shot" in line
+
+
+def test_a_missing_script_ends_as_under_python(tmp_path):
+    plain, ours = (
+        subprocess.run([sys.executable, *x, tmp_path / "absent.py"], capture_output=True, text=True)
+        for x in ([], ["-m", "jaxreduce", "run", "--"])
+    )
+    assert ours.returncode == plain.returncode == 2
+    assert ours.stderr.startswith(plain.stderr)
 
 
 OBSERVER = """

@@ -1,7 +1,6 @@
 """`python -m jaxreduce run`: a program under `enable`, with no line of it changed."""
 
 import argparse
-import contextlib
 import getopt
 import marshal
 import os
@@ -27,9 +26,6 @@ def start(args: argparse.Namespace) -> NoReturn:
     api.checked_settings(Options(**options), None)
     if sys.flags.no_site:
         raise ValueError("Python's flag -S skips the hook that enables jaxreduce. Leave it out.")
-    if not args.module and args.command_line[0] != "-":
-        with contextlib.suppress(NotADirectoryError):  # a folder in a zip file
-            os.stat(args.command_line[0])
 
     flags, program = _interpreter_flags(), ["-m"] * args.module + args.command_line
     environment = _first_environment()
