@@ -82,13 +82,15 @@ bench: $(VENV)/installed
 
 bench-gpu: $(VENV)/gpu-programs
 	$(BIN)/python benchmarks/real_models.py $(if $(filter 1,$(GPUS)),--split)
-	$(VENV)/build/benchmarks/all_reduce
+	for name in all_reduce exchanges fused_norm; do \
+	  $(BIN)/python benchmarks/plans.py | $(VENV)/build/benchmarks/$$name || exit; \
+	done
 	$(VENV)/build/benchmarks/compression
-	$(VENV)/build/benchmarks/exchanges
 	$(VENV)/build/benchmarks/overlap
-	$(VENV)/build/benchmarks/fused_norm
 	$(BIN)/python benchmarks/fp8.py
 	$(ON_DEVICES) $(BIN)/python benchmarks/norm.py
+	NVLINK=1 tests/split_gpu/run.sh 2 $(BIN)/python benchmarks/small_sums.py
+	NVLINK=1 tests/split_gpu/run.sh 4 $(BIN)/python benchmarks/small_sums.py 64
 	for ranks in 2 4 8; do \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/through_jax.py || exit; \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/host_link.py || exit; \

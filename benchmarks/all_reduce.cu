@@ -16,7 +16,8 @@ constexpr Data kData{.seed = 1, .integers = true};  // the peers don't all sum i
 
 int CallsFor(int64_t bytes) { return bytes <= 1 << 20 ? 200 : 40; }
 
-double Ours(Rig& rig, const Collective& c) {
+double Ours(Rig& rig, Collective c, const char* machine = "nvlink") {
+  c.method = Planned(c.traits().target, rig.ranks(), c.bytes(), machine);
   return CheckedMicroseconds(rig, c, kData, CallsFor(c.bytes()),
                              [&](int rank) { rig.Run(rank, c); });
 }
@@ -42,7 +43,7 @@ void AgainstPeers(Speedups& speedups) {
     auto time = [&](auto enqueue) {
       return CheckedMicroseconds(rig, collective, kData, CallsFor(bytes), enqueue);
     };
-    const double ours = Ours(rig, collective), ours_staged = Ours(staging, collective);
+    const double ours = Ours(rig, collective), ours_staged = Ours(staging, collective, "processes");
     double staged = INFINITY, registered = INFINITY, lamport = NAN;
     for (int stages : {1, 2}) {
       staged = std::fmin(staged, time([&](int rank) {
@@ -80,11 +81,12 @@ void AgainstTheLimit(int ranks, double rate) {
 void ThroughHostMemory(int ranks) {
   Rig rig(ranks, kMaxBytes, {.transport = &HostTransport()});
   for (int64_t bytes : kSizes) {
-    const Collective collective{Dtype::kBFloat16, bytes / 2};
+    const Collective collective{Dtype::kBFloat16, bytes / 2,
+                                Planned("jaxreduce_all_reduce", ranks, bytes, "host")};
     const double time = CheckedMicroseconds(
         rig, collective, kData, bytes < 1 << 20 ? 50 : 2,
         [&](int rank) { rig.Run(rank, collective); }, 3);
-    const bool one_shot = MakePlan(collective, rig.shape()).algorithm == Algorithm::kOneShot;
+    const bool one_shot = collective.method.algorithm == Algorithm::kOneShot;
     const double sent = bytes * (ranks - 1.0) * (one_shot ? ranks : 2);
     std::printf("%5d %8ld %10s %10.1f %14.1f\n", ranks, bytes >> 10,
                 one_shot ? "one-shot" : "two-shot", time, sent / time / 1e3);

@@ -12,8 +12,11 @@ int main(int argc, char** argv) {
   ConfigureDriver();
   const int ranks = std::atoi(argv[1]), calls = std::atoi(argv[2]);
   for (int i = 3; i < argc; ++i) {
-    const Collective mean{
-        .dtype = Dtype::kBFloat16, .count = std::atoll(argv[i]) / 2, .reduce_op = ReduceOp::kMean};
+    const int64_t bytes = std::atoll(argv[i]);
+    const Collective mean{.dtype = Dtype::kBFloat16,
+                          .count = bytes / 2,
+                          .method = Planned("jaxreduce_all_reduce", ranks, bytes),
+                          .reduce_op = ReduceOp::kMean};
     Rig rig(ranks, mean.bytes());
     std::vector<Memory> spares;
     for (int rank = 0; rank < ranks; ++rank) {

@@ -11,6 +11,7 @@ constexpr int64_t kMaxBytes = 64 << 20;
 constexpr Data kData{1};
 
 void Table(const char* title, const Transport& transport, int calls, int replays) {
+  const Method staged{.over_pcie = !transport.in_gpu_memory()};
   std::printf("\n%s\n", title);
   std::printf("ranks MiB  two-shot |");
   for (Compression codec : kCodecs) std::printf(" %9s speedup", TraitsOf(codec).name);
@@ -19,8 +20,7 @@ void Table(const char* title, const Transport& transport, int calls, int replays
     Rig rig(ranks, kMaxBytes, {.transport = &transport});
     for (int64_t bytes : {kMaxBytes / 4, kMaxBytes}) {
       auto time = [&](Compression compression, Operation operation) {
-        const Collective c{Dtype::kBFloat16, bytes / 2, Algorithm::kTwoShot, compression,
-                           operation};
+        const Collective c{Dtype::kBFloat16, bytes / 2, staged, compression, operation};
         return CheckedMicroseconds(
             rig, c, kData, calls, [&](int rank) { rig.Run(rank, c); }, replays);
       };
@@ -32,7 +32,7 @@ void Table(const char* title, const Transport& transport, int calls, int replays
       }
 
       // The gather reads what the scatter wrote, and the two together give the all-reduce.
-      const Collective whole{Dtype::kBFloat16, bytes / 2, Algorithm::kTwoShot};
+      const Collective whole{Dtype::kBFloat16, bytes / 2, staged};
       Collective scatter = whole, gather = whole;
       scatter.operation = Operation::kReduceScatter;
       gather.operation = Operation::kAllGather;

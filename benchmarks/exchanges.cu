@@ -44,6 +44,7 @@ double Checked(Rig& rig, int64_t bytes, const std::vector<Move>& moves, Launch l
 }
 
 double AllToAll(Rig& rig, int64_t bytes) {
+  const Method method = Planned("jaxreduce_all_to_all", kRanks, bytes);
   const int64_t chunk = bytes / kRanks;
   std::vector<Move> moves;
   for (int from = 0; from < kRanks; ++from) {
@@ -52,19 +53,20 @@ double AllToAll(Rig& rig, int64_t bytes) {
     }
   }
   return Checked(rig, bytes, moves, [&](int rank, const DeviceComm& comm) {
-    LaunchDense(DenseExchange::AllToAll({}, chunk, kRanks, rig.input(rank), rig.output(rank)),
+    LaunchDense(DenseExchange::AllToAll({method}, chunk, kRanks, rig.input(rank), rig.output(rank)),
                 rig.shape(), comm, rig.stream(rank));
   });
 }
 
 double Permute(Rig& rig, int64_t bytes) {
+  const Method method = Planned("jaxreduce_collective_permute", kRanks, bytes);
   constexpr int32_t kSources[kRanks] = {3, 0, 1, 2};
   std::vector<Move> moves;
   for (int to = 0; to < kRanks; ++to) moves.push_back({kSources[to], to, 0, 0, bytes});
   return Checked(rig, bytes, moves, [&](int rank, const DeviceComm& comm) {
-    LaunchDense(
-        DenseExchange::Permutation({}, bytes, kSources, rank, rig.input(rank), rig.output(rank)),
-        rig.shape(), comm, rig.stream(rank));
+    LaunchDense(DenseExchange::Permutation({method}, bytes, kSources, rank, rig.input(rank),
+                                           rig.output(rank)),
+                rig.shape(), comm, rig.stream(rank));
   });
 }
 
@@ -97,7 +99,7 @@ double Ragged(Rig& rig, int64_t bytes, double share_of_first) {
   Copy(on_gpu.get(), tables, sizeof(tables));
   return Checked(rig, bytes, moves, [&](int rank, const DeviceComm& comm) {
     const Tables* t = reinterpret_cast<const Tables*>(on_gpu.get()) + rank;
-    LaunchRagged({{},
+    LaunchRagged({{kDirect},
                   kRowBytes,
                   rows,
                   kRanks * rows,
@@ -126,8 +128,10 @@ int main() {
       "     KiB all-gather       all-to-all          permute           ragged    ragged, skewed\n");
   for (int64_t bytes : kSizes) {
     Rig rig(kRanks, kRanks * bytes);
-    const Collective gather{
-        .dtype = Dtype::kBFloat16, .count = bytes / 2, .operation = Operation::kAllGather};
+    const Collective gather{.dtype = Dtype::kBFloat16,
+                            .count = bytes / 2,
+                            .method = Planned("jaxreduce_all_gather", kRanks, bytes),
+                            .operation = Operation::kAllGather};
     std::printf("%8ld %10.2f", bytes >> 10,
                 CheckedMicroseconds(rig, gather, {1}, bytes > 1 << 20 ? 20 : 200,
                                     [&](int rank) { rig.Run(rank, gather); }));

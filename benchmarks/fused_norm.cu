@@ -56,7 +56,8 @@ void AgainstPeer() {
   }
   for (int width : {4096, 8192}) {
     for (int tokens : {1, 8, 32}) {
-      const Collective sum{Dtype::kBFloat16, tokens * width};
+      const Collective sum{Dtype::kBFloat16, tokens * width,
+                           Planned(Concat("norm_of_", width), kRanks, 2 * tokens * width)};
       const Norm norm{.rows = tokens, .stride = width, .width = width, .eps = 1e-6, .fp8 = true};
       auto time = [&](auto enqueue) {
         const double microseconds = CheckedMicroseconds(rig, sum, kData, 200, enqueue);

@@ -1,5 +1,6 @@
 """One row of real_models.py: compiles a step's three versions, checks them and times them."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -18,6 +19,7 @@ from model_steps import Step
 from models.tensors import Tensor
 
 import jaxreduce as jr
+from jaxreduce._src.passes.hlo.measuring import session
 from jaxreduce._src.tools import agreement
 
 XLA, OURS, ALONE = "XLA's version", "jaxreduce's version", "the version without collectives"
@@ -29,13 +31,14 @@ class Result:
     xla_uses: str
     share: float
     seconds: list[float]  # of XLA, OURS and ALONE
+    seconds_measuring: float
     error: float
     worst: str | None  # the array that has that error
     agrees: bool
 
 
 class Trial:
-    """Making one compiles all that it needs, and runs nothing. Use it under `jax.set_mesh`."""
+    """Making one compiles most of what it needs, and runs nothing. Use it under `jax.set_mesh`."""
 
     def __init__(self, step: Step, mesh: Mesh) -> None:
         function, self._tensors = step.program(mesh.size)
@@ -43,17 +46,17 @@ class Trial:
         types = jax.tree.map(functools.partial(_type, mesh), self._tensors)
         kept = jax.tree.map(lambda x: x.sharding, types[0])
 
-        def compile(function: Any, mode: Callable[[], Any]) -> Any:
+        def compile(function: Any) -> Any:
             """XLA remembers what it has autotuned, so all versions get the same matmuls."""
             jitted = jax.jit(function, donate_argnums=0, out_shardings=(kept, None))
-            with mode():
-                return jitted.lower(*types).compile(step.flags)
+            return jitted.lower(*types).compile(step.flags)
 
-        self.versions = {
-            XLA: compile(function, jr.disable),
-            OURS: compile(function, jr.enable),
-            ALONE: compile(no_collectives.marked(function, self._platform), jr.disable),
-        }
+        self._compile_ours = functools.partial(compile, function)
+        with jr.disable():
+            self.versions = {
+                XLA: compile(function),
+                ALONE: compile(no_collectives.marked(function, self._platform)),
+            }
         assert not jr.explain(self.versions[ALONE]), jr.explain(self.versions[ALONE])
         self._draws = {x: _compile_draw(x, mesh) for x in set(jax.tree.leaves(self._tensors))}
         self._sample_state, self._sample_output = (
@@ -62,13 +65,25 @@ class Trial:
 
     def run(self, announce: Callable[[str], None] = lambda _: None) -> Result:
         """`announce` hears what comes next, so that a hang can be laid at the right door."""
+        announce("the compilation under enable")
+        measuring = self.compile_ours()
         verdict = self.check(announce)
         announce("the timed loops")
         seconds = self._seconds()
         jr.check()
         uses = "threads" if self._platform == "cpu" else what_xla_uses(self.versions[XLA])
         share = jr.explain(self.versions[OURS]).share
-        return Result(uses, share, seconds, verdict.error, verdict.leaf, verdict.agrees)
+        return Result(uses, share, seconds, measuring, verdict.error, verdict.leaf, verdict.agrees)
+
+    def compile_ours(self) -> float:
+        """It times kernels, so the devices must be idle. Returns the seconds that this took."""
+        durations = collections.Counter[str]()
+        jax.monitoring.register_event_duration_secs_listener(
+            lambda event, duration_secs, **_: durations.update({event: duration_secs})
+        )
+        with jr.enable():
+            self.versions[OURS] = self._compile_ours()
+        return durations[session.EVENT]
 
     def check(self, announce: Callable[[str], None] = lambda _: None) -> agreement.Verdict:
         """Judges the output, and the change of each array in the state."""
@@ -103,7 +118,10 @@ class Trial:
             return output
 
         return loops.seconds_in_a_loop(
-            [functools.partial(advance, version) for version in self.versions.values()]
+            [
+                functools.partial(advance, version)
+                for version in map(self.versions.get, (XLA, OURS, ALONE))
+            ]
         )
 
 

@@ -10,9 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.extend
-
+from jaxreduce._src.passes.hlo import compiling
 from jaxreduce._src.passes.hlo.ir import schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
@@ -35,12 +33,7 @@ def marked(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
 
 @functools.cache
 def _register(platform: str) -> None:
-    jax.extend.xla.register_hlo_module_transformation(
-        _transform,
-        name="no_collectives",
-        stage=jax.extend.xla.PipelineStage.POST_SCHEDULER,
-        platforms="cuda" if platform == "gpu" else platform,
-    )
+    compiling.register("no_collectives", "POST_SCHEDULER", platform, _transform)
 
 
 def _transform(serialized: bytes) -> bytes | None:

@@ -39,8 +39,11 @@ void MultiplyByClaims(sm90::Gemm gemm, const Memory& scratch, Stream stream) {
 void Measure(const char* link_name, const CommunicatorOptions& link, Operation operation, int m,
              int k, int n) {
   const bool gathers = operation == Operation::kAllGather;
-  const Collective collective{
-      .dtype = Dtype::kBFloat16, .count = int64_t{m} * (gathers ? k : n), .operation = operation};
+  const Method method = link.transport->in_gpu_memory() ? kDirect : Method{.over_pcie = true};
+  const Collective collective{.dtype = Dtype::kBFloat16,
+                              .count = int64_t{m} * (gathers ? k : n),
+                              .method = method,
+                              .operation = operation};
   const int64_t chunk = collective.count / kRanks;
   Rig rig(kRanks, kVectorBytes, link);
   std::vector<Memory> a, b, d, chunks, counts;
@@ -66,10 +69,10 @@ void Measure(const char* link_name, const CommunicatorOptions& link, Operation o
   auto overlapped = [&](int r) {
     const DeviceComm device_comm = rig.comm().DeviceCommOf(r, 1, rig.timeout);
     auto* words = reinterpret_cast<uint32_t*>(counts[r].get());
-    gathers ? LaunchAllGatherMatmul(rig.shape(), device_comm, product(r), {}, chunks[r].get(),
+    gathers ? LaunchAllGatherMatmul(rig.shape(), device_comm, product(r), {method}, chunks[r].get(),
                                     words, rig.stream(r))
-            : LaunchMatmulReduceScatter(rig.shape(), device_comm, product(r), {}, chunks[r].get(),
-                                        words, rig.stream(r));
+            : LaunchMatmulReduceScatter(rig.shape(), device_comm, product(r), {method},
+                                        chunks[r].get(), words, rig.stream(r));
   };
   auto time = [&](auto enqueue) {
     Rest();
@@ -115,7 +118,7 @@ void Measure(const char* link_name, const CommunicatorOptions& link, Operation o
 // As one of NCCL's would, a kernel that waits for its peer holds 16 SMs during a matmul.
 void BesideANeighbour() {
   constexpr int kSize = 8192;
-  const Collective sum{Dtype::kBFloat16, 8 << 20};
+  const Collective sum{Dtype::kBFloat16, 8 << 20, kDirect};
   Rig neighbour(2, sum.bytes(), {}, SmCount(0) / 16), own(2, kVectorBytes);
   const Memory a = Random(kSize * kSize, 0, 1), b = Random(kSize * kSize, 0, 2),
                d = Random(kSize * kSize, 0, 3);

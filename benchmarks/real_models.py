@@ -1,7 +1,7 @@
 """Steps of language models: with XLA's collectives, under `jr.enable`, and with no collectives.
 
 Each row comes from a process of its own, because a collective of XLA's can wait forever. Several
-of them compile at once, and then they are timed one at a time.
+of them compile at once. Then they take turns to compile under `enable`, and to be timed.
 """
 
 import argparse
@@ -28,7 +28,7 @@ SPLIT_GPU = Path(__file__).parents[1] / "tests" / "split_gpu" / "run.sh"
 OWN_KERNELS_WORK_UP_TO = 64 << 10
 COLUMNS = {
     **{"step": 15, "ranks": 5, "XLA uses": 11, "XLA us": 8, "ours us": 8, "speedup": 7, "share": 5},
-    **{"no collectives us": 17, "most to gain": 12, "error": 7},
+    **{"no collectives us": 17, "most to gain": 12, "measuring s": 11, "error": 7},
 }
 COMPILED = "compiled"
 
@@ -140,6 +140,7 @@ def cells_of(result: Result) -> list[str]:
     return [
         *(result.xla_uses, f"{theirs:,.0f}", f"{ours:,.0f}", f"{theirs / ours:.2f}x"),
         *(f"{result.share:.0%}", f"{alone:,.0f}", f"{theirs / alone:.2f}x"),
+        f"{result.seconds_measuring:.1f}",
         f"{result.error:.1e}" + ("" if result.agrees else f" DISAGREES in {result.worst}"),
     ]
 
@@ -154,7 +155,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--tiny", action="store_true", help="sizes for CPUs")
     add("--jobs", type=int, default=8, help="how many rows compile and autotune at once")
     add("--compile-limit", type=int, default=300, help="seconds for a row's compilations")
-    add("--limit", type=int, default=40, help="seconds for each later stage of a row")
+    add("--limit", type=int, default=90, help="seconds for each later stage of a row")
     add("--work", type=Row.parse, help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
     for name in ("shard", "layers", "jobs", "compile_limit", "limit"):

@@ -8,6 +8,7 @@ from importlib import resources
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plans
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -19,7 +20,9 @@ SIZES = [4 << 10, 64 << 10, 1 << 20]
 
 def bare_microseconds(ranks: int, calls: int) -> np.ndarray:
     command = [resources.files("jaxreduce") / "_bin" / "chain", ranks, calls, *SIZES]
-    return np.array(subprocess.check_output(list(map(str, command)), timeout=60).split(), float)
+    table = "\n".join(plans.lines())
+    output = subprocess.check_output([*map(str, command)], input=table, text=True, timeout=60)
+    return np.array(output.split(), float)
 
 
 def jax_microseconds(mesh: Mesh, size: int, calls: int) -> float:

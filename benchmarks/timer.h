@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <vector>
 
+#include "plans.h"
 #include "rig.h"
 
 namespace jaxreduce::gpu {

@@ -12,6 +12,7 @@ import ranges
 gc.set_threshold(50_000)  # JAX makes many objects that live long
 gc.freeze()
 os.environ.setdefault("JAXREDUCE_TIMEOUT", "60")
+os.environ.setdefault("JAXREDUCE_MEASURE", "0")  # a test must know which kernel it gets
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start other processes
 jax.config.update("jax_num_cpu_devices", 12)
 # These two only turn implicit promotions into errors, so what passes with them passes without.

@@ -14,9 +14,16 @@ namespace jaxreduce {
 
 inline constexpr int kMaxRanks = 8;
 
-// kDirect has the chunks of two-shot, and moves them straight from buffer to buffer. kPairwise
-// sends them to one peer at a time.
-enum class Algorithm { kAuto, kOneShot, kTwoShot, kDirect, kPairwise };
+// kPairwise has the chunks of two-shot, and sends them to one peer at a time.
+enum class Algorithm { kOneShot, kTwoShot, kPairwise };
+enum class Protocol { kLowLatency, kSimple, kDirect };
+
+// How a call runs, as jaxreduce/_src/planning has chosen. All methods give the same bits.
+struct Method {
+  Algorithm algorithm = Algorithm::kTwoShot;
+  Protocol protocol = Protocol::kSimple;
+  bool over_pcie = false;
+};
 
 enum class Operation { kAllReduce, kReduceScatter, kAllGather };
 inline constexpr Operation kOperations[] = {Operation::kAllReduce, Operation::kReduceScatter,
@@ -24,8 +31,7 @@ inline constexpr Operation kOperations[] = {Operation::kAllReduce, Operation::kR
 
 // The fields have the meaning of those in jaxreduce/_src/core/collectives.py.
 struct OperationTraits {
-  const char* target;           // of XLA's FFI
-  const char* combined_target;  // the same for any number of arrays, of any sizes
+  const char* target;  // of XLA's FFI
   bool is_reduction = false;
   bool operand_has_ranks = false;
   bool result_has_ranks = false;
@@ -37,18 +43,12 @@ struct OperationTraits {
 constexpr OperationTraits TraitsOf(Operation operation) {
   switch (operation) {
     case Operation::kAllReduce:
-      return {.target = "jaxreduce_all_reduce",
-              .combined_target = "jaxreduce_combined_all_reduce",
-              .is_reduction = true};
+      return {.target = "jaxreduce_all_reduce", .is_reduction = true};
     case Operation::kReduceScatter:
-      return {.target = "jaxreduce_reduce_scatter",
-              .combined_target = "jaxreduce_combined_reduce_scatter",
-              .is_reduction = true,
-              .operand_has_ranks = true};
+      return {
+          .target = "jaxreduce_reduce_scatter", .is_reduction = true, .operand_has_ranks = true};
     case Operation::kAllGather:
-      return {.target = "jaxreduce_all_gather",
-              .combined_target = "jaxreduce_combined_all_gather",
-              .result_has_ranks = true};
+      return {.target = "jaxreduce_all_gather", .result_has_ranks = true};
   }
   ThrowUnsupported("operation", operation);
 }
@@ -68,7 +68,7 @@ auto WithOperation(Operation operation, Visit visit) {
 struct Collective {
   Dtype dtype;
   int64_t count;  // the values in the whole array: before a scatter, or after a gather
-  Algorithm algorithm = Algorithm::kAuto;
+  Method method = {};
   Compression compression = Compression::kNone;
   Operation operation = Operation::kAllReduce;
   ReduceOp reduce_op = ReduceOp::kSum;
@@ -89,7 +89,7 @@ struct Collective {
   }
 };
 
-// One array of a combined call. The arrays' descriptions differ only in their counts.
+// One array of a call. The arrays' descriptions differ only in their counts.
 struct Array {
   Collective collective;
   const void* input;

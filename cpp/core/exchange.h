@@ -13,7 +13,7 @@ namespace jaxreduce {
 // With compression, every value is encoded and decoded, also one that stays on its rank. Each chunk
 // or row then has to be a whole number of blocks.
 struct ExchangeOptions {
-  Algorithm algorithm = Algorithm::kAuto;
+  Method method = {};
   Compression compression = Compression::kNone;
   Dtype dtype = Dtype::kByte;
   bool has_nan = true;  // as in Collective

@@ -32,12 +32,11 @@ std::byte* Output(const Collective& c, const Buffers& b, int rank, int64_t first
 }
 
 std::shared_ptr<Job> AllReduce(const Collective& c, const Buffers& b) {
-  if (c.algorithm == Algorithm::kOneShot) {
+  if (c.method.algorithm == Algorithm::kOneShot) {
     return InParts(b.ranks(), c.count, [=](int rank, int64_t first, int64_t count) {
       SumFor(c)(c, b.inputs, first, count, Output(c, b, rank, first));
     });
   }
-  // In one address space the second shot costs no round trip, so two-shot wins at every size.
   return InSlices(c.count, kSlice, [=](int64_t first, int64_t count) {
     SumFor(c)(c, b.inputs, first, count, Output(c, b, 0, first));
     for (int to = 1; to < b.ranks(); ++to) {

@@ -16,7 +16,7 @@ struct Buffers {
   std::vector<const void*> inputs;
   std::vector<void*> outputs;
   std::vector<NormBuffers> norms = {};
-  std::vector<std::span<const Array>> arrays = {};  // of a combined call
+  std::vector<std::span<const Array>> arrays = {};  // of a call on any number of them
 
   int ranks() const { return static_cast<int>(inputs.size()); }
 };

@@ -36,11 +36,6 @@ inline constexpr cuda::memory_order kAfterFinishedAccesses = cuda::memory_order_
 // Returns when the thread's earlier stores have arrived, on whichever GPU.
 __device__ inline void FenceSystem() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
-// Drops a line from the L2 cache without writing it back. To the memory model this is a store.
-__device__ inline void DiscardLine(void* line) {
-  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
-}
-
 __device__ inline void Prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

@@ -78,6 +78,12 @@ int GpuOfOrdinal(int ordinal) {
 
 int DevicesOn(int gpu) { return std::ranges::count(GpusByOrdinal(), gpu); }
 
+std::string ModelOf(int gpu) {
+  char name[256] = "";
+  DriverFunction<int(char*, int, int)>("cuDeviceGetName")(name, sizeof(name), gpu);
+  return name;
+}
+
 std::string BusOf(int gpu) {
   char bus[32];
   Check(cudaDeviceGetPCIBusId(bus, sizeof(bus), gpu), "can't query GPU ", gpu);
@@ -109,11 +115,11 @@ bool CanAccessPeer(int from, int to) {
   return possible;
 }
 
-bool HasPeerAtomics(int from, int to) {
-  int atomics = 0;
-  Check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, from, to),
-        "can't query the link between two GPUs");
-  return atomics;
+bool HasMulticast(int gpu) {
+  constexpr int kMulticastSupported = 132;  // the runtime has no name for it
+  int value = 0;
+  DriverFunction<int(int*, int, int)>("cuDeviceGetAttribute")(&value, kMulticastSupported, gpu);
+  return value;
 }
 
 void EnablePeerAccess(int from, int to) {

@@ -30,6 +30,8 @@ int GpuOfOrdinal(int ordinal);
 // How many of XLA's devices are this GPU.
 int DevicesOn(int gpu);
 
+std::string ModelOf(int gpu);
+
 // Its PCI address, which is the same in every process of the host.
 std::string BusOf(int gpu);
 
@@ -42,7 +44,7 @@ int NumaNodeOf(int gpu);  // the host's nearest one, or -1
 bool SharesHostAddresses(int gpu);
 
 bool CanAccessPeer(int from, int to);
-bool HasPeerAtomics(int from, int to);
+bool HasMulticast(int gpu);
 void EnablePeerAccess(int from, int to);
 
 // Runs `work` with `gpu` as the current GPU. The work gets a thread of its own, because the caller

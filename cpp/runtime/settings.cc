@@ -37,6 +37,8 @@ int64_t WorkspaceBytes() {
 
 bool AllowsDirect() { return Read("JAXREDUCE_DIRECT", 1, 0, 1, "0 or 1"); }
 
+int CollectiveSms() { return Read("JAXREDUCE_SMS", 0, 1, 64, "a whole number from 1 to 64"); }
+
 int MatmulTransferSms() {
   return Read("JAXREDUCE_MATMUL_TRANSFER_SMS", 0, 1, 36, "a whole number from 1 to 36");
 }

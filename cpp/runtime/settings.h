@@ -15,6 +15,9 @@ int64_t WorkspaceBytes();
 // JAXREDUCE_DIRECT: whether the ranks of one process may touch each other's buffers.
 bool AllowsDirect();
 
+// JAXREDUCE_SMS: the most SMs that a collective uses. 0 is the default.
+int CollectiveSms();
+
 // JAXREDUCE_MATMUL_TRANSFER_SMS: the SMs of a collective matmul that move data. 0 is the default.
 int MatmulTransferSms();
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "ffi/common/decode.h"
@@ -25,6 +26,9 @@ struct RankInfo {
 struct CallSite {
   explicit CallSite(const ffi::Dictionary& attributes)
       : fingerprint(Attribute<uint32_t>(attributes, "fingerprint")) {
+    if (attributes.contains("timeout")) {
+      timeout = std::chrono::milliseconds(Attribute<int32_t>(attributes, "timeout"));
+    }
     // `devices` lists the groups one after the other.
     const auto devices = Attribute<ffi::Span<const int32_t>>(attributes, "devices");
     size_t first = 0;
@@ -48,12 +52,23 @@ struct CallSite {
         ", which is not in the mesh that it was lowered for. Lower it again for this mesh.");
   }
 
+  // A compiled program is a cache. Its attributes mean something only to the version that wrote
+  // them.
+  static void RequireThisVersion(const ffi::Dictionary& attributes) {
+    const auto theirs = attributes.get<std::string_view>("version");
+    if (theirs.has_value() && *theirs == version) return;
+    throw Error("this program was compiled with jaxreduce ",
+                theirs.has_value() ? *theirs : "0.3.0 or earlier", ", and this is version ",
+                version, ". Compile it again.");
+  }
+
+  static inline std::string version;
   static inline std::atomic<uint32_t> count = 0;
   static inline std::atomic<int> alive = 0;
 
   const uint32_t serial = ++count;  // unique within this process
   const uint32_t fingerprint;       // of the operation and its operands; the same in every process
-  const std::chrono::nanoseconds timeout = Timeout();
+  std::chrono::nanoseconds timeout = Timeout();
   std::vector<Devices> groups;    // those with a device in this process
   std::map<int, RankInfo> ranks;  // by ordinal
 
@@ -74,7 +89,10 @@ struct CallSite {
 template <class Site>
 ffi::ErrorOr<std::unique_ptr<Site>> Instantiate(ffi::Dictionary attributes) {
   std::unique_ptr<Site> site;
-  ffi::Error error = Guard([&] { site = std::make_unique<Site>(attributes); });
+  ffi::Error error = Guard([&] {
+    Site::RequireThisVersion(attributes);
+    site = std::make_unique<Site>(attributes);
+  });
   if (error.failure()) return ffi::Unexpected(std::move(error));
   return site;
 }

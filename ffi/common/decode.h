@@ -10,7 +10,6 @@
 #include "core/fp8.h"
 #include "core/norm.h"
 #include "core/partition.h"
-#include "core/unpacking.h"
 #include "platform/error.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -78,19 +77,25 @@ inline ReduceOp DecodeReduceOp(const ffi::Dictionary& attributes) {
   throw Error("a native call has the unknown extremum '", name, "'");
 }
 
-// In programs that earlier versions stored, a gather or a matmul does not name one.
-inline Algorithm DecodeAlgorithm(const ffi::Dictionary& attributes) {
-  if (!attributes.contains("algorithm")) return Algorithm::kAuto;
-  const auto name = Attribute<std::string_view>(attributes, "algorithm");
-  if (name == "auto") return Algorithm::kAuto;
-  if (name == "one_shot") return Algorithm::kOneShot;
-  if (name == "two_shot") return Algorithm::kTwoShot;
-  if (name == "direct") return Algorithm::kDirect;
-  if (name == "pairwise") return Algorithm::kPairwise;
-  throw Error("a native call has the unknown algorithm '", name, "'");
+// The attribute's value has to be one of `names`, which are in the order of the enumerators.
+template <class Enum>
+Enum DecodeEnum(const ffi::Dictionary& attributes, std::string_view attribute,
+                std::initializer_list<std::string_view> names) {
+  const auto name = Attribute<std::string_view>(attributes, attribute);
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end())
+    throw Error("a native call has the unknown ", attribute, " '", name, "'");
+  return static_cast<Enum>(found - names.begin());
 }
 
-inline Compression DecodeCompression(std::string_view name) {
+inline Method DecodeMethod(const ffi::Dictionary& attributes) {
+  return {DecodeEnum<Algorithm>(attributes, "algorithm", {"one_shot", "two_shot", "pairwise"}),
+          DecodeEnum<Protocol>(attributes, "protocol", {"low_latency", "simple", "direct"}),
+          Attribute<bool>(attributes, "over_pcie")};
+}
+
+inline Compression DecodeCompression(const ffi::Dictionary& attributes) {
+  const auto name = Attribute<std::string_view>(attributes, "compression");
   if (name == "none") return Compression::kNone;
   if (name == "lossless") return Compression::kLossless;
   for (Compression codec : kCodecs) {
@@ -104,11 +109,11 @@ inline Collective DecodeOptions(Operation operation, const ffi::Dictionary& attr
                                 ffi::DataType dtype) {
   Collective c{.dtype = Dtype::kByte,
                .count = 0,
-               .algorithm = DecodeAlgorithm(attributes),
+               .method = DecodeMethod(attributes),
+               .compression = DecodeCompression(attributes),
                .operation = operation};
   if (c.traits().is_reduction) {
     c.dtype = DecodeReducedDtype(dtype);
-    c.compression = DecodeCompression(Attribute<std::string_view>(attributes, "compression"));
     c.reduce_op = DecodeReduceOp(attributes);
     c.has_nan = !IsInteger(c.dtype);
     if (c.is_exact() && (c.compression != Compression::kNone || c.reduce_op == ReduceOp::kMean)) {
@@ -116,10 +121,6 @@ inline Collective DecodeOptions(Operation operation, const ffi::Dictionary& attr
     }
   } else {
     c.has_nan = Attribute<bool>(attributes, "has_nan");
-    // A gather in a program that an earlier version stored has no such attribute.
-    if (attributes.contains("compression")) {
-      c.compression = DecodeCompression(Attribute<std::string_view>(attributes, "compression"));
-    }
     if (c.compression != Compression::kNone) c.dtype = DecodeDtype(dtype);
   }
   return c;
@@ -140,26 +141,21 @@ inline Collective WithCount(Collective c, int ranks, const Buffer& input, const 
 inline Collective DecodeCollective(Operation operation, int ranks,
                                    const ffi::Dictionary& attributes, const Buffer& input,
                                    const Buffer& output) {
-  const Collective c =
-      WithCount(DecodeOptions(operation, attributes, input.element_type()), ranks, input, output);
-  const int64_t out = std::min(c.operand_count(ranks), c.result_count(ranks));
-  if (c.compression != Compression::kNone && out % TraitsOf(c.compression).values != 0) {
-    throw Error("a compressed native call has ", out, " values, not whole blocks");
-  }
-  return c;
+  return WithCount(DecodeOptions(operation, attributes, input.element_type()), ranks, input,
+                   output);
 }
 
-// A combined call has a result for each operand.
+// Each array has a result. The prologue's result may follow the operands.
 inline std::vector<Array> DecodeArrays(Operation operation, int ranks,
                                        const ffi::Dictionary& attributes, ffi::RemainingArgs inputs,
                                        ffi::RemainingRets outputs) {
-  if (inputs.empty() || inputs.size() != outputs.size()) {
+  if (outputs.empty() || inputs.size() < outputs.size()) {
     throw Error("a native call has ", inputs.size(), " operands and ", outputs.size(), " results");
   }
   const ffi::DataType dtype = inputs.get<Buffer>(0).value().element_type();
   const Collective options = DecodeOptions(operation, attributes, dtype);
   std::vector<Array> arrays;
-  for (size_t i = 0; i < inputs.size(); ++i) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
     const Buffer input = inputs.get<Buffer>(i).value(), output = *outputs.get<Buffer>(i).value();
     if (options.dtype != Dtype::kByte && input.element_type() != dtype) {
       throw Error("a native call computes with both ", dtype, " and ", input.element_type());
@@ -169,26 +165,6 @@ inline std::vector<Array> DecodeArrays(Operation operation, int ranks,
     arrays.push_back({collective, input.untyped_data(), output.untyped_data()});
   }
   return arrays;
-}
-
-// Any results after the first are the arrays that were packed, each from the start of a block.
-inline Unpacking DecodeUnpacking(const Collective& collective, const Buffer& packed,
-                                 ffi::RemainingRets arrays) {
-  const int64_t rows = packed.dimensions().size() == 2 ? packed.dimensions()[0] : 1;
-  const int64_t block = collective.compression == Compression::kNone
-                            ? 1
-                            : TraitsOf(collective.compression).values * SizeOf(collective.dtype);
-  Unpacking unpacking{static_cast<int>(rows), static_cast<int64_t>(packed.size_bytes()) / rows, {}};
-  int64_t offset = 0;
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    const Buffer array = *arrays.get<Buffer>(i).value();
-    const int64_t bytes = array.size_bytes() / rows;
-    if (offset + bytes > unpacking.stride) throw Error("a native call unpacks more than it has");
-    unpacking.pieces.push_back({static_cast<const std::byte*>(packed.untyped_data()) + offset,
-                                static_cast<std::byte*>(array.untyped_data()), bytes});
-    offset += CeilDiv(bytes, block) * block;
-  }
-  return unpacking;
 }
 
 inline void Require(const Buffer& buffer, ffi::DataType dtype, int64_t count) {

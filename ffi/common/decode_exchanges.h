@@ -38,10 +38,9 @@ T* DataOf(const Buffer& buffer) {
 // `bytes` is the size of a chunk or a row.
 inline ExchangeOptions DecodeExchangeOptions(const AnyCall& call, const Buffer& values,
                                              int64_t bytes) {
-  ExchangeOptions options{
-      .algorithm = DecodeAlgorithm(call.attributes),
-      .compression = DecodeCompression(Attribute<std::string_view>(call.attributes, "compression")),
-      .has_nan = Attribute<bool>(call.attributes, "has_nan")};
+  ExchangeOptions options{.method = DecodeMethod(call.attributes),
+                          .compression = DecodeCompression(call.attributes),
+                          .has_nan = Attribute<bool>(call.attributes, "has_nan")};
   if (options.compression == Compression::kNone) return options;
   options.dtype = DecodeDtype(values.element_type());
   if (bytes % (TraitsOf(options.compression).values * SizeOf(options.dtype)) != 0) {

@@ -19,28 +19,21 @@ namespace nb = nanobind;
 
 using Target = std::pair<const char*, XLA_FFI_Handler*>;
 
-// Adds the two targets of every operation. `handlers` gets the operation as a
-// std::integral_constant, and returns the plain target's handler and the combined one's.
-template <class Handlers>
-void AddCollectives(std::vector<Target>& targets, Handlers handlers) {
+// `handler` gets each operation as a std::integral_constant, and returns its handler.
+template <class Handler>
+void AddCollectives(std::vector<Target>& targets, Handler handler) {
   for (Operation operation : kOperations) {
-    const auto [plain, combined] = WithOperation(operation, handlers);
-    targets.emplace_back(TraitsOf(operation).target, plain);
-    targets.emplace_back(TraitsOf(operation).combined_target, combined);
+    targets.emplace_back(TraitsOf(operation).target, WithOperation(operation, handler));
   }
 }
 
 struct ExchangeHandlers {
   XLA_FFI_Handler *all_to_all, *permute, *ragged, *route, *dispatch, *combine;
 
-  // The calls that `enable` adds have names of their own, as in AddCollectives.
   void AddTo(std::vector<Target>& targets) const {
     targets.insert(targets.end(), {{"jaxreduce_all_to_all", all_to_all},
-                                   {"jaxreduce_combined_all_to_all", all_to_all},
                                    {"jaxreduce_collective_permute", permute},
-                                   {"jaxreduce_combined_collective_permute", permute},
                                    {"jaxreduce_ragged_all_to_all", ragged},
-                                   {"jaxreduce_combined_ragged_all_to_all", ragged},
                                    {"jaxreduce_moe_route", route},
                                    {"jaxreduce_moe_dispatch", dispatch},
                                    {"jaxreduce_moe_combine", combine}});
@@ -82,6 +75,7 @@ void Export(nb::module_& module, XLA_FFI_Handler* instantiate,
   module.attr("targets") = targets;
   module.attr("codecs") = codecs;
   module.attr("constants") = constants;
+  module.def("set_version", [](const char* version) { Site::version = version; });
   module.def("set_devices", SetDevices);
   module.def("timeout", [] { return std::chrono::duration<double>(Timeout()).count(); });
   module.def("live_call_sites", [] { return Site::alive.load(); });

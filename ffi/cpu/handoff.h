@@ -11,7 +11,6 @@
 
 #include "cpu/job.h"
 #include "cpu/rendezvous.h"
-#include "cpu/unpack.h"
 #include "ffi/common/decode.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -21,8 +20,7 @@ struct Operands {
   const void* input = nullptr;
   void* output = nullptr;
   NormBuffers norm = {};
-  Unpacking unpacking = {};        // of `output`, once the job is done
-  std::vector<Array> arrays = {};  // a combined call has only these
+  std::vector<Array> arrays = {};  // a collective has only these
   std::any exchange = {};          // and an exchange only its description
 };
 
@@ -63,7 +61,6 @@ class Handoff : public Arrival, public std::enable_shared_from_this<Handoff> {
 
   void Finish() {
     job_->Finish();
-    Unpack(operands.unpacking);
     promise_.SetAvailable();
   }
 

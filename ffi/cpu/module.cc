@@ -25,24 +25,8 @@ Buffers BuffersOf(const Arrived& all) {
 
 template <Operation kOperation>
 ffi::Future Execute(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
-                    ffi::Dictionary attributes, Buffer input, Result output,
-                    ffi::RemainingRets arrays) {
-  Operands operands{input.untyped_data(), output->untyped_data()};
-  Collective collective;
-  const ffi::Error error = Guard([&] {
-    const int ranks = site->Find(device).ranks;
-    collective = DecodeCollective(kOperation, ranks, attributes, input, *output);
-    operands.unpacking = DecodeUnpacking(collective, *output, arrays);
-  });
-  if (error.failure()) return Failed(error);
-  return Join(*site, run, device, pool, operands,
-              [&](const Arrived& all) { return MakeJob(collective, BuffersOf(all)); });
-}
-
-template <Operation kOperation>
-ffi::Future ExecuteCombined(CpuCallSite* site, ffi::RunId run, int32_t device, ffi::ThreadPool pool,
-                            ffi::Dictionary attributes, ffi::RemainingArgs inputs,
-                            ffi::RemainingRets outputs) {
+                    ffi::Dictionary attributes, ffi::RemainingArgs inputs,
+                    ffi::RemainingRets outputs) {
   Operands operands;
   const ffi::Error error = Guard([&] {
     const int ranks = site->Find(device).ranks;
@@ -109,11 +93,8 @@ NB_MODULE(_cpu, module) {
                                  {"jaxreduce_copy_when_raised", kCopyWhenRaised},
                                  {"jaxreduce_barrier", kBarrier}};
   AddCollectives(targets, []<class Known>(Known) {
-    XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>,
-                           (WithBuffers<1, 1>(Bind()).RemainingRets()));
-    XLA_FFI_DEFINE_HANDLER(kCombined, ExecuteCombined<Known::value>,
-                           Bind().RemainingArgs().RemainingRets());
-    return std::pair(kHandler, kCombined);
+    XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>, Bind().RemainingArgs().RemainingRets());
+    return kHandler;
   });
   HandlersOfExchanges().AddTo(targets);
   Export<CpuCallSite>(module, kInstantiate, targets);

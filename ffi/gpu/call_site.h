@@ -34,12 +34,11 @@ struct GpuCallSite : CallSite {
 
  private:
   std::vector<std::shared_ptr<Communicator>> OpenCommunicators(const ffi::Dictionary& attributes) {
-    // Programs that version 0.1 stored do not name their transport.
-    const std::string transport(attributes.contains("transport")
-                                    ? Attribute<std::string_view>(attributes, "transport")
-                                    : PeerTransport().name());
     std::vector<std::shared_ptr<Communicator>> opened;
-    for (const Devices& members : groups) opened.push_back(OpenCommunicator({transport, members}));
+    for (const Devices& members : groups) {
+      const std::string name(Attribute<std::string_view>(attributes, "communicator"));
+      opened.push_back(OpenCommunicator({name, members}));
+    }
     return opened;
   }
 

@@ -11,13 +11,11 @@
 #include <tuple>
 #include <vector>
 
-#include "gpu/collectives/launch.h"
 #include "gpu/comm/host_barrier.h"
+#include "gpu/comm/lending.h"
 #include "gpu/comm/load_lock.h"
 #include "gpu/comm/registry.h"
 #include "gpu/comm/warm_up.h"
-#include "gpu/exchanges/plan.h"
-#include "gpu/transport/topology.h"
 #include "platform/launch.h"
 #include "runtime/settings.h"
 
@@ -25,62 +23,26 @@ namespace jaxreduce::gpu {
 namespace {
 
 namespace nb = nanobind;
-using namespace nb::literals;
 using Key = const CommunicatorKey&;
+
+using Triple = std::tuple<int, int, int>;  // a Colocation
+
+Colocation FromPython(Triple triple) { return std::make_from_tuple<Colocation>(triple); }
 
 auto DescribeGpu(int device) {
   const int gpu = GpuOf(device);
-  std::map<std::string, std::string> interconnects;
+  std::map<std::string, bool> peer_access;
   for (int peer = 0; peer < GpuCount(); ++peer) {
-    interconnects[BusOf(peer)] = InterconnectBetween(gpu, peer);
+    peer_access[BusOf(peer)] = peer == gpu || CanAccessPeer(gpu, peer);
   }
-  return std::tuple(BusOf(gpu), SmCount(gpu), DevicesOn(gpu), interconnects);
+  const auto [ranks, sms, blocks] = ColocationOf({gpu});
+  return std::tuple(ModelOf(gpu), BusOf(gpu), Triple(ranks, sms, blocks), peer_access,
+                    HasMulticast(gpu));
 }
 
-Operation OperationNamed(const std::string& target) {
-  for (Operation operation : kOperations) {
-    if (target == TraitsOf(operation).target) return operation;
-  }
-  throw Error("there is no collective ", target);
-}
-
-// The plan depends on the bytes, and not on the dtype.
-const char* DefaultAlgorithm(const std::string& target, int64_t bytes, int64_t norm_rows,
-                             bool in_place, const std::string& transport, int ranks,
-                             int ranks_per_gpu, int sms, bool one_context, bool prefers_direct) {
-  const Link link = LinkOf(FindTransport(transport), one_context);
-  CommShape shape =
-      CommShape::Of(std::vector(ranks, GpuShare{ranks_per_gpu, sms}), WorkspaceBytes(), link);
-  shape.direct_gpus[0] = shape.has_fast_reads = prefers_direct;
-  const bool permutes = target == "jaxreduce_collective_permute";
-  if (permutes || target == "jaxreduce_all_to_all") {
-    const int64_t chunk = RoundUp(permutes ? bytes : bytes / ranks, kVectorBytes);
-    const DenseExchange call{{}, chunk, permutes ? 1 : ranks - 1};
-    return PlanLowLatency(call, shape) || !prefers_direct ? "two_shot" : "direct";
-  }
-  Collective c{.dtype = Dtype::kFloat32,
-               .count = 0,
-               .operation = OperationNamed(target),
-               .in_place = in_place};
-  const int chunks = c.traits().is_chunked() ? ranks : 1;
-  const int64_t vectors = RoundUp(CeilDiv(bytes, kVectorBytes), chunks);
-  c.count = vectors * kVectorBytes / SizeOf(c.dtype);
-  const auto fused =
-      norm_rows ? MakeFusedPlan(c, norm_rows, vectors / norm_rows, shape) : std::nullopt;
-  const Algorithm algorithm = fused ? fused->algorithm : MakePlan(c, shape).algorithm;
-  switch (algorithm) {
-    case Algorithm::kOneShot:
-      return "one_shot";
-    case Algorithm::kTwoShot:
-      return "two_shot";
-    case Algorithm::kDirect:
-      return "direct";
-    case Algorithm::kPairwise:
-      return "pairwise";
-    case Algorithm::kAuto:
-      break;
-  }
-  ThrowUnsupported("algorithm", algorithm);
+auto LowLatencyGrid(int ranks, Triple colocation) {
+  const CommShape shape = CommShape::Of(ranks, FromPython(colocation), WorkspaceBytes());
+  return std::pair(shape.layout.low_latency_blocks, LowLatencyThreads(ranks));
 }
 
 // Python puts the keys in sets, so their devices are tuples.
@@ -104,9 +66,7 @@ void ExportCommunicators(nb::module_& module) {
   module.def("workspace_bytes", WorkspaceBytes);
   module.def("host_barriers", HostBarrierCount);
   module.def("keep_cold", WarmUp::KeepCold);
-  module.def("default_algorithm", DefaultAlgorithm, "target"_a, "bytes"_a, "norm_rows"_a,
-             "in_place"_a, "transport"_a, "ranks"_a, "ranks_per_gpu"_a, "sms"_a, "one_context"_a,
-             "prefers_direct"_a);
+  module.def("low_latency_grid", LowLatencyGrid);
   module.def("allows_direct", AllowsDirect);
   module.def("direct_launches", DirectLaunches);
 
@@ -121,13 +81,12 @@ void ExportCommunicators(nb::module_& module) {
   def("forbid_peer_access", [](int from, int to, const std::string& reason) {
     ForbidPeerAccess(GpuOf(from), GpuOf(to), reason);
   });
-  def("connect", [](const std::string& transport, int from, int to) {
-    FindTransport(transport).Connect(GpuOf(from), GpuOf(to));
+  def("connect", [](const std::string& name, int from, int to) {
+    TransportOf(name).Connect(GpuOf(from), GpuOf(to));
   });
   def("open_communicator", [](Key key) { OpenCommunicator(key); });
-  def("add_shared_communicator", [](Key key, int ranks_per_gpu, int sms) {
-    AddSharedCommunicator(key, {ranks_per_gpu, sms});
-  });
+  def("add_shared_communicator",
+      [](Key key, Triple colocation) { AddSharedCommunicator(key, FromPython(colocation)); });
   def("export_workspace", [](Key key, int rank) { return OpenCommunicator(key)->Export(rank); });
   def("import_workspace", [](Key key, int rank, const WorkspaceHandle& handle) {
     OpenCommunicator(key)->Import(rank, handle);

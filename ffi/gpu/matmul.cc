@@ -70,7 +70,7 @@ ffi::Error AllGatherMatmul(GpuCallSite* site, ffi::RunId run, int32_t device,
     RequireSm90(device);
     LaunchAllGatherMatmul(shape, comm,
                           WithScales(DecodeGemm(attributes, *gathered, b, *d), b, rest),
-                          {.algorithm = DecodeAlgorithm(attributes), .sms = site->matmul_sms},
+                          {.method = DecodeMethod(attributes), .sms = site->matmul_sms},
                           chunk.untyped_data(), DecodeCounts(*counts), stream);
   };
   return LaunchOnRank(*site, run, device, stream, launch);
@@ -85,9 +85,7 @@ ffi::Error MatmulReduceScatter(GpuCallSite* site, ffi::RunId run, int32_t device
     RequireSm90(device);
     LaunchMatmulReduceScatter(
         shape, comm, WithScales(DecodeGemm(attributes, a, b, *d), b, rest),
-        {DecodeAlgorithm(attributes),
-         DecodeCompression(Attribute<std::string_view>(attributes, "compression")),
-         site->matmul_sms},
+        {DecodeMethod(attributes), DecodeCompression(attributes), site->matmul_sms},
         chunk->untyped_data(), DecodeCounts(*counts), stream);
   };
   return LaunchOnRank(*site, run, device, stream, launch);

@@ -7,8 +7,6 @@
 #include "ffi/gpu/exchanges.h"
 #include "ffi/gpu/matmul.h"
 #include "gpu/collectives/arrays.h"
-#include "gpu/collectives/launch.h"
-#include "gpu/collectives/unpack.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/collective_matmul.h"
 #include "gpu/gemm/async_input.h"
@@ -54,26 +52,8 @@ ffi::ErrorOr<std::unique_ptr<RunState>> Prepare(GpuCallSite* site, ffi::RunId ru
 
 template <Operation kOperation>
 ffi::Error Execute(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary attributes,
-                   Stream stream, Buffer input, Buffer /*prologue*/, Result output,
-                   ffi::RemainingRets arrays) {
+                   Stream stream, ffi::RemainingArgs inputs, ffi::RemainingRets outputs) {
   const TraceRange range(TraitsOf(kOperation).target);
-  auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
-    const Collective collective =
-        DecodeCollective(kOperation, shape.ranks, attributes, input, *output);
-    Launch(collective, MakePlan(collective, shape), comm, input.untyped_data(),
-           output->untyped_data(), stream);
-    LaunchUnpack(DecodeUnpacking(collective, *output, arrays), stream);
-  };
-  return LaunchOnRank(*site, run, device, stream, launch);
-}
-
-// These calls are added to a program once it is scheduled, so they follow their prologue without
-// taking its result.
-template <Operation kOperation>
-ffi::Error ExecuteCombined(GpuCallSite* site, ffi::RunId run, int32_t device,
-                           ffi::Dictionary attributes, Stream stream, ffi::RemainingArgs inputs,
-                           ffi::RemainingRets outputs) {
-  const TraceRange range(TraitsOf(kOperation).combined_target);
   auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
     LaunchArrays(DecodeArrays(kOperation, shape.ranks, attributes, inputs, outputs), shape, comm,
                  stream);
@@ -138,10 +118,8 @@ NB_MODULE(_cuda, module) {
                                  {"jaxreduce_barrier", kBarrier}};
   AddCollectives(targets, []<class Known>(Known) {
     XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>,
-                           (WithBuffers<2, 1>(BindStream()).RemainingRets()), {kInGraphs});
-    XLA_FFI_DEFINE_HANDLER(kCombined, ExecuteCombined<Known::value>,
                            BindStream().RemainingArgs().RemainingRets(), {kInGraphs});
-    return std::pair(kHandler, kCombined);
+    return kHandler;
   });
   AddMatmuls(targets);
   HandlersOfExchanges().AddTo(targets);

@@ -13,7 +13,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any, ParamSpec
@@ -191,6 +191,17 @@ def pending_calls(top: FrameType | None) -> Iterator[FrameType]:
     """A thread's calls of jitted functions that have missed the fast path, from the innermost."""
     frames = (frame for frame, _ in traceback.walk_stack(top)) if top else ()
     return (frame for frame in frames if frame.f_code.co_name.endswith("cache_miss"))
+
+
+@contextmanager
+def restoring_flags(options: Any) -> Iterator[None]:
+    """Undoes what the functions around this one do to a compilation's options."""
+    debug = options.executable_build_options.debug_options
+    before = options.env_option_overrides, debug.xla_disable_hlo_passes
+    try:
+        yield
+    finally:
+        options.env_option_overrides, debug.xla_disable_hlo_passes = before
 
 
 def disable_xla_pass(options: Any, name: str) -> None:

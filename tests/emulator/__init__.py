@@ -13,7 +13,7 @@ from jax._src import compiler
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.lowering import wrong_indices
 from jaxreduce._src.passes.hlo.compiling import Compilation
-from jaxreduce._src.runtime import backends
+from jaxreduce._src.runtime import backends, nvml
 
 from . import ordering
 
@@ -28,6 +28,7 @@ def install(build):
     jax.ffi.register_ffi_type = _for_cpus(jax.ffi.register_ffi_type)
     jax.ffi.register_ffi_target = _for_cpus(jax.ffi.register_ffi_target)
     backends.platform_of = lambda _: "cuda"
+    nvml.describe = _nvml_facts
     wrong_indices._can_assert = lambda _: False  # XLA has its assertion only on GPUs
 
     @_around(LoweringContext, "of")
@@ -42,6 +43,13 @@ def install(build):
     def rewrite_in_order(rewrite, compilation, module):
         rewrite(compilation, module)
         ordering.chain_scheduled_calls(module)
+
+
+def _nvml_facts(bus):
+    has_nvlink = os.environ.get("EMULATOR_NVLINK", "1") == "1"
+    others = {f"EEEE:{number:02X}:00.0": has_nvlink for number in range(12)}
+    del others[bus]
+    return nvml.Facts(f"GPU {bus}", "emulated", others, has_nvlink)
 
 
 def _import_as(name, path):

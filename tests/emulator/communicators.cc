@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Collective kSum{Dtype::kFloat32, 1024};
+constexpr Collective kSum{Dtype::kFloat32, 1024, {Algorithm::kOneShot, Protocol::kLowLatency}};
 
 // What a prologue and a collective's handler do. Returns the sum of the ranks' `value`.
 float Sum(const Devices& devices, int rank, int64_t run, float value,
@@ -64,19 +64,18 @@ void MemoryIsReturned() {
   };
   PeerTransport().Connect(0, 0);  // which keeps a page
   const size_t before = free_bytes();
-  const std::vector<Member> members(2, {0, {2, SmCount(0)}});
-  Communicator({0, 1}, members);
+  Communicator({0, 1}, {0, 0}, ColocationOf({0}));
   Expect(free_bytes() == before, "all memory back from a group");
   const CommunicatorOptions too_large{.workspace_bytes = static_cast<int64_t>(before) + 1};
-  ExpectError([&] { Communicator({0, 1}, members, too_large); }, "out of memory");
+  ExpectError([&] { Communicator({0, 1}, {0, 0}, ColocationOf({0}), too_large); }, "out of memory");
   Expect(free_bytes() == before, "all memory back from a group that could not be made");
 }
 
 // The emulator aborts if this thread, which is on GPU 0, frees the other GPUs' memory itself.
 void AnyThreadFrees() {
-  const std::vector<Member> members = {{6, {1, SmCount(6)}}, {7, {1, SmCount(7)}}};
   const CommunicatorOptions too_large{.workspace_bytes = int64_t{1} << 31};
-  ExpectError([&] { Communicator({6, 7}, members, too_large); }, "out of memory");
+  ExpectError([&] { Communicator({6, 7}, {6, 7}, ColocationOf({6, 7}), too_large); },
+              "out of memory");
 }
 
 void PeerNeverComes() {

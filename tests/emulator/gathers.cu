@@ -1,14 +1,15 @@
 // A mutant compiles these kernels with an edited protocol. The linker prefers them to the
 // product's.
 #include "gpu/collectives/direct.cuh"
-#include "gpu/collectives/low_latency_two_shot.cuh"
+#include "gpu/collectives/low_latency.cuh"
 #include "gpu/collectives/pairwise.cuh"
 
 namespace jaxreduce::gpu {
 
 template <int... kRanks>
 void (*gathers[])(KernelParams) = {
-    LowLatencyGather<kRanks>..., SimpleTwoShot<Operation::kAllGather, Plain<Float32>, kRanks>...,
+    LowLatency<Operation::kAllGather, Float32, kRanks>...,
+    SimpleTwoShot<Operation::kAllGather, Plain<Float32>, kRanks>...,
     Direct<Operation::kAllGather, Float32, kRanks>...,
     SimpleTwoShot<Operation::kAllGather, Pairwise<Float32>, kMaxRanks>};
 

@@ -16,7 +16,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Collective kSum{Dtype::kFloat32, 4};
+constexpr Collective kSum{Dtype::kFloat32, 4, {Algorithm::kOneShot, Protocol::kLowLatency}};
 const Stream kStream = cudaStreamPerThread;
 
 // A deadlock ends in this timeout. The mutant sets a short one.

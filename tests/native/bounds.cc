@@ -3,6 +3,7 @@
 #include <array>
 #include <string_view>
 
+#include "gpu/collectives/arrays.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/collective_matmul.h"
 #include "gpu/gemm/async_input.h"
@@ -65,9 +66,9 @@ void Exchanges() {
     });
   };
   for (Trip trip : kTrips) {
-    for (Algorithm algorithm : {Algorithm::kTwoShot, Algorithm::kDirect}) {
-      run(trip, {.algorithm = algorithm, .dtype = kHalf}, 5008);
-      if (trip != Trip::kExperts) run(trip, {.algorithm = algorithm}, 5001);
+    for (Method method : {kSmall, kDirect}) {
+      run(trip, {.method = method, .dtype = kHalf}, 5008);
+      if (trip != Trip::kExperts) run(trip, {.method = method}, 5001);
     }
     for (Compression codec : Compressions(kHalf)) {
       run(trip, {.compression = codec, .dtype = kHalf}, 19 * 256);
@@ -91,21 +92,44 @@ void Collectives() {
         for (Compression codec : Compressions(dtype)) {
           const int64_t count =
               units * GeometryOf({dtype, 0, {}, codec}).block_bytes / SizeOf(dtype);
-          RunCollective(rig, {dtype, count, Algorithm::kTwoShot, codec});
-          for (Operation operation : {Operation::kReduceScatter, Operation::kAllGather}) {
-            RunCollective(rig, {dtype, ranks * count, Algorithm::kTwoShot, codec, operation});
+          for (Method method : kChunkedMethods) {
+            const bool is_staged = method.protocol == Protocol::kSimple && !method.over_pcie;
+            if (codec != Compression::kNone && !is_staged) continue;
+            RunCollective(rig, {dtype, count, method, codec});
+            for (Operation operation : {Operation::kReduceScatter, Operation::kAllGather}) {
+              RunCollective(rig, {dtype, ranks * count, method, codec, operation});
+            }
           }
           if (codec != Compression::kNone) continue;
-          RunCollective(rig, {dtype, count, Algorithm::kOneShot});
-          for (Algorithm algorithm : {Algorithm::kDirect, Algorithm::kPairwise}) {
-            RunCollective(rig, {dtype, count, algorithm});
-            RunCollective(rig, {dtype, ranks * count, algorithm, codec, Operation::kReduceScatter});
-            RunCollective(rig, {dtype, ranks * count, algorithm, codec, Operation::kAllGather});
-          }
+          for (Method method : kOneShots) RunCollective(rig, {dtype, count, method});
         }
       }
     }
     OnEveryRank(rig, [&](int r, const DeviceComm& at) { LaunchBarrier(at, rig.stream(r)); });
+  }
+}
+
+// Arrays that end within a vector, and whose chunks begin within one.
+void SeveralArrays() {
+  constexpr int kRanks = 3;
+  Rig rig(kRanks, kVectorBytes);
+  auto run = [&](Operation operation, Method method) {
+    std::vector<Buffers> buffers;
+    std::vector<Array> arrays[kRanks];
+    for (int64_t chunk : {1, 8, 1001}) {
+      const Collective c{kHalf, kRanks * chunk, method, Compression::kNone, operation};
+      Buffers input(kRanks, 2 * c.operand_count(kRanks)),
+          output(kRanks, 2 * c.result_count(kRanks));
+      for (int r = 0; r < kRanks; ++r) arrays[r].push_back({c, input.At(r), output.At(r)});
+      for (Buffers* used : {&input, &output}) buffers.push_back(std::move(*used));
+    }
+    OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
+      LaunchArrays(arrays[r], rig.shape(), device_comm, rig.stream(r));
+    });
+  };
+  for (Method method : kOneShots) run(Operation::kAllReduce, method);
+  for (Operation operation : kOperations) {
+    for (Method method : kChunkedMethods) run(operation, method);
   }
 }
 
@@ -116,7 +140,7 @@ void Norms() {
       for (int width : {8, 1000, 8192}) {
         for (bool fp8 : {false, true}) {
           const Norm norm{rows, width, width, 1e-6, /*float32_weight=*/rows == 3, fp8};
-          const Collective c{kHalf, int64_t{rows} * width};
+          const Collective c{kHalf, int64_t{rows} * width, fp8 ? kSmall : kOneShots[0]};
           const Buffers input(ranks, c.bytes()), total(ranks, c.bytes()),
               residual(ranks, c.bytes()), weight(ranks, width * (norm.float32_weight ? 4 : 2)),
               normed(ranks, fp8 ? c.count : c.bytes()), scales(ranks, 4 * rows);
@@ -191,14 +215,14 @@ void CollectiveMatmuls() {
     const Buffers sent(ranks, 2L * rows * k), received(ranks, 2L * rows * n),
         counts(ranks, 4 * kMaxProgressCounts);
     OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
-      LaunchAllGatherMatmul(rig.shape(), device_comm, matrices.Of(r, false), {}, sent.At(r),
+      LaunchAllGatherMatmul(rig.shape(), device_comm, matrices.Of(r, false), {kDirect}, sent.At(r),
                             counts.At<uint32_t>(r), rig.stream(r));
     });
     for (Compression codec : Compressions(kHalf)) {
       OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
         LaunchMatmulReduceScatter(rig.shape(), device_comm, matrices.Of(r, true),
-                                  {.compression = codec}, received.At(r), counts.At<uint32_t>(r),
-                                  rig.stream(r));
+                                  {codec == Compression::kNone ? kDirect : kStaged, codec},
+                                  received.At(r), counts.At<uint32_t>(r), rig.stream(r));
       });
     }
   }
@@ -217,6 +241,7 @@ int main(int argc, char** argv) {
   }
   return RunTests(argc, argv,
                   {{"collectives", Collectives},
+                   {"several_arrays", SeveralArrays},
                    {"exchanges", Exchanges},
                    {"norms", Norms},
                    {"quantizers", Quantizers},

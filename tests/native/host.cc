@@ -50,7 +50,7 @@ Bytes Tabulate(Dtype dtype, int64_t count, auto value) {
 }
 
 Collective RandomCollective(std::mt19937& random, int ranks) {
-  Collective c{static_cast<Dtype>(random() % 3), 0, static_cast<Algorithm>(random() % 3)};
+  Collective c{static_cast<Dtype>(random() % 3), 0, {static_cast<Algorithm>(random() % 2)}};
   c.operation = static_cast<Operation>(random() % 3);
   // An all-reduce would quantize the sums, which is not exact.
   if (c.operation == Operation::kReduceScatter && random() % 2) {

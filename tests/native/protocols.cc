@@ -16,31 +16,26 @@ using namespace std::chrono_literals;
 constexpr int64_t kMaxBytes = kEmulated ? 512 << 10 : 8 << 20;
 constexpr auto kShortTimeout = kEmulated ? 500ms : 100ms;
 
-Collective Of(Operation operation, int64_t bytes, Algorithm algorithm) {
-  return {Dtype::kFloat32, bytes / 4, algorithm, Compression::kNone, operation};
+Collective Of(Operation operation, int64_t bytes, Method method) {
+  return {Dtype::kFloat32, bytes / 4, method, Compression::kNone, operation};
 }
 
 // A call for each kernel of the direct protocol, and for every kernel, when there are four ranks.
 const std::vector<Collective> kDirectKernels = {
-    Of(Operation::kAllReduce, kMaxBytes, Algorithm::kDirect),
-    Of(Operation::kReduceScatter, kMaxBytes / 2, Algorithm::kDirect),
-    Of(Operation::kAllGather, kMaxBytes / 4, Algorithm::kDirect)};
+    Of(Operation::kAllReduce, kMaxBytes, kDirect),
+    Of(Operation::kReduceScatter, kMaxBytes / 2, kDirect),
+    Of(Operation::kAllGather, kMaxBytes / 4, kDirect)};
 
 const std::vector<Collective> kEveryKernel = [] {
   std::vector<Collective> calls = {
-      {Dtype::kBFloat16, 2048, Algorithm::kOneShot},
-      {.dtype = Dtype::kFloat16,
-       .count = kMaxBytes / 2,
-       .algorithm = Algorithm::kOneShot,
-       .in_place = true},
-      {Dtype::kBFloat16, kMaxBytes / 8, Algorithm::kAuto, Compression::kQ6}};
+      {Dtype::kBFloat16, 2048, kOneShots[0]},
+      {.dtype = Dtype::kFloat16, .count = kMaxBytes / 2, .method = kOneShots[1], .in_place = true},
+      {Dtype::kBFloat16, kMaxBytes / 8, kStaged, Compression::kQ6}};
   for (Operation operation : kOperations) {
-    for (int64_t bytes : {int64_t{32} << 10, kMaxBytes}) {
-      calls.push_back(Of(operation, bytes, Algorithm::kTwoShot));
-    }
+    calls.insert(calls.end(), {Of(operation, 32 << 10, kSmall), Of(operation, kMaxBytes, kStaged)});
   }
   for (Operation operation : kOperations) {
-    calls.push_back(Of(operation, 32 << 10, Algorithm::kPairwise));
+    calls.push_back(Of(operation, 32 << 10, kPairwise));
   }
   calls.insert(calls.end(), kDirectKernels.begin(), kDirectKernels.end());
   return calls;
@@ -101,7 +96,7 @@ void PairwiseCalls() {
     Rig rig(ranks, kMaxBytes, {.workspace_bytes = 128 << 10});
     uint32_t seed = 0;
     for (Operation operation : kOperations) {
-      const Collective call = Of(operation, ranks * (48 << 10), Algorithm::kPairwise);
+      const Collective call = Of(operation, ranks * (48 << 10), kPairwise);
       Expect(MakePlan(call, rig.shape()).algorithm == Algorithm::kPairwise, "a pairwise plan");
       for (int rank = 0; rank < ranks; ++rank) CheckedCall(rig, rank, call, seed);
       ++seed;
@@ -118,7 +113,7 @@ void SmallWorkspaces() {
     }
   }
   const Rig rig(8, kVectorBytes, {.workspace_bytes = 64 << 10});
-  const Collective lossless{Dtype::kFloat32, 1024, Algorithm::kAuto, Compression::kLossless};
+  const Collective lossless{Dtype::kFloat32, 1024, kStaged, Compression::kLossless};
   ExpectError([&] { MakePlan(lossless, rig.shape()); }, "too small for this codec");
 }
 
@@ -141,7 +136,7 @@ void GathersKeepEveryBit() {
       Copy(rig.input(rank), &all[rank * kWords], 4 * kWords);
     }
     for (int rank = 0; rank < kRanks; ++rank) {
-      rig.Run(rank, Of(Operation::kAllGather, 4 * all.size(), Algorithm::kAuto));
+      rig.Run(rank, Of(Operation::kAllGather, 4 * all.size(), kSmall));
     }
     ExpectAllRight(rig);
     for (int rank = 0; rank < kRanks; ++rank) {
@@ -155,7 +150,7 @@ void GathersKeepEveryBit() {
 void StagedCallsInARow() {
   Rig rig(4, kMaxBytes);
   for (int call = 0; call < (kEmulated ? 6 : 60); ++call) {
-    const Collective collective = Of(kOperations[call % 3], kMaxBytes, Algorithm::kTwoShot);
+    const Collective collective = Of(kOperations[call % 3], kMaxBytes, kStaged);
     for (int rank = 0; rank < 4; ++rank) CheckedCall(rig, rank, collective, call);
   }
   ExpectAllRight(rig);
@@ -242,11 +237,11 @@ void PeerNeverCalls() {
 void PeerNeverExchanges() {
   const Collective& sum = kEveryKernel[0];
   for (Trip trip : kTrips) {
-    for (Algorithm algorithm : {Algorithm::kTwoShot, Algorithm::kDirect}) {
+    for (Method method : {kSmall, kDirect}) {
       Rig rig(2, kMaxBytes);
       RoundTrips trips(rig, kMaxBytes);
       rig.timeout = kShortTimeout / 4;
-      trips.Run(trip, {.algorithm = algorithm, .dtype = sum.dtype}, 0, rig.output(0), 6 << 10,
+      trips.Run(trip, {.method = method, .dtype = sum.dtype}, 0, rig.output(0), 6 << 10,
                 kVectorBytes);
       rig.Verify(0, sum, {1});
       Expect(rig.TakeTally().nans == Results(sum), "only NaN after the timeout");

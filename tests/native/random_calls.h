@@ -21,12 +21,21 @@ inline bool CanBeLossless(Dtype dtype, const CommShape& shape) {
          shape.layout.simple_buffer_bytes / shape.ranks >= (kWarp + 1) * kLineBytes;
 }
 
+template <size_t kCount>
+Method OneOf(const Method (&methods)[kCount], std::mt19937& random) {
+  Method method = methods[random() % kCount];
+  method.over_pcie = random() % 4 == 0;
+  return method;
+}
+
 // Mostly small, so that there can be many.
 inline Collective RandomCollective(std::mt19937& random, const CommShape& shape,
                                    int64_t max_bytes) {
-  Collective c{static_cast<Dtype>(random() % 3), 0, static_cast<Algorithm>(random() % 5)};
+  Collective c{static_cast<Dtype>(random() % 3), 0, OneOf(kChunkedMethods, random)};
   if (random() % 2) c.operation = static_cast<Operation>(random() % 3);
+  if (!c.traits().is_chunked() && random() % 2) c.method = OneOf(kOneShots, random);
   if (random() % 4 == 0) {
+    c.method = OneOf({kStaged}, random);
     const bool is_lossless = random() % 4 == 0 && CanBeLossless(c.dtype, shape);
     c.compression = is_lossless ? Compression::kLossless : kCodecs[random() % std::size(kCodecs)];
   }
@@ -45,9 +54,10 @@ struct RandomCall {
     if (random() % 4 == 0) trip = kTrips[random() % std::size(kTrips)];
     // A combine turns -0 into +0, and only float16 operands have any.
     if (trip == Trip::kExperts && collective.dtype == Dtype::kFloat16) trip.reset();
-    options = {.algorithm = static_cast<Algorithm>(random() % 5), .dtype = collective.dtype};
+    options = {.method = OneOf(kChunkedMethods, random), .dtype = collective.dtype};
     row_step = trip == Trip::kExperts || random() % 2 ? kVectorBytes : 2;
     if (random() % 2 && CanBeLossless(collective.dtype, shape)) {
+      options.method = kStaged;
       options.compression = Compression::kLossless;
       row_step = GeometryOf(options.compression, options.dtype).block_bytes;
     }

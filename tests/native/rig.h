@@ -28,6 +28,16 @@ inline void ConfigureDriver() {
   setenv("CUDA_MODULE_LOADING", "EAGER", 1);
 }
 
+// A call that is too large for the low-latency protocol takes the Simple one.
+inline constexpr Method kSmall{Algorithm::kTwoShot, Protocol::kLowLatency};
+inline constexpr Method kStaged{Algorithm::kTwoShot, Protocol::kSimple};
+inline constexpr Method kDirect{Algorithm::kTwoShot, Protocol::kDirect};
+inline constexpr Method kPairwise{Algorithm::kPairwise, Protocol::kSimple, /*over_pcie=*/true};
+inline constexpr Method kChunkedMethods[] = {kSmall, kStaged, kDirect, kPairwise};
+inline constexpr Method kOneShots[] = {{Algorithm::kOneShot, Protocol::kLowLatency},
+                                       {Algorithm::kOneShot, Protocol::kSimple},
+                                       {Algorithm::kOneShot, Protocol::kDirect}};
+
 // A rank's input is a function of a seed, so that any thread can work out the right sum.
 struct Data {
   uint32_t seed;
@@ -57,8 +67,8 @@ void Compare(const Collective& c, Data data, int rank, int ranks, void* output, 
 class Rig {
  public:
   Rig(int ranks, int64_t max_bytes, const CommunicatorOptions& options = {}, int ranks_on_gpu = 0)
-      : comm_(Ordinals(ranks),
-              std::vector(ranks, Member{0, {std::max(ranks, ranks_on_gpu), SmCount(0)}}), options),
+      : comm_(Ordinals(ranks), std::vector(ranks, 0), SharedBy(std::max(ranks, ranks_on_gpu)),
+              options),
         tally_(Allocate(sizeof(Tally), Placement::kDevice, "a tally")),
         streams_(ranks) {
     PrepareGpus(comm_);
@@ -118,6 +128,12 @@ class Rig {
   std::chrono::nanoseconds timeout = std::chrono::seconds(kEmulated ? 60 : 5);
 
  private:
+  static Colocation SharedBy(int ranks) {
+    Colocation colocation = ColocationOf({0});
+    colocation.ranks_per_gpu = ranks;
+    return colocation;
+  }
+
   static Devices Ordinals(int ranks) {
     Devices devices(ranks);
     std::iota(devices.begin(), devices.end(), 0);

@@ -1,14 +1,15 @@
 """Python and the extension modules agree on what both of them describe."""
 
 import inspect
+import re
 import typing
 
 import jax.numpy as jnp
+import machines
 import numpy as np
-import oracle
 import pytest
 import ranges
-from harness import NATIVE, assert_same_bits, needs_cuda, normal, run
+from harness import NATIVE, needs_cuda, normal, run
 
 import jaxreduce as jr
 from jaxreduce._src.core import constants, options
@@ -19,11 +20,10 @@ from jaxreduce._src.numerics.codecs import CODECS
 from jaxreduce._src.runtime import backends
 from jaxreduce._src.runtime.extension import Extension, GpuExtension
 
-# Stored programs name these, so none may ever be removed.
 _ON_BOTH = (
-    "all_reduce reduce_scatter all_gather all_reduce_norm quantize_fp8 barrier copy_when_raised"
+    "all_reduce_norm quantize_fp8 barrier copy_when_raised moe_route moe_dispatch moe_combine"
 )
-RELEASED_TARGETS = {
+TARGETS = {
     "cpu": _ON_BOTH,
     "cuda": f"{_ON_BOTH} prologue all_gather_matmul matmul_reduce_scatter async_input_matmul",
 }
@@ -46,9 +46,7 @@ def test_it_has_the_interface(platform):
 
 
 def test_it_has_every_target(platform):
-    names = [*RELEASED_TARGETS[platform].split(), *(spec.name for spec in REPLACEABLE)]
-    names += [f"combined_{spec.name}" for spec in REPLACEABLE]
-    names += ["moe_route", "moe_dispatch", "moe_combine"]
+    names = [*TARGETS[platform].split(), *(spec.name for spec in REPLACEABLE)]
     assert set(backends.import_module(platform).targets) == {f"jaxreduce_{n}" for n in names}
 
 
@@ -64,16 +62,20 @@ def test_the_codecs_agree(platform):
     assert typing.get_args(options.Compression) == (*CODECS, "lossless")
 
 
-@needs_cuda
-def test_a_program_from_before_transports_had_names(monkeypatch):
-    def without_transport(*args, describe=custom_calls.describe, **kwargs):
-        call = describe(*args, **kwargs)
-        del call.attributes["transport"], call.prologue["transport"]
-        return call
+def test_the_described_machines_have_the_extensions_workspace(platform, monkeypatch):
+    monkeypatch.delenv("JAXREDUCE_WORKSPACE_BYTES", raising=False)
+    if PLATFORMS[platform].has_communicators:
+        module = backends.import_module(platform)
+        grids = {ranks: module.low_latency_grid(ranks, machines.H100) for ranks in range(2, 9)}
+        assert grids == machines.WORKSPACE["low_latency_grids"]
+        assert module.workspace_bytes() == machines.WORKSPACE["workspace_bytes"]
 
-    monkeypatch.setattr(custom_calls, "describe", without_transport)
-    xs = normal((2, 100))
-    assert_same_bits(run(lambda x: jr.psum(x, "i"), xs), oracle.psum(xs))
+
+@pytest.mark.kernels
+def test_a_program_from_another_version_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(custom_calls, "__version__", "0.0.1")
+    with pytest.raises(Exception, match=rf"jaxreduce 0\.0\.1.*{re.escape(jr.__version__)}"):
+        run(lambda x: jr.psum(x, "i"), normal((2, 100)))
 
 
 @needs_cuda

@@ -1,12 +1,9 @@
 """NCCL's limits on peer access, from the settings and a sysfs tree to the selection."""
 
-import numpy as np
+import machines
 import pytest
 
-from jaxreduce._src.core.collectives import ALL_REDUCE
-from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.topology import Device, Distance, Gpu, Topology
-from jaxreduce._src.planning import selection
 from jaxreduce._src.runtime import peer_access, peer_info
 
 # Each GPU's NUMA node and path. A switch has an upstream and a downstream port.
@@ -37,15 +34,13 @@ def topology(link):
     """The last GPU is missing from sysfs. With the link None, no GPU can see another."""
     buses = [path[-12:].upper() for _, path in GPUS] + ["0000:FF:00.0"]
     links = dict.fromkeys(buses, link) if link else {}
-    gpus = [Gpu(bus, 132, 1, links, peer_access.locate(bus)) for bus in buses]
+    gpus = [Gpu(bus, machines.H100, links, peer_access.locate(bus)) for bus in buses]
     devices = {i: Device(gpu=gpu) for i, gpu in enumerate(gpus)}
-    return Topology("cuda", devices, peer_limit=peer_access.limit())
+    return Topology("cuda", devices, peer_limit=peer_access.limit(), **machines.WORKSPACE)
 
 
 def select(pair, link, **options):
-    return selection.select(
-        ALL_REDUCE, [pair], np.dtype(np.float32), 4096, topology(link), Options(**options)
-    )
+    return machines.plan(topology(link), 4096, groups=[pair], **options).native
 
 
 def peers(link, **options):
@@ -90,7 +85,7 @@ def test_distances():
 def test_the_level_binds_every_option(level, partners, monkeypatch):
     monkeypatch.setenv("NCCL_P2P_LEVEL", level)
     assert peers("pcie") == peers("pcie", implementation="native") == partners
-    assert peers(None) == []
+    assert peers(None) == partners
     assert peers("nvlink") == [1, 2, 3, 4, 5]
 
 
@@ -101,9 +96,10 @@ def test_by_default_a_pair_on_pcie_must_share_a_switch():
 
 def test_ranks_on_one_gpu_need_no_peer_access(monkeypatch):
     monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
-    device = Device(gpu=Gpu("bus", 132, 2, {"bus": "same GPU"}))
-    shared = Topology("cuda", {0: device, 1: device}, peer_limit=peer_access.limit())
-    assert selection.select_groups([(0, 1)], shared, Options().requirements).transport == "peer"
+    device = Device(gpu=Gpu("bus", machines.H100, {"bus": "same GPU"}))
+    limit = peer_access.limit()
+    shared = Topology("cuda", {0: device, 1: device}, peer_limit=limit, **machines.WORKSPACE)
+    assert machines.plan(shared, 4096).native.transport == "peer"
     assert peers("nvlink") == []
 
 

@@ -45,13 +45,19 @@ def chosen(function, length, ranks=4, **options):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_nearest_size_decides(tune, encoding):
     tune(encoding=encoding)
-    assert chosen(jr.psum, 1) == chosen(jr.pmean, 15_000) == ("native", "one_shot")
-    assert chosen(jr.psum, 17_000) == chosen(jr.all_gather, 8) == ("xla", None)
+    assert chosen(jr.psum, 1) == chosen(jr.pmean, 4096) == ("native", "one_shot")
+    assert chosen(jr.psum, 2**16) == chosen(jr.all_gather, 8) == ("xla", None)
+
+
+def test_an_entry_governs_no_size_that_is_far_from_its_own(tune):
+    untuned = [chosen(jr.psum, length) for length in (4097, 2**16 - 1, 2**20 + 1)]
+    tune()
+    assert [chosen(jr.psum, length) for length in (4097, 2**16 - 1, 2**20 + 1)] == untuned
 
 
 def test_version_2_may_rank_the_direct_algorithm(tune):
     tune(VERSION_1.replace('"version": 1', '"version": 2').replace('"xla"', '"direct"'))
-    assert chosen(jr.psum, 17_000) == chosen(jr.all_gather, 8) == ("native", "direct")
+    assert chosen(jr.psum, 2**16) == chosen(jr.all_gather, 8) == ("native", "direct")
 
 
 def test_other_calls_are_left_alone(tune):

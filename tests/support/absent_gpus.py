@@ -1,16 +1,16 @@
 """Compiles for four H100s on a machine that has none. It takes JAX's CUDA plugin, but no driver."""
 
+import dataclasses
 import functools
 
 import jax
+import machines
 import numpy as np
 import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from jaxreduce._src.core.programs import PROLOGUE
-from jaxreduce._src.core.topology import Device, Gpu, Topology
-from jaxreduce._src.lowering import requests
 from jaxreduce._src.runtime import backends, communicators, discovery
 
 needs_plugin = pytest.mark.for_gpus  # conftest.py skips these tests without it
@@ -60,17 +60,12 @@ def _devices():
     ).devices
 
 
-def pretend(monkeypatch, transport="auto"):
+def pretend(monkeypatch, transport="auto", **gpu):
     """Returns a mesh of the devices. jaxreduce then takes them for GPUs that NVLink joins."""
     devices, extension = _devices(), backends.load("cpu")
-    links = {str(device.id): "nvlink" for device in devices}
-    gpus = {int(bus): Device(gpu=Gpu(bus, 132, 1, links)) for bus in links}
-    topology = Topology("cuda", gpus, transport=transport)
+    topology = dataclasses.replace(machines.describe(hosts="aaaa", **gpu), transport=transport)
     monkeypatch.setattr(backends, "platform_of", lambda c: c.platform.replace("gpu", "cuda"))
     monkeypatch.setattr(backends, "load", lambda _: extension)
-    monkeypatch.setattr(extension, "workspace_bytes", lambda: 64 << 20, raising=False)
     monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
     monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
-    monkeypatch.setattr(requests, "algorithm", lambda *_, **__: "two_shot")
-    monkeypatch.setattr(requests, "bulk_algorithm", lambda *_: "two_shot")
     return Mesh(np.array(devices), ("i",))

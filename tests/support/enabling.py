@@ -22,7 +22,7 @@ def compile_enabled(function, *args, **options):
 
 
 def assert_all_taken(compiled):
-    assert any(call.startswith("combined_") for call in native_calls(compiled))
+    assert native_calls(compiled) and "jaxreduce_replaces" in compiled.as_text()
     assert not xla_collectives(compiled), jr.explain(compiled)
 
 

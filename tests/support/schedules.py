@@ -2,6 +2,7 @@
 
 from jaxreduce._src.passes.hlo.ir import schema
 from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.late import finding
 from jaxreduce._src.passes.hlo.schedule import overlapping, streams, work
 
 FLOAT32 = 11
@@ -39,10 +40,10 @@ class Program:
     def api_sum(self, operand):
         return self.library_call(operand, target="jaxreduce_all_reduce")
 
-    def long_sum(self, operand, attributes=b'{transport = "host"}'):
+    def long_sum(self, operand, attributes=b"{over_pcie = true}"):
         """As `enable` leaves it, with an empty window. Returns the start and the done."""
-        target = "jaxreduce_combined_all_reduce"
-        call = self.library_call(operand, target=target, backend_config=attributes)
+        call = self.library_call(operand, target="jaxreduce_all_reduce", backend_config=attributes)
+        call.frontend_attributes.map[finding.REPLACES] = "all-reduce"
         self.module.entry.arrange([operand])
         self.steps[-1:] = overlapping._made_async(self.module.entry, call)
         return self.steps[-2:]

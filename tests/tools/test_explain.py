@@ -23,7 +23,7 @@ from jax.sharding import PartitionSpec as P
 import jaxreduce as jr
 from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.lowering import requests
-from jaxreduce._src.planning.selection import Native
+from jaxreduce._src.planning.plans import Native
 
 pytestmark = [pytest.mark.kernels, pytest.mark.x64]
 

@@ -1,5 +1,5 @@
 #include "gpu/collectives/kernels.h"
-#include "gpu/collectives/low_latency_two_shot.cuh"
+#include "gpu/collectives/low_latency.cuh"
 #include "gpu/collectives/two_shot.cuh"
 
 namespace jaxreduce::gpu {
@@ -13,7 +13,7 @@ CollectiveKernel FindKernel<Operation::kAllGather>(const KernelKey& key) {
   return WithUnrolledRanks(key.ranks, [&]<class Ranks>(Ranks) -> CollectiveKernel {
     switch (key.protocol) {
       case Protocol::kLowLatency:
-        return &kKernel<LowLatencyGather<Ranks::value>>;
+        return &kKernel<LowLatency<Operation::kAllGather, Float32, Ranks::value>>;
       case Protocol::kSimple:
         return &kKernel<SimpleTwoShot<Operation::kAllGather, Plain<Float32>, Ranks::value>>;
       case Protocol::kDirect:

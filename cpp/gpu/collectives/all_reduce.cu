@@ -1,5 +1,5 @@
 #include "gpu/collectives/kernels.h"
-#include "gpu/collectives/low_latency_two_shot.cuh"
+#include "gpu/collectives/low_latency.cuh"
 #include "gpu/collectives/one_shot.cuh"
 #include "gpu/collectives/two_shot.cuh"
 
@@ -12,11 +12,11 @@ CollectiveKernel PlainAllReduce(const KernelKey& key) {
   const bool one_shot = key.algorithm == Algorithm::kOneShot;
   switch (key.protocol) {
     case Protocol::kLowLatency:
-      if (one_shot) return &kKernel<LowLatencyOneShot<Format, kRanks>>;
+      if (one_shot) return &kKernel<LowLatency<kAllReduce, Format, kRanks, Algorithm::kOneShot>>;
       if constexpr (std::is_same_v<Format, Exact>) {
         return nullptr;  // it needs both of the protocol's stages for one shot
       } else {
-        return &kKernel<LowLatencyTwoShot<kAllReduce, Format, kRanks>>;
+        return &kKernel<LowLatency<kAllReduce, Format, kRanks>>;
       }
     case Protocol::kSimple:
       return one_shot ? &kKernel<SimpleOneShot<Format, kRanks>>

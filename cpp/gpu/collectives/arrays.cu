@@ -3,10 +3,28 @@
 #include "gpu/collectives/arrays.h"
 #include "gpu/collectives/kernels.h"
 #include "gpu/collectives/launch.h"
-#include "gpu/collectives/staged_segments.cuh"
+#include "gpu/collectives/low_latency_segments.cuh"
 
 namespace jaxreduce::gpu {
 namespace {
+
+template <Operation kOperation, class Format, int kRanks>
+CombinedKernel FindPlainKernel(const Plan& plan) {
+  using enum Algorithm;
+  if (plan.protocol == Protocol::kSimple) {
+    return &kKernel<CombinedTwoShot<kOperation, Plain<Format>, kRanks>>;
+  }
+  if constexpr (kOperation == Operation::kAllReduce) {
+    if (plan.algorithm == kOneShot) {
+      return &kKernel<CombinedLowLatency<kOperation, Format, kRanks, kOneShot>>;
+    }
+  }
+  if constexpr (kOperation == Operation::kAllReduce && std::is_same_v<Format, Exact>) {
+    throw Error("an exact reduction has no low-latency kernel with two shots");
+  } else {
+    return &kKernel<CombinedLowLatency<kOperation, Format, kRanks, kTwoShot>>;
+  }
+}
 
 CombinedKernel FindCombinedKernel(const Collective& c, const Plan& plan, int ranks) {
   if (plan.is_direct()) return FindCombinedDirectKernel(c, ranks);
@@ -18,28 +36,31 @@ CombinedKernel FindCombinedKernel(const Collective& c, const Plan& plan, int ran
       });
     });
   }
-  return WithPlainCall(
-      c.operation, c, ranks,
-      []<class Known, class Format, class Ranks>(Known, Format, Ranks) -> CombinedKernel {
-        return &kKernel<CombinedTwoShot<Known::value, Plain<Format>, Ranks::value>>;
-      });
+  return WithPlainCall(c.operation, c, ranks,
+                       [&]<class Known, class Format, class Ranks>(Known, Format, Ranks) {
+                         return FindPlainKernel<Known::value, Format, Ranks::value>(plan);
+                       });
 }
 
-void LaunchSegments(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
-                    Stream stream) {
-  const Collective& c = arrays[0].collective;
+void LaunchSegments(Collective c, std::span<const Array> arrays, const CommShape& shape,
+                    const DeviceComm& comm, Stream stream) {
   const int unit_bytes = GeometryOf(c).unit_bytes, block_bytes = GeometryOf(c).block_bytes;
+  const int chunks = c.method.algorithm == Algorithm::kOneShot ? 1 : shape.ranks;
   CombinedParams params{
       .common = {}, .is_chunked = c.traits().is_chunked(), .count = 0, .segments = {}};
   int64_t length = 0;
   for (const Array& array : arrays) {
     const int64_t bytes = array.collective.bytes();
-    length += CeilDiv(bytes, shape.ranks * block_bytes) * (block_bytes / unit_bytes);
+    length += CeilDiv(bytes, chunks * block_bytes) * (block_bytes / unit_bytes);
     params.segments[params.count++] = {
         static_cast<const std::byte*>(array.input), static_cast<std::byte*>(array.output),
         params.is_chunked ? bytes / shape.ranks : bytes, length * unit_bytes / kVectorBytes};
   }
-  const Plan plan = MakeCombinedPlan(c, arrays.size(), length, shape);
+  const Plan plan = MakeGrid(c, {length * chunks, length}, arrays.size(), shape);
+  if (chunks == 1 && plan.protocol != Protocol::kLowLatency) {  // only that has one shot here
+    c.method = {Algorithm::kTwoShot, plan.protocol, c.method.over_pcie};
+    return LaunchSegments(c, arrays, shape, comm, stream);
+  }
   params.common = ParamsOf(c, plan, comm, arrays);
   const CombinedKernel kernel = FindCombinedKernel(c, plan, shape.ranks);
   kernel->Enqueue(params, stream,
@@ -56,26 +77,16 @@ std::optional<Plan> PlanAlone(const Array& array, const CommShape& shape) {
   return plan;
 }
 
-// These calls overlap other work, which can use the SMs that they leave. A pair of ranks sends only
-// half of a scattered or gathered array, and needs fewer.
-CommShape WithFewerBlocks(CommShape shape, const Collective& c) {
-  if (shape.ranks == 2 && c.traits().is_chunked()) {
-    shape.layout.blocks = std::min<int>(shape.layout.blocks, c.traits().is_reduction ? 24 : 16);
-  }
-  return shape;
-}
-
 }  // namespace
 
-void LaunchArrays(std::span<const Array> arrays, const CommShape& whole, const DeviceComm& comm,
+void LaunchArrays(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
                   Stream stream) {
-  const CommShape shape = WithFewerBlocks(whole, arrays[0].collective);
   if (const auto plan = arrays.size() == 1 ? PlanAlone(arrays[0], shape) : std::nullopt) {
     return Launch(arrays[0].collective, *plan, comm, arrays[0].input, arrays[0].output, stream);
   }
   for (size_t first = 0; first < arrays.size(); first += kArraysPerLaunch) {
     const size_t count = std::min<size_t>(kArraysPerLaunch, arrays.size() - first);
-    LaunchSegments(arrays.subspan(first, count), shape, comm, stream);
+    LaunchSegments(arrays[0].collective, arrays.subspan(first, count), shape, comm, stream);
   }
 }
 

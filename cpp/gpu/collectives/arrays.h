@@ -9,7 +9,7 @@
 
 namespace jaxreduce::gpu {
 
-// An all-reduce may be in place. It is two-shot, unless there is one array of whole units.
+// An all-reduce may be in place.
 void LaunchArrays(std::span<const Array> arrays, const CommShape& shape, const DeviceComm& comm,
                   Stream stream);
 

@@ -8,8 +8,6 @@
 
 namespace jaxreduce::gpu {
 
-enum class Protocol { kLowLatency, kSimple, kDirect };
-
 // What a kernel is compiled for.
 struct KernelKey {
   const Collective& collective;  // for its dtype, its reduction and its compression

@@ -20,7 +20,6 @@ KernelParams ParamsOf(const Collective& collective, const Plan& plan, const Devi
                       .length = plan.chunks.length,
                       .tile = plan.tile,
                       .has_nan = collective.has_nan,
-                      .discards = plan.discards,
                       .lends = plan.is_direct() && LendsArrays(plan, arrays),
                       .reduction = {collective.reduce_op, collective.dtype, device_comm.ranks},
                       .comm = device_comm,

@@ -3,29 +3,10 @@
 #pragma once
 
 #include "gpu/collectives/tiles.cuh"
-#include "gpu/protocol/low_latency.cuh"
 #include "gpu/protocol/simple.cuh"
 #include "gpu/protocol/vector.cuh"
 
 namespace jaxreduce::gpu {
-
-template <class Format, int kRanks>
-__global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
-    LowLatencyOneShot(const __grid_constant__ KernelParams params) {
-  LowLatencyProtocol<kRanks> protocol(params.comm);
-  const uint32_t i = blockIdx.x * params.tile + threadIdx.x;
-  const bool active = threadIdx.x < params.tile && i < params.length;
-  const Vector mine = active ? static_cast<const Vector*>(params.input)[i] : Vector{};
-  if (protocol.Open() && active) {
-    Vector vectors[kRanks];
-    JR_UNROLL for (Vector& vector : vectors) vector = mine;
-    protocol.template ExchangeTerms<Format>(vectors);
-    static_cast<Vector*>(params.output)[i] =
-        SumInOrder<Format>(vectors, params.comm.ranks, params.reduction);
-  }
-  if (!protocol.Close()) [[unlikely]]
-    Poison(params, 1);
-}
 
 template <class Format, int kRanks>
 __device__ bool SumTiles(const KernelParams& params, SimpleProtocol& protocol) {
@@ -48,7 +29,6 @@ __device__ bool SumTiles(const KernelParams& params, SimpleProtocol& protocol) {
         },
         [&](uint32_t, int, Vector vector) { sum.Add(vector); },
         [&](uint32_t i) { StoreOperand(params.output, tile.begin() + i, sum.Take()); });
-    if (params.discards) protocol.Discard();
   }
   return true;
 }

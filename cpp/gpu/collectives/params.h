@@ -71,7 +71,6 @@ struct KernelParams {
   int64_t length;  // of a chunk; one-shot's only chunk is the whole input
   uint32_t tile;   // how much of each chunk a thread group handles in a round
   bool has_nan;
-  bool discards;
   bool lends;  // on the direct protocol: whether the peers can touch this rank's buffers
   Reduction reduction;
   DeviceComm comm;

@@ -1,4 +1,4 @@
-// Chooses a call's kernel and its launch shape. Every rank computes the same plan.
+// Finds the kernel and the grid for a call's method. Every rank computes the same plan.
 #pragma once
 
 #include <cstdint>
@@ -12,17 +12,17 @@
 namespace jaxreduce::gpu {
 
 struct Plan {
-  CollectiveKernel kernel;
   Algorithm algorithm;
   Chunks chunks;
-  int blocks;
-  int thread_groups;  // in a block
-  int threads;        // in a thread group
-  uint32_t tile;
-  bool discards;       // see SimpleProtocol::Discard
-  GpuSet direct_gpus;  // none unless the kernel tries the direct protocol
+  Protocol protocol = Protocol::kSimple;
+  CollectiveKernel kernel = nullptr;
+  int blocks = 0;
+  int thread_groups = 1;  // in a block
+  int threads = 0;        // in a thread group
+  uint32_t tile = 0;
+  GpuSet direct_gpus = {};
 
-  bool is_direct() const { return direct_gpus.any(); }
+  bool is_direct() const { return protocol == Protocol::kDirect; }
 
   // For an all-reduce. No thread may read what another has overwritten with a sum.
   bool CanBeInPlace(int ranks) const {
@@ -36,13 +36,11 @@ Plan MakePlan(const Collective& collective, const CommShape& comm);
 // The same for a kernel that runs beside a matmul, on exactly this many blocks.
 Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm, int blocks);
 
-// The shape of a two-shot launch for several arrays, whose chunks have `length` units together.
-Plan MakeCombinedPlan(const Collective& collective, int arrays, int64_t length,
-                      const CommShape& comm);
+// All of a plan but its kernel, for chunks that are made of this many arrays.
+Plan MakeGrid(const Collective& collective, Chunks chunks, int arrays, const CommShape& comm);
 
 // For a low-latency all-reduce whose blocks each end up with whole rows.
 struct FusedPlan {
-  Algorithm algorithm;
   int blocks;
   int threads;
   int rows;  // in a block

@@ -1,5 +1,5 @@
 #include "gpu/collectives/kernels.h"
-#include "gpu/collectives/low_latency_two_shot.cuh"
+#include "gpu/collectives/low_latency.cuh"
 #include "gpu/collectives/two_shot.cuh"
 
 namespace jaxreduce::gpu {
@@ -9,7 +9,7 @@ template <class Format, int kRanks>
 CollectiveKernel PlainReduceScatter(const KernelKey& key) {
   switch (key.protocol) {
     case Protocol::kLowLatency:
-      return &kKernel<LowLatencyTwoShot<Operation::kReduceScatter, Format, kRanks>>;
+      return &kKernel<LowLatency<Operation::kReduceScatter, Format, kRanks>>;
     case Protocol::kSimple:
       return &kKernel<SimpleTwoShot<Operation::kReduceScatter, Plain<Format>, kRanks>>;
     case Protocol::kDirect:

@@ -138,7 +138,6 @@ class Shots {
           [&](uint32_t, int, const Packet& packet) { sum.Add(packet); },
           [&](uint32_t i) { finish(i, sum); });
     }
-    if (params_.discards) protocol_.Discard();
   }
 
   // Puts a unit of our chunk into every rank's output.
@@ -160,7 +159,6 @@ class Shots {
           return Wire::Receive(protocol_.Shared(p), SeatOf(i));
         },
         [&](uint32_t i, int p, const Packet& packet) { Store(p, i, Wire::Decode(packet)); });
-    if (params_.discards) protocol_.Discard();
     return true;
   }
 

@@ -5,31 +5,16 @@
 #include <utility>
 
 #include "gpu/transport/probe.h"
-#include "gpu/transport/topology.h"
 #include "platform/runtime.h"
 
 namespace jaxreduce::gpu {
 namespace {
 
-CommShape ShapeOf(const std::vector<Member>& members, const CommunicatorOptions& options) {
-  std::vector<GpuShare> shares;
-  bool one_context = true;
-  for (const Member& member : members) {
-    shares.push_back(member.share);
-    one_context &= member.gpu == members.front().gpu && member.gpu != Member::kInAnotherProcess;
-  }
-  CommShape shape =
-      CommShape::Of(shares, options.workspace_bytes, LinkOf(*options.transport, one_context));
-  auto is_own = [](const Member& member) { return member.gpu != Member::kInAnotherProcess; };
-  if (options.allows_direct && options.transport->in_gpu_memory() &&
-      std::ranges::all_of(members, is_own)) {
-    shape.has_fast_reads = true;
-    for (const Member& from : members) {
-      shape.direct_gpus.set(from.gpu);
-      for (const Member& to : members) shape.has_fast_reads &= IsFasterThanPcie(from.gpu, to.gpu);
-    }
-  }
-  return shape;
+// These keep enough loads in flight for the NVLink of each generation.
+int MostBlocks(int gpu) {
+  const int sms = SmCount(gpu), chosen = CollectiveSms();
+  if (chosen) return std::min(chosen, std::max(1, sms / 2));
+  return ArchitectureOf(gpu) >= 100 ? std::min(64, sms / 2) : std::clamp(sms / 3, 1, 36);
 }
 
 template <class T>
@@ -39,14 +24,33 @@ void Upload(std::byte* target, const std::vector<T>& values) {
 
 }  // namespace
 
-Communicator::Communicator(Devices devices, std::vector<Member> members,
+int GpuOf(int device) {
+  const auto ordinal = OrdinalOf(device);
+  if (!ordinal) throw Error("device ", device, " is not in this process");
+  return GpuOfOrdinal(*ordinal);
+}
+
+Colocation ColocationOf(const std::vector<int>& gpus) {
+  Colocation tightest{1, INT32_MAX, INT32_MAX};
+  for (int gpu : gpus) {
+    tightest = {std::max(tightest.ranks_per_gpu, DevicesOn(gpu)),
+                std::min(tightest.sms, SmCount(gpu)),
+                std::min(tightest.most_blocks, MostBlocks(gpu))};
+  }
+  return tightest;
+}
+
+Communicator::Communicator(Devices devices, std::vector<int> gpus, Colocation colocation,
                            const CommunicatorOptions& options)
     : devices_(std::move(devices)),
-      members_(std::move(members)),
+      gpus_(std::move(gpus)),
       options_(options),
-      shape_(ShapeOf(members_, options)) {
+      shape_(CommShape::Of(ranks(), colocation, options.workspace_bytes)) {
   for (int rank = 0; rank < ranks(); ++rank) {
     if (IsOwn(rank)) own_ranks_.push_back(rank);
+  }
+  if (options.allows_direct && transport().in_gpu_memory() && !shared()) {
+    for (int gpu : gpus_) shape_.direct_gpus.set(gpu);
   }
   for (int from : own_ranks_) {
     for (int to : own_ranks_) transport().Connect(gpu(from), gpu(to));
@@ -100,7 +104,7 @@ DeviceComm Communicator::DeviceCommOf(int rank, uint32_t site,
         reinterpret_cast<ChannelState*>(ranks_[peer].channel_states.get());
   }
   std::ranges::fill(device_comm.shared_by, device_comm.own_workspace);
-  if (shape_.link == Link::kHost) {
+  if (!transport().in_gpu_memory()) {
     device_comm.peer_mask = 1u << (rank + 1) % ranks();
     for (int peer = 0; peer < ranks(); ++peer) {
       device_comm.shared_by[peer] = device_comm.workspaces[(peer + 1) % ranks()];

@@ -25,27 +25,24 @@ struct CommunicatorOptions {
   uint32_t first_epoch = 0;
 };
 
-inline Link LinkOf(const Transport& transport, bool one_context) {
-  return !transport.in_gpu_memory() ? Link::kHost : one_context ? Link::kLocal : Link::kPeer;
-}
+inline constexpr int kInAnotherProcess = -1;  // in the place of a rank's GPU
 
-struct Member {
-  static constexpr int kInAnotherProcess = -1;
+// The GPU behind one of this process's devices.
+int GpuOf(int device);
 
-  int gpu;  // or kInAnotherProcess
-  GpuShare share;
-};
+// For these GPUs of this process.
+Colocation ColocationOf(const std::vector<int>& gpus);
 
 class Communicator {
  public:
   // Returns with every workspace ready, so no signal can arrive before its signal pad is cleared.
-  Communicator(Devices devices, std::vector<Member> members,
+  Communicator(Devices devices, std::vector<int> gpus, Colocation colocation,
                const CommunicatorOptions& options = {});
 
   const Devices& devices() const { return devices_; }
   const CommShape& shape() const { return shape_; }
   int ranks() const { return static_cast<int>(devices_.size()); }
-  int gpu(int rank) const { return members_[rank].gpu; }
+  int gpu(int rank) const { return gpus_[rank]; }
 
   // The ranks in this process, whether there are others, and the size of our workspaces.
   const std::vector<int>& own_ranks() const { return own_ranks_; }
@@ -81,14 +78,14 @@ class Communicator {
 
   const Transport& transport() const { return *options_.transport; }
   const Layout& layout() const { return shape_.layout; }
-  bool IsOwn(int rank) const { return gpu(rank) != Member::kInAnotherProcess; }
+  bool IsOwn(int rank) const { return gpu(rank) != kInAnotherProcess; }
   Failure* failures() const { return reinterpret_cast<Failure*>(failures_.get()); }
   Failure FirstFailure() const;
   std::byte* PatternSlot(std::byte* workspace, int from) const;
   void AddRank(Rank& rank);
 
   Devices devices_;
-  std::vector<Member> members_;
+  std::vector<int> gpus_;
   CommunicatorOptions options_;
   CommShape shape_;
   std::vector<int> own_ranks_;

@@ -7,7 +7,6 @@
 
 #include "gpu/comm/load_lock.h"
 #include "gpu/transport/probe.h"
-#include "gpu/transport/topology.h"
 #include "runtime/watchdog.h"
 
 namespace jaxreduce::gpu {
@@ -29,12 +28,15 @@ Registry& TheRegistry() {
   return *registry;
 }
 
+// Whoever has named a communicator beyond its transport deals with its failures.
+bool IsPrivate(const CommunicatorKey& key) { return key.first.find(' ') != std::string::npos; }
+
 // A kernel cannot raise, and the program may never make the next call, which would raise.
 void PrintNewFailures() {
   std::lock_guard lock(TheRegistry().mutex);
   for (auto& [key, entry] : TheRegistry().entries) {
     try {
-      if (!entry.reported) entry.comm->ThrowIfFailed();
+      if (!entry.reported && !IsPrivate(key)) entry.comm->ThrowIfFailed();
     } catch (const Error& error) {
       std::fprintf(stderr, "%s\n", error.what());
       entry.reported = true;
@@ -54,17 +56,19 @@ void CloseSharedCommunicators() {
   }
 }
 
-template <class MemberOf>
-std::shared_ptr<Communicator> FindOrCreate(const CommunicatorKey& key, MemberOf member_of) {
+template <class Colocate>
+std::shared_ptr<Communicator> FindOrCreate(const CommunicatorKey& key, Colocate colocate) {
   auto& [mutex, entries] = TheRegistry();
   std::lock_guard lock(mutex);
   if (!entries.contains(key)) {
     const Loading loading;
-    const auto& [transport, devices] = key;
-    std::vector<Member> members;
-    for (int device : devices) members.push_back(member_of(device));
-    const CommunicatorOptions options{.transport = &FindTransport(transport)};
-    entries.emplace(key, Entry{std::make_shared<Communicator>(devices, members, options)});
+    const auto& [name, devices] = key;
+    std::vector<int> gpus;
+    for (int device : devices)
+      gpus.push_back(OrdinalOf(device) ? GpuOf(device) : kInAnotherProcess);
+    const CommunicatorOptions options{.transport = &TransportOf(name)};
+    entries.emplace(key,
+                    Entry{std::make_shared<Communicator>(devices, gpus, colocate(gpus), options)});
     static std::once_flag started;
     std::call_once(started, [] {
       StartWatchdog(PrintNewFailures);
@@ -76,22 +80,23 @@ std::shared_ptr<Communicator> FindOrCreate(const CommunicatorKey& key, MemberOf 
 
 }  // namespace
 
+const Transport& TransportOf(std::string_view name) {
+  return FindTransport(name.substr(0, name.find(' ')));
+}
+
 std::shared_ptr<Communicator> OpenCommunicator(const CommunicatorKey& key) {
-  return FindOrCreate(key, [&](int device) {
-    if (!OrdinalOf(device)) {
-      throw Error("a program needs the workspaces of device ", device,
+  return FindOrCreate(key, [&](const std::vector<int>& gpus) {
+    if (const auto absent = std::ranges::find(gpus, kInAnotherProcess); absent != gpus.end()) {
+      throw Error("a program needs the workspaces of device ", key.second[absent - gpus.begin()],
                   ", which belongs to another process. They are shared when a program is lowered, "
                   "so lower this one in every process before you load it.");
     }
-    const int gpu = GpuOf(device);
-    return Member{gpu, {DevicesOn(gpu), SmCount(gpu)}};
+    return ColocationOf(gpus);
   });
 }
 
-void AddSharedCommunicator(const CommunicatorKey& key, GpuShare share) {
-  FindOrCreate(key, [&](int device) {
-    return Member{OrdinalOf(device) ? GpuOf(device) : Member::kInAnotherProcess, share};
-  });
+void AddSharedCommunicator(const CommunicatorKey& key, Colocation colocation) {
+  FindOrCreate(key, [&](const std::vector<int>&) { return colocation; });
 }
 
 std::vector<CommunicatorState> ListCommunicators() {
@@ -115,7 +120,9 @@ void DropCommunicator(const CommunicatorKey& key) {
 
 void ThrowIfAnyGroupFailed() {
   std::lock_guard lock(TheRegistry().mutex);
-  for (const auto& [key, entry] : TheRegistry().entries) entry.comm->ThrowIfFailed();
+  for (const auto& [key, entry] : TheRegistry().entries) {
+    if (!IsPrivate(key)) entry.comm->ThrowIfFailed();
+  }
 }
 
 }  // namespace jaxreduce::gpu

@@ -11,13 +11,16 @@
 
 namespace jaxreduce::gpu {
 
-using CommunicatorKey = std::pair<std::string, Devices>;  // the transport's name, and the ranks
+// A name and the ranks. The name's first word is the transport's.
+using CommunicatorKey = std::pair<std::string, Devices>;
+
+const Transport& TransportOf(std::string_view name);
 
 // Creates a communicator of this process's devices on first use. A shared one must exist already.
 std::shared_ptr<Communicator> OpenCommunicator(const CommunicatorKey& key);
 
-// Creates a communicator that spans processes. All of them must pass the same `share`.
-void AddSharedCommunicator(const CommunicatorKey& key, GpuShare share);
+// Creates a communicator that spans processes. All of them must pass the same `colocation`.
+void AddSharedCommunicator(const CommunicatorKey& key, Colocation colocation);
 
 struct CommunicatorState {
   CommunicatorKey key;

@@ -10,7 +10,7 @@
 // On the direct protocol:
 //
 //   kWritesToPeers   or else it reads from them
-//   BuffersFor(p)        the buffers that rank p may use
+//   BuffersFor(p)    the buffers that rank p may use
 //   Strips(p)        how many strips this rank moves to or from rank p
 //   Move(p, strip, peers)
 //

@@ -32,21 +32,19 @@ StripPlan PlanStrips(const ExchangeOptions& options, Traffic traffic, const Comm
   plan.blocks = std::clamp<int64_t>(CeilDiv(traffic.bytes, strip * kWarps / 2), 1, max_blocks);
   plan.strip_shift = std::countr_zero<unsigned>(strip);
   plan.packet_bytes = packet_bytes(strip);
-  plan.tile = std::min(room / plan.packet_bytes,
-                       CeilDiv(InFlight(comm), plan.blocks * traffic.fan_out * plan.packet_bytes));
+  plan.tile = std::min(
+      room / plan.packet_bytes,
+      CeilDiv(InFlight(options.method), plan.blocks * traffic.fan_out * plan.packet_bytes));
   plan.item_bytes = plan.packet_bytes * std::max(traffic.interleaved, 1);
   plan.slot_bytes = traffic.interleaved ? 0 : plan.tile * plan.item_bytes;
-  plan.is_direct = PrefersDirect(options, comm);
-  plan.is_pairwise = IsPairwise(options);
+  plan.is_direct = IsDirect(options.method, comm);
+  plan.is_pairwise = options.method.algorithm == Algorithm::kPairwise;
   return plan;
 }
 
 std::optional<LowLatencyShape> PlanLowLatency(const DenseExchange& call, const CommShape& comm) {
-  const ExchangeOptions& options = call.options;
-  if (options.compression != Compression::kNone || IsPairwise(options)) return {};
-  if (options.algorithm == Algorithm::kDirect && PrefersDirect(options, comm)) return {};
   if (call.bytes % kVectorBytes != 0) return {};
-  return FitLowLatency(call.bytes / kVectorBytes, call.fan_out, comm);
+  return FitLowLatency(call.options.method, call.bytes / kVectorBytes, comm);
 }
 
 StripPlan PlanStrips(const DenseExchange& call, const CommShape& comm) {

@@ -1,4 +1,4 @@
-// Chooses an exchange's protocol and its launch shape. Every rank computes the same plan.
+// Finds the grid for an exchange's method. Every rank computes the same plan.
 #pragma once
 
 #include <cstdint>

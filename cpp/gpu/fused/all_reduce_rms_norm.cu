@@ -81,7 +81,7 @@ void LaunchAllReduceNorm(const Collective& collective, const Norm& norm, const C
   NormParams params{norm, buffers, input, total, 1, false, device_comm};
   if (const auto plan = MakeFusedPlan(collective, norm.rows, row_vectors, comm)) {
     params.rows = plan->rows;
-    params.two_shot = plan->algorithm == Algorithm::kTwoShot;
+    params.two_shot = collective.method.algorithm == Algorithm::kTwoShot;
     return FusedKernel(collective.dtype, comm.ranks)
         ->Enqueue(params, stream, {plan->blocks, dim3(plan->threads)});
   }

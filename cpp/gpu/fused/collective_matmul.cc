@@ -64,7 +64,7 @@ void LaunchAllGatherMatmul(const CommShape& comm, const DeviceComm& device_comm,
                            uint32_t* counts, Stream stream) {
   const Collective gather{.dtype = args.dtype,
                           .count = int64_t{args.m} * args.k,
-                          .algorithm = options.algorithm,
+                          .method = options.method,
                           .operation = Operation::kAllGather};
   auto [transfer, gemm] =
       PlanBoth(comm, device_comm.rank, args, gather, options.sms, RowOrder::kOwnFirst);
@@ -87,7 +87,7 @@ void LaunchMatmulReduceScatter(const CommShape& comm, const DeviceComm& device_c
                                uint32_t* counts, Stream stream) {
   const Collective scatter{.dtype = args.dtype,
                            .count = int64_t{args.m} * args.n,
-                           .algorithm = options.algorithm,
+                           .method = options.method,
                            .compression = options.compression,
                            .operation = Operation::kReduceScatter};
   auto [transfer, gemm] =

@@ -24,7 +24,7 @@ struct SmShares {
 };
 
 struct OverlapOptions {
-  Algorithm algorithm = Algorithm::kAuto;
+  Method method = {};
   Compression compression = Compression::kNone;  // of a scatter
   SmShares sms = {};
 };

@@ -47,17 +47,6 @@ class SimpleProtocol {
                               : From(rank);
   }
 
-  // Drops that round's data from the L2 cache once the thread group has read it, so that it neither
-  // pushes out live data nor is written back. That pays only where the buffers overflow the cache.
-  __device__ void Discard() const {
-    channel_.Sync();
-    std::byte* buffer = comm_.own_workspace + SlotOffset(0, channel_.epoch() - 1);
-    for (uint32_t at = threadIdx.x * kLineBytes; at < comm_.ranks * slot_bytes_;
-         at += blockDim.x * kLineBytes) {
-      DiscardLine(buffer + at);
-    }
-  }
-
   // Ends the round. False if the group has failed; then nothing more may be sent.
   __device__ bool Exchange() {
     channel_.Sync();

@@ -23,7 +23,7 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  // As planning/transports.py and the attribute `transport` spell it.
+  // As planning/transports.py spells it.
   virtual std::string_view name() const = 0;
 
   // Whether a workspace is in the memory of its rank's GPU. If it is not, every rank may read

@@ -24,7 +24,7 @@ class CollectiveSpec:
       lax_primitives: the names of JAX's primitives that `swap_psum` replaces with it.
       example_arguments: the keywords with which `doctor` and `bench` call `function` on a matrix,
         from the group's size.
-      reference: the results of that call in NumPy, from and to the ranks' values, stacked.
+      reference: the results of that call in NumPy or JAX, from and to the ranks' values, stacked.
     """
 
     name: str
@@ -38,7 +38,7 @@ class CollectiveSpec:
     bytes_sent: Callable[[float, int], float]
     lax_primitives: tuple[str, ...]
     example_arguments: Callable[[int], Mapping[str, Any]] = lambda ranks: {}
-    reference: Callable[[np.ndarray], np.ndarray]
+    reference: Callable[[Any], Any]
 
     @property
     def is_reduction(self) -> bool:
@@ -79,7 +79,7 @@ ALL_REDUCE = CollectiveSpec(
         *("psum", "psum_invariant", "unreduced_psum"),
         *("psum_start", "psum_invariant_start", "unreduced_psum_start"),
     ),
-    reference=lambda xs: xs.sum(0, np.float32, keepdims=True),
+    reference=lambda xs: xs.sum(0, np.float32)[None],
 )
 
 REDUCE_SCATTER = CollectiveSpec(
@@ -119,7 +119,7 @@ ALL_MAX = dataclasses.replace(
     reducer="maximum",
     is_hierarchical=False,
     lax_primitives=("pmax",),
-    reference=lambda xs: xs.max(0, keepdims=True),
+    reference=lambda xs: xs.max(0)[None],
 )
 
 ALL_MIN = dataclasses.replace(
@@ -127,7 +127,7 @@ ALL_MIN = dataclasses.replace(
     function="pmin",
     reducer="minimum",
     lax_primitives=("pmin",),
-    reference=lambda xs: xs.min(0, keepdims=True),
+    reference=lambda xs: xs.min(0)[None],
 )
 
 ALL_TO_ALL = CollectiveSpec(
@@ -151,7 +151,7 @@ PERMUTE = CollectiveSpec(
     bytes_sent=lambda size, ranks: size,
     lax_primitives=("ppermute", "ppermute_start"),
     example_arguments=lambda ranks: {"perm": [(r, (r + 1) % ranks) for r in range(ranks)]},
-    reference=lambda xs: np.roll(xs, 1, 0),
+    reference=lambda xs: xs[np.arange(len(xs)) - 1],
 )
 
 # Its bytes and its example are those of a call that sends its whole operand, evenly.

@@ -19,9 +19,6 @@ ChunkedAlgorithm = Literal["two_shot", "direct", "pairwise"]  # all but an all-r
 Algorithm = Literal["one_shot", ChunkedAlgorithm]
 Implementation = Literal["native", "xla"]
 
-# Whether each way to run a reduction adds in rank order. "xla" is `lax`'s own collective.
-_IS_ORDERED = dict.fromkeys(get_args(Algorithm), True) | {"two_level": False, "xla": False}
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Requirements:
@@ -30,11 +27,6 @@ class Requirements:
     ordered: bool = False  # a reduction must add in rank order
     must_be_native: bool = False
     must_be_xla: bool = False
-    allow_slow_link: bool = False  # use the kernels even where XLA is likely to be faster
-    fastest_transport: str | None = None  # by a measurement
-
-    def allows(self, algorithm: str) -> bool:
-        return _IS_ORDERED[algorithm] or not self.ordered
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,9 +73,6 @@ class Options:
             ordered=self.deterministic or self.algorithm is not None,
             must_be_native=self.implementation == "native",
             must_be_xla=self.implementation == "xla",
-            allow_slow_link=self.implementation == "native"
-            or bool(self.compressions)
-            or self.algorithm == "pairwise",
         )
 
     def codec_reason(self, spec: CollectiveSpec) -> str | None:

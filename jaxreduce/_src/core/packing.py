@@ -1,6 +1,5 @@
-"""Packs a pytree's small leaves together, so that they share one launch."""
+"""Groups a pytree's small leaves, so that they share one launch."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -25,38 +24,14 @@ def map_packed(
     which arrays are joined, each starting at a multiple of `alignment`. The function must keep
     positions along that dimension. It may add to its end, and change the dimensions before it.
     """
-
-    def apply(bucket: list[jax.Array]) -> list[jax.Array]:
-        packed = function(pack(bucket, rank_dimensions, alignment))
-        return unpack(packed, bucket, rank_dimensions, alignment)
-
-    return map_buckets(apply, xs)
-
-
-def map_buckets(
-    function: Callable[[list[jax.Array]], Sequence[jax.Array]], xs: Sequence[jax.Array]
-) -> list[jax.Array]:
     results = list(xs)
     for bucket in buckets(xs):
-        for i, y in zip(bucket, function([xs[i] for i in bucket]), strict=True):
-            results[i] = y
-    return results
-
-
-def pack(xs: Sequence[jax.Array], rank_dimensions: int, alignment: int) -> jax.Array:
-    flats = [x.reshape(*x.shape[:rank_dimensions], -1) for x in xs]
-    return jnp.concatenate([pad(flat, alignment) for flat in flats], -1)
-
-
-def unpack(
-    packed: jax.Array, xs: Sequence[jax.Array], rank_dimensions: int, alignment: int
-) -> list[jax.Array]:
-    """Cuts the last dimension where `pack` joined `xs`."""
-    results, start = [], 0
-    for shape in (x.shape[rank_dimensions:] for x in xs):
-        length = math.prod(shape)
-        results.append(packed[..., start : start + length].reshape(packed.shape[:-1] + shape))
-        start += length + -length % alignment
+        flats = [xs[i].reshape(*xs[i].shape[:rank_dimensions], -1) for i in bucket]
+        packed, start = function(jnp.concatenate([pad(x, alignment) for x in flats], -1)), 0
+        for i, length in zip(bucket, (x.shape[-1] for x in flats), strict=True):
+            shape = packed.shape[:-1] + xs[i].shape[rank_dimensions:]
+            results[i] = packed[..., start : start + length].reshape(shape)
+            start += length + -length % alignment
     return results
 
 

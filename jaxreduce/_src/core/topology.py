@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import enum
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 DeviceGroup = tuple[int, ...]  # device ids, in rank order
@@ -15,7 +15,7 @@ class Interconnect(enum.StrEnum):
     NVLINK = "nvlink"
     PCIE = "pcie"
     NO_PEER_ACCESS = "no peer access"
-    HIDDEN = "hidden"  # the process cannot see the other GPU
+    HIDDEN = "hidden"  # the process cannot see the other GPU, and knows of no NVLink to it
 
 
 class Distance(enum.IntEnum):
@@ -46,15 +46,28 @@ class PciLocation(NamedTuple):
     switches: Sequence[str]  # from the CPU down to the GPU
 
 
+class Colocation(NamedTuple):
+    """How ranks share their GPUs. cpp/gpu/comm/shape.h describes the fields."""
+
+    ranks_per_gpu: int
+    sms: int
+    most_blocks: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Gpu:
     """A physical GPU, as one process sees it."""
 
     bus: str  # its PCI address, which is the same in every process of the host
-    sms: int
-    devices: int  # how many of the process's devices are this GPU
-    interconnects: Mapping[str, str]  # to each GPU that the process can see, by PCI address
+    colocation: Colocation  # of this process's devices
+    interconnects: Mapping[str, str]  # to each GPU that the process knows of, by PCI address
     location: PciLocation | None = None
+    has_nvlink: bool = False
+    has_multicast: bool = False  # its NVSwitch can add
+    fabric: str | None = None  # the same on all hosts that NVLink joins
+    uuid: str = ""
+    software: str = ""  # its model, and the versions of all that drives it
+    faults: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by a kernel's name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,25 +87,32 @@ class Topology:
     peer_limit: PeerLimit | None = None
     allows_direct: bool = True  # JAXREDUCE_DIRECT
     transport: str = "auto"  # JAXREDUCE_TRANSPORT
+    workspace_bytes: int = 0
+    # The most blocks and threads of a low-latency kernel, by the number of ranks.
+    low_latency_grids: Mapping[int, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    faults: Mapping[str, str] = dataclasses.field(default_factory=dict)  # why kernels are not used
 
     def processes(self, group: Sequence[int]) -> frozenset[int]:
         return frozenset(self.devices[device].process for device in group)
 
-    def interconnects(self, group: DeviceGroup) -> dict[tuple[int, int], Interconnect]:
-        """For each ordered pair of a group of GPUs on one host."""
-        return {
-            (source, target): Interconnect(
-                self._gpu(source).interconnects.get(self._gpu(target).bus, Interconnect.HIDDEN)
-            )
-            for source, target in itertools.permutations(group, 2)
-        }
+    @staticmethod
+    def pairs(group: DeviceGroup) -> Iterator[tuple[int, int]]:
+        return itertools.permutations(group, 2)
+
+    def interconnect(self, source: int, target: int) -> Interconnect:
+        """Between two GPUs of one host. A container may be told nothing of the other GPU."""
+        first, second = self.gpu(source), self.gpu(target)
+        guess = (
+            Interconnect.NVLINK if first.has_nvlink and second.has_nvlink else Interconnect.HIDDEN
+        )
+        return Interconnect(first.interconnects.get(second.bus, guess))
 
     def distance(self, source: int, target: int) -> Distance:
         """Between two GPUs of one host. Where that is not known, it is the most that it can be."""
-        first, second = self._gpu(source), self._gpu(target)
+        first, second = self.gpu(source), self.gpu(target)
         if first.bus == second.bus:
             return Distance.LOC
-        if first.interconnects.get(second.bus) == Interconnect.NVLINK:
+        if self.interconnect(source, target) == Interconnect.NVLINK:
             return Distance.NVL
         if not (first.location and second.location):
             return Distance.SYS
@@ -110,18 +130,26 @@ class Topology:
     def why_no_peer_access(self, groups: Sequence[DeviceGroup]) -> str | None:
         """Why a GPU of these groups cannot, or may not, write to another's memory."""
         for group in groups:
-            for (source, target), interconnect in self.interconnects(group).items():
+            for source, target in self.pairs(group):
                 if reason := self.why_forbidden(source, target):
                     return reason
-                if interconnect == Interconnect.NO_PEER_ACCESS:
+                if self.interconnect(source, target) == Interconnect.NO_PEER_ACCESS:
                     return f"device {source} has no peer access to device {target}"
         return None
 
+    def is_fast(self, source: int, target: int) -> bool:
+        """Whether the traffic between two GPUs of one host need not cross PCIe."""
+        return self.distance(source, target) <= Distance.NVL and not self.why_forbidden(
+            source, target
+        )
+
     def has_fast_link(self, group: DeviceGroup) -> bool:
-        """Whether no traffic of a group of GPUs has to cross PCIe."""
-        fast = {Interconnect.SAME_GPU, Interconnect.NVLINK}
-        is_ruled_out = self.transport == "host" or self.why_no_peer_access([group])
-        return not is_ruled_out and {*self.interconnects(group).values()} <= fast
+        return self.transport != "host" and all(itertools.starmap(self.is_fast, self.pairs(group)))
+
+    def is_one_fabric(self, group: DeviceGroup) -> bool:
+        """Whether NVLink joins all of a group's hosts."""
+        fabrics = {gpu.fabric if (gpu := self.devices[d].gpu) else None for d in group}
+        return len(fabrics) == 1 and None not in fabrics
 
     def why_not_direct(self, groups: Sequence[DeviceGroup]) -> str | None:
         """Why the ranks of these groups may not touch each other's buffers."""
@@ -129,23 +157,19 @@ class Topology:
             return "a group spans several processes"
         return None if self.allows_direct else "JAXREDUCE_DIRECT is 0"
 
-    def prefers_direct(self, group: DeviceGroup) -> bool:
-        """For a group of GPUs. PCIe carries a read from a peer far more slowly than a write."""
-        return not self.why_not_direct([group]) and self.has_fast_link(group)
+    def colocation(self, devices: Iterable[int]) -> Colocation:
+        """The tightest case among these GPUs. Several processes may use one of them."""
+        views = {
+            (self.devices[d].host, self.gpu(d).bus, self.devices[d].process): self.gpu(d).colocation
+            for d in devices
+        }
+        ranks = collections.Counter[tuple[str, str]]()
+        for (host, bus, _), view in views.items():
+            ranks[host, bus] += view.ranks_per_gpu
+        _, sms, blocks = zip(*views.values(), strict=True)
+        return Colocation(max(ranks.values()), min(sms), min(blocks))
 
-    def gpu_share(self, group: DeviceGroup) -> tuple[int, int]:
-        """The most ranks that can run on one of the group's GPUs, and the fewest SMs of any."""
-        views = {(self.devices[d].process, self._gpu(d).bus): self._gpu(d) for d in group}
-        ranks = collections.Counter[str]()
-        for gpu in views.values():
-            ranks[gpu.bus] += gpu.devices
-        return max(ranks.values()), min(gpu.sms for gpu in views.values())
-
-    def is_one_context(self, group: DeviceGroup) -> bool:
-        """Whether all ranks of the group are one GPU in one process."""
-        return len({(self.devices[d].process, self._gpu(d).bus) for d in group}) == 1
-
-    def _gpu(self, device: int) -> Gpu:
+    def gpu(self, device: int) -> Gpu:
         gpu = self.devices[device].gpu
         assert gpu is not None
         return gpu

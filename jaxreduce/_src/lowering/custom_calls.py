@@ -14,9 +14,8 @@ from jaxreduce._src.core.collectives import RAGGED_ALL_TO_ALL, CollectiveSpec
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.planning.selection import Native
-
-COMBINED = "combined_"
+from jaxreduce._src.planning.plans import Launch, Native
+from jaxreduce._src.version import __version__
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +31,6 @@ class CustomCall:
     results: Sequence[jax.ShapeDtypeStruct]
     attributes: Mapping[str, Any]
     prologue: Mapping[str, Any] | None
-
-    def unpacking(self, shapes: Sequence[tuple[int, ...]]) -> "CustomCall":
-        """For a collective on packed arrays. It then returns those too, after the packed result."""
-        (packed,) = self.results
-        pieces = [jax.ShapeDtypeStruct(shape, packed.dtype) for shape in shapes]
-        return dataclasses.replace(self, results=[packed, *pieces])
 
     def emit(self, *operands: jax.Array, **ffi_options: Any) -> Arrays:
         """Traces the call in JAX. `ffi_options` go to `jax.ffi.ffi_call`."""
@@ -73,13 +66,14 @@ def describe(
     operands: Sequence[Any],
     results: Sequence[Any],
     origin: Any = None,
+    plan: str | None = None,
     **attributes: Any,
 ) -> CustomCall:
     """The call of the target `jaxreduce_<name>` on arrays of these types.
 
     Processes match their calls by a fingerprint of all this. `origin` adds whatever else tells the
     call from similar ones. Its `repr` must be the same in every process. core/programs.py then
-    adds the call's number in its program.
+    adds the call's number in its program. Only `explain` reads `plan`.
     """
     operands, results = (
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs] for xs in (operands, results)
@@ -87,11 +81,15 @@ def describe(
     groups: dict[str, Any] = {
         "devices": np.array([device for group in selected.groups for device in group], np.int32),
         "group_sizes": np.array([len(group) for group in selected.groups], np.int32),
+        "version": __version__,
     }
     if selected.transport:
-        groups["transport"] = selected.transport
+        groups["communicator"] = selected.communicator
+    if selected.trial:
+        groups["timeout"] = np.int32(1000 * selected.trial.timeout)
     types = [(x.shape, x.dtype.name) for x in operands]
     identity = repr((origin, name, types, [*map(str, attributes.values())]))
+    attributes |= {"plan": plan} if plan else {}
     return CustomCall(
         PREFIX + name,
         operands,
@@ -101,88 +99,53 @@ def describe(
     )
 
 
-def describe_collective(
-    spec: CollectiveSpec,
-    selected: Native,
-    dtype: np.dtype,
-    length: int,
-    origin: Any = None,
-    *,
-    compression: str | None = None,
-    **keywords: Any,
-) -> CustomCall:
-    """A collective on `length` values, or on that many for each rank if its operand has ranks.
-
-    The call's operand may be longer than that. The caller pads it with zeros.
-    """
-    length += -length % vector_length(selected, dtype)
-    ranks = len(selected.groups[0])
-    shape = (ranks, length) if spec.operand_has_ranks else (length,)
-    operand = jax.ShapeDtypeStruct(shape, dtype)
-    attributes = _attributes(spec, selected, [operand], compression, **keywords)
-    result = jax.ShapeDtypeStruct(spec.result_shape(shape, ranks), dtype)
-    return describe(spec.name, selected, [operand], [result], origin, **attributes)
-
-
-def describe_combined(
-    spec: CollectiveSpec,
-    selected: Native,
+def describe_launch(
+    name: str,
+    launch: Launch,
     operands: Sequence[Any],
     results: Sequence[Any],
     origin: Any,
-    *,
-    compression: str | None,
-    **keywords: Any,
+    **attributes: Any,
 ) -> CustomCall:
-    """A collective on any arrays, each with its own result. Those of a sum have one dtype.
+    """The same for a call that the planner has chosen a kernel for."""
+    selected = launch.native
+    assert selected.kernel
+    return describe(
+        *(name, selected, operands, results, origin, launch.to_json()),
+        algorithm=selected.kernel.algorithm,
+        protocol=selected.kernel.protocol,
+        over_pcie=selected.link == "pcie",
+        compression=launch.codec or "none",
+        **attributes,
+    )
 
-    It is for a program that is already scheduled, so it does not take its prologue's result.
-    """
-    attributes = _attributes(spec, selected, operands, compression, **keywords)
-    return describe(COMBINED + spec.name, selected, operands, results, origin, **attributes)
 
-
-def _attributes(
+def describe_collective(
     spec: CollectiveSpec,
-    selected: Native,
+    launch: Launch,
     operands: Sequence[Any],
-    compression: str | None,
+    results: Sequence[Any],
+    origin: Any = None,
     *,
     mean: bool = False,
     sources: Sequence[int] = (),
-) -> dict[str, Any]:
-    """`sources` has the rank that each rank gets its result from: of one group, or of each."""
+) -> CustomCall:
+    """A collective on any arrays, each with its own result. Those of a sum have one dtype.
+
+    `sources` has the rank that each rank gets its result from: of one group, or of each.
+    """
+    attributes: dict[str, Any]
     if spec.is_reduction:
-        extremum = {} if spec.is_sum else {"extremum": spec.function.removeprefix("p")}
-        return reduction_attributes(selected, compression, mean=mean) | extremum
-    if spec is RAGGED_ALL_TO_ALL:
-        operands = operands[:1]
-    attributes = exchange_attributes(selected, operands, compression)
-    if sources:
-        attributes["sources"] = np.resize(
-            np.array(sources, np.int32), sum(map(len, selected.groups))
+        attributes = (
+            {"mean": mean} if spec.is_sum else {"extremum": spec.function.removeprefix("p")}
         )
-    return attributes
-
-
-def exchange_attributes(
-    selected: Native, values: Sequence[Any], compression: str | None
-) -> dict[str, Any]:
-    return {
-        "algorithm": selected.algorithm or "auto",
-        "compression": compression or "none",
-        "has_nan": all(has_nan(x.dtype) for x in values),
-    }
-
-
-def reduction_attributes(
-    selected: Native, compression: str | None, *, mean: bool = False
-) -> dict[str, Any]:
-    return {
-        "algorithm": selected.algorithm or "auto",
-        "compression": compression or "none",
-        "mean": mean,
-    }
+    else:
+        values = operands[:1] if spec is RAGGED_ALL_TO_ALL else operands
+        attributes = {"has_nan": all(has_nan(x.dtype) for x in values)}
+    if sources:
+        devices = sum(map(len, launch.native.groups))
+        attributes["sources"] = np.resize(np.array(sources, np.int32), devices)
+    return describe_launch(spec.name, launch, operands, results, origin, **attributes)
 
 
 def vector_length(selected: Native, dtype: np.dtype) -> int:

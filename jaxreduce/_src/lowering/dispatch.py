@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 from jaxreduce._src.core import packing, primitives, programs
 from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.lowering_context import LoweringContext
-from jaxreduce._src.core.options import Choice, Options
+from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.lowering import hierarchical, native, partitioning, requests, xla_fallback
 from jaxreduce._src.numerics import codecs
-from jaxreduce._src.planning import plans, wire_formats
-from jaxreduce._src.planning.plans import Launch, Plan
-from jaxreduce._src.planning.selection import Fallback, Native, Selection
+from jaxreduce._src.planning import traffic, wire_formats
+from jaxreduce._src.planning.plans import ONE_RANK, Fallback, Launch, Plan
+from jaxreduce._src.planning.request import Form
 from jaxreduce._src.runtime import tuning
 
 
@@ -50,33 +50,35 @@ class Dispatcher:
         **_: Any,
     ) -> Plan:
         if groups.sizes == {1}:
-            return Plan([Launch(requests.ONE_RANK, options, range(len(xs)))])
+            return Plan([Launch(ONE_RANK, options, range(len(xs)))])
         call = _Call(self.spec, context, groups, options)
         return Plan(list(call.launches([primitives.data_type(x) for x in xs])))
 
-    def plan_unfused(
-        self, reason: str, context: LoweringContext, x: Any, *, operands: int, **params: Any
-    ) -> Plan:
-        """For a fused operation whose kernel cannot run. Its collective then runs on `x`."""
-        return Plan(self.plan(context, [x], **params).launches, reason, shown=range(operands))
-
     def plan_fused(
         self,
-        selected: Native,
+        context: LoweringContext,
         x: Any,
+        form: Form,
+        why_not: Callable[[], str | None],
         *,
         operands: int,
-        groups: ReplicaGroups,
-        options: Options,
-        algorithm: str,
-        **_: Any,
+        apart: Any = None,
+        **params: Any,
     ) -> Plan:
-        """For a fused operation's own kernel, which does this collective's work on `x`."""
-        codec, reason = wire_formats.choose(self.spec, selected, x.dtype, options)
-        algorithm = "two_shot" if codec else algorithm
-        sent, between = _bytes_sent(self.spec, selected, [x], groups, algorithm, codec)
-        launch = Launch(selected, options, (0,), algorithm, codec, sent, reason, between)
-        return Plan([launch], shown=range(operands))
+        """For an operation whose kernel does this collective's work on `x`, and more.
+
+        `why_not` gives the operation's own obstacle, if its devices have kernels. Without that
+        kernel, the collective runs on `apart`, or else on `x`.
+        """
+        groups, options = params["groups"], params["options"]
+        launch = requests.for_collective(context, self.spec, groups, options, [x], form)
+        reason = launch.selection.reason if isinstance(launch.selection, Fallback) else why_not()
+        launches = (
+            self.plan(context, [x if apart is None else apart], **params).launches
+            if reason
+            else [launch]
+        )
+        return Plan(launches, reason, shown=range(operands))
 
     def lower(
         self,
@@ -142,12 +144,10 @@ class Dispatcher:
             if not (selected := launch.accept()):
                 ys = self.fallback(operands, call.groups, launch.options, **keywords)
             elif selected.hierarchy and self.between_hosts:
-                levels = hierarchical.Levels.of(selected, origin, call.groups)
+                levels = hierarchical.Levels.of(call.context, selected, origin, call.groups)
                 ys = self.between_hosts(operands, levels, launch.options, **keywords)
             else:
-                ys = native.emit(
-                    self.spec, operands, selected, origin, compression=launch.codec, **keywords
-                )
+                ys = native.emit(self.spec, operands, launch, origin, **keywords)
             for i, y in zip(indices, ys, strict=True):
                 results[i] = y
         return results
@@ -187,35 +187,23 @@ class _Call:
             elif x.size:
                 supported.append(i)
         for fallback, operands in unsupported.items():
-            yield from self._xla_launches(fallback, xs, operands)
+            yield from self._xla_launches(Launch(fallback, self.options), xs, operands)
 
         growth = self.spec.growth(max(self.groups.sizes))
         for bucket in packing.buckets([xs[i] for i in supported], growth):
             operands = [supported[i] for i in bucket]
-            types = [xs[i] for i in operands]
-            size = packing.nbytes(types)
-            selected = requests.for_collective(
-                self.context, self.spec, self.groups, self.options, types[0].dtype, size
+            launch = requests.for_collective(
+                *(self.context, self.spec, self.groups, self.options),
+                [xs[i] for i in operands],
+                native.form_of(self.spec, self.options),
             )
-            if isinstance(selected, Fallback):
-                yield from self._xla_launches(selected, xs, operands)
+            if isinstance(launch.selection, Fallback):
+                yield from self._xla_launches(launch, xs, operands)
             else:
-                yield self._native_launch(selected, types, operands)
-
-    def _native_launch(self, selected: Native, types: Sequence[Any], operands: list[int]) -> Launch:
-        spec, size = self.spec, packing.nbytes(types)
-        whole = size * spec.growth(max(self.groups.sizes))
-        choice = wire_formats.choose(spec, selected, types[0].dtype, self.options, whole)
-        if selected.hierarchy:
-            algorithm = "two_level"
-        elif choice.compression:
-            algorithm, selected = "two_shot", dataclasses.replace(selected, algorithm=None)
-        else:
-            algorithm = requests.algorithm(self.context.devices, spec, selected, size)
-        return self._launch(selected, types, operands, algorithm, choice)
+                yield dataclasses.replace(launch, operands=operands)
 
     def _xla_launches(
-        self, fallback: Fallback, xs: Sequence[Any], operands: list[int]
+        self, launch: Launch, xs: Sequence[Any], operands: list[int]
     ) -> Iterator[Launch]:
         """The fallback picks an algorithm for each operand."""
         whole = self.runs_on_shards or not self.context.automatic_axes
@@ -227,36 +215,15 @@ class _Call:
                     self.spec, xs[i], self.groups, self.options, whole=whole
                 )
             by_algorithm.setdefault(algorithm, []).append(i)
+        codec, reason = wire_formats.for_xla(self.spec, self.options)
         for algorithm, some in by_algorithm.items():
-            types = [xs[i] for i in some]
-            choice = wire_formats.choose(self.spec, fallback, types[0].dtype, self.options)
-            yield self._launch(fallback, types, some, algorithm, choice)
-
-    def _launch(
-        self,
-        selected: Selection,
-        types: Sequence[Any],
-        operands: list[int],
-        algorithm: str | None,
-        choice: Choice,
-    ) -> Launch:
-        codec, reason = choice
-        sent, between = _bytes_sent(self.spec, selected, types, self.groups, algorithm, codec)
-        return Launch(selected, self.options, operands, algorithm, codec, sent, reason, between)
-
-
-def _bytes_sent(
-    spec: CollectiveSpec,
-    selected: Selection,
-    xs: Sequence[Any],
-    groups: ReplicaGroups,
-    algorithm: str | None,
-    compression: str | None,
-) -> tuple[int | None, int]:
-    """By one rank, without padding: all, and those between hosts. None if a shape is symbolic."""
-    if not isinstance(packing.nbytes(xs), int):
-        return None, 0
-    if isinstance(selected, Native) and selected.hierarchy:
-        within, between = hierarchical.bytes_sent(spec, selected.hierarchy, xs, compression)
-        return round(within + between), round(between)
-    return round(plans.bytes_sent(spec, xs, max(groups.sizes), algorithm, compression)), 0
+            types, ranks = [xs[i] for i in some], max(self.groups.sizes)
+            sent, _ = traffic.bytes_sent(self.spec, types, ranks, algorithm, codec)
+            yield dataclasses.replace(
+                launch,
+                operands=some,
+                algorithm=algorithm,
+                codec=codec,
+                bytes_sent=sent,
+                codec_reason=reason,
+            )

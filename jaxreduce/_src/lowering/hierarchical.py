@@ -5,7 +5,6 @@ With L ranks on a host, each sends 1 / L of the data to the other hosts. Only th
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,14 +13,16 @@ import numpy as np
 
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import ALL_GATHER, REDUCE_SCATTER, CollectiveSpec
-from jaxreduce._src.core.hierarchy import Hierarchy
+from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.lowering import native, xla_fallback
 from jaxreduce._src.numerics import codecs, rounding
-from jaxreduce._src.planning import plans
-from jaxreduce._src.planning.selection import Native
+from jaxreduce._src.planning import traffic
+from jaxreduce._src.planning.planner import Planner
+from jaxreduce._src.planning.plans import Native
+from jaxreduce._src.planning.request import Request
 
 _CHUNK_ALIGNMENT = 32  # values; keeps each rank's chunk a whole number of vectors
 
@@ -30,19 +31,26 @@ _CHUNK_ALIGNMENT = 32  # values; keeps each rank's chunk a whole number of vecto
 class Levels:
     """The two levels of one call."""
 
+    planner: Planner
     selected: Native  # within each host
     origin: Any
     between: ReplicaGroups
     ranks: np.ndarray  # a group's ranks, with a row for each host
 
     @classmethod
-    def of(cls, selected: Native, origin: Any, groups: ReplicaGroups) -> "Levels":
+    def of(
+        cls, context: LoweringContext, selected: Native, origin: Any, groups: ReplicaGroups
+    ) -> "Levels":
         hierarchy = selected.hierarchy
         assert hierarchy
-        return cls(selected, origin, hierarchy.between_hosts(groups), np.array(hierarchy.ranks))
+        between, ranks = hierarchy.between_hosts(groups), np.array(hierarchy.ranks)
+        return cls(Planner(context.devices), selected, origin, between, ranks)
 
     def within_hosts(self, spec: CollectiveSpec, xs: Arrays, *, mean: bool = False) -> Arrays:
-        return native.emit(spec, xs, self.selected, self.origin, mean=mean)
+        launch = self.planner.plan_part(
+            self.selected, Request(spec, self.selected.groups, xs), Options()
+        )
+        return native.emit(spec, xs, launch, self.origin, mean=mean)
 
 
 def all_reduce(xs: Arrays, levels: Levels, options: Options, *, mean: bool) -> Arrays:
@@ -72,24 +80,9 @@ def all_gather(xs: Arrays, levels: Levels, options: Options) -> Arrays:
     return [_take(y.reshape(-1, *y.shape[2:]), positions) for y in ys]
 
 
-def bytes_sent(
-    spec: CollectiveSpec, hierarchy: Hierarchy, xs: Sequence[Any], compression: str | None
-) -> tuple[float, float]:
-    """By one rank, within its host and between the hosts."""
-    hosts, on_host = np.shape(hierarchy.ranks)
-    size = packing.nbytes(xs)
-    if not spec.is_reduction:  # a gather starts between the hosts, and grows
-        between = plans.encoded_bytes(xs, compression)
-        return spec.bytes_sent(size * hosts, on_host), spec.bytes_sent(between, hosts)
-    wide = [jax.eval_shape(_with_room, jax.ShapeDtypeStruct(x.shape, x.dtype)) for x in xs]
-    of_widening = REDUCE_SCATTER.bytes_sent(packing.nbytes(wide) - size, on_host)
-    between = plans.encoded_bytes(wide, compression) / on_host
-    return spec.bytes_sent(size, on_host) + of_widening, spec.bytes_sent(between, hosts)
-
-
 def _with_room(x: jax.Array) -> jax.Array:
-    """In float16, the sum of some ranks could overflow although that of all would not."""
-    return rounding.force_rounding(x).astype(jnp.float32) if x.dtype == jnp.float16 else x
+    dtype = traffic.partial_sum_dtype(x.dtype)
+    return x if dtype == x.dtype else rounding.force_rounding(x).astype(dtype)
 
 
 def _take(x: jax.Array, rows: np.ndarray) -> jax.Array:

@@ -4,7 +4,6 @@ XLA would gather the operands of a custom call, or of anything that flattens the
 treat all positions alike, so any sharding will do; it is known only once XLA has partitioned.
 """
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxreduce._src import compat
+from jaxreduce._src.core.digests import digest
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.version import __version__
 
@@ -26,8 +26,7 @@ def described_as(*facts: Any) -> Any:
     The program holds only the callback's address, which Python reuses. Without these facts, the
     persistent compilation cache would take one program for another.
     """
-    digest = hashlib.sha256(repr((__version__, facts)).encode()).hexdigest()
-    return set_xla_metadata(jaxreduce=digest[:32])
+    return set_xla_metadata(jaxreduce=digest(__version__, facts))
 
 
 def resharded(x: jax.Array, *spec: Any) -> jax.Array:

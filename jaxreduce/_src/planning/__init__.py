@@ -1,0 +1,1 @@
+"""Decides what runs each collective. It uses no tracer, so every interface shares it."""

@@ -1,15 +1,71 @@
 """A plan says what one call will run. Lowering emits it, and `explain` prints it."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-from jaxreduce._src.core import packing
-from jaxreduce._src.core.collectives import CollectiveSpec
+from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.numerics import codecs
-from jaxreduce._src.planning.selection import Fallback, Native, Selection
+from jaxreduce._src.core.topology import DeviceGroup
+from jaxreduce._src.planning.implementations import Kernel
+
+ON_HOST = "through host memory"  # as `explain` says it
+
+
+class Trial(NamedTuple):
+    """A call that is being measured has communicators of its own, in case it stalls."""
+
+    kernel: Kernel
+    name: str
+    timeout: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Native:
+    """Where and how a native call runs."""
+
+    platform: str
+    groups: tuple[DeviceGroup, ...] = ()  # under a hierarchy, each group's part on each host
+    kernel: Kernel | None = None  # None for a call that involves no other rank
+    link: str | None = None
+    hierarchy: Hierarchy | None = None
+    unmet: str | None = None  # why the algorithm is not the one that was asked for
+    transport_reason: str | None = None  # why the transport is "host"
+    should_warn: bool = False  # about the transport
+    trial: Trial | None = None
+
+    @property
+    def transport(self) -> str | None:
+        """None where ranks need no communicator."""
+        return self.kernel.transport if self.kernel else None
+
+    @property
+    def communicator(self) -> str:
+        """The name of each group's."""
+        return f"{self.transport} {self.trial.name}" if self.trial else str(self.transport)
+
+    @property
+    def remarks(self) -> list[str]:
+        on_host = self.transport_reason and f"{ON_HOST}, because {self.transport_reason}"
+        return [remark for remark in (on_host, self.unmet) if remark]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fallback:
+    """Why XLA runs a call."""
+
+    reason: str
+    should_warn: bool = False  # the kernels take such a call, but the machine has a problem
+    is_noop: bool = False  # there is nothing for a kernel to do
+
+
+Selection = Native | Fallback
+
+XLA_REQUESTED = Fallback("implementation='xla' was given")
+ONE_RANK = Fallback("a group of one rank sends nothing", is_noop=True)
+EMPTY = Fallback("the input is empty", is_noop=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +80,27 @@ class Launch:
     bytes_sent: int | None = None  # by a rank, without padding
     codec_reason: str | None = None
     bytes_between_hosts: int = 0  # the part of `bytes_sent` that XLA carries for a hierarchy
+    microseconds: float | None = None  # measured for its kernel, or for the fastest if XLA runs it
+    xla_microseconds: float | None = None
+    why_unmeasured: str | None = None
+
+    @property
+    def native(self) -> Native:
+        assert isinstance(self.selection, Native)
+        return self.selection
+
+    @property
+    def reasons(self) -> list[str]:
+        chosen = self.selection
+        whys = [chosen.reason] if isinstance(chosen, Fallback) else chosen.remarks
+        unmeasured = self.why_unmeasured and f"not measured: {self.why_unmeasured}"
+        return [why for why in (*whys, self.codec_reason, unmeasured) if why]
+
+    def to_json(self) -> str:
+        """What a compiled program keeps for `explain`. The keys are fields of its `Row`."""
+        names = "algorithm", "codec", "bytes_sent", "microseconds", "xla_microseconds"
+        facts = {name: getattr(self, name) for name in names} | {"reason": "; ".join(self.reasons)}
+        return json.dumps({k: v for k, v in facts.items() if v not in (None, "")})
 
     @property
     def is_refused(self) -> bool:
@@ -72,9 +149,8 @@ class Plan:
 
     def reason(self, launch: Launch) -> str | None:
         """Why the usual kernel does not run, and why a pass did or did not compress."""
-        chosen = launch.selection
-        whys = [chosen.reason] if isinstance(chosen, Fallback) else [self.unfused, *chosen.remarks]
-        return "; ".join(filter(None, [*whys, launch.codec_reason])) or None
+        unfused = self.unfused if isinstance(launch.selection, Native) else None
+        return "; ".join(filter(None, [unfused, *launch.reasons])) or None
 
     def __str__(self) -> str:
         return "; ".join(map(self._describe, self.launches)) or "nothing to send"
@@ -83,34 +159,14 @@ class Plan:
         native = launch.selection if isinstance(launch.selection, Native) else None
         facts = {
             "algorithm": launch.algorithm,
+            "protocol": native and native.transport and native.kernel and native.kernel.protocol,
             "codec": launch.codec,
             "transport": native and native.transport,
             "groups": native and native.groups,
             "bytes_sent": launch.bytes_sent,
+            "microseconds": launch.microseconds,
+            "xla_microseconds": launch.xla_microseconds,
             "reason": self.reason(launch),
         }
         given = (f"{name}={value!r}" for name, value in facts.items() if value)
         return " ".join([self.implementation(launch), *given])
-
-
-def encoded_bytes(xs: Sequence[Any], compression: str | None) -> float:
-    """The lossless codec counts as plain bytes, because its size depends on the values."""
-    if not (codec := codecs.lossy(compression)):
-        return packing.nbytes(xs)
-    return sum(x.size for x in xs) * codec.wire_bytes / codec.block
-
-
-def rows_routed(operation: str, table: Sequence[int]) -> float:
-    """The rows that a rank's dispatch or combine sends to its peers, if the routing is uniform."""
-    ranks, tokens, top_k = table
-    to_one_peer = 1 - (1 - 1 / ranks) ** top_k if operation == "moe_dispatch" else top_k / ranks
-    return tokens * to_one_peer * (ranks - 1)
-
-
-def bytes_sent(
-    spec: CollectiveSpec, xs: Sequence[Any], ranks: int, algorithm: str | None, codec: str | None
-) -> float:
-    """By one rank of a group on one host, without padding."""
-    if algorithm == "one_shot" and spec.is_reduction:
-        return encoded_bytes(xs, codec) * (ranks - 1)
-    return spec.bytes_sent(encoded_bytes(xs, codec), ranks)

@@ -1,50 +1,44 @@
-"""Chooses how the GPUs of one host reach each other. The names are those in cpp/gpu/transport."""
+"""Lists how the GPUs of one host can reach each other. The names are those in cpp/gpu/transport."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jaxreduce._src.core.topology import DeviceGroup, Distance, Interconnect, Topology
+from jaxreduce._src.core.topology import DeviceGroup, Distance, Topology
 
 REQUESTED = "JAXREDUCE_TRANSPORT is host"
-HIDDEN = (
-    "a process can't see its peers' GPUs. Leave all of a host's GPUs in CUDA_VISIBLE_DEVICES, and "
-    "choose one with local_device_ids"
-)
 
 
 class Route(NamedTuple):
-    transport: str | None  # None if the settings allow none that works
+    transport: str | None  # None for CPUs
     reason: str | None = None  # why it is not "peer"
-    should_warn: bool = False  # a faster one might work, if the user changed something
+    should_warn: bool = False  # peer access was expected to work
 
 
-def choose(groups: Sequence[DeviceGroup], topology: Topology, fastest: str | None = None) -> Route:
-    """`fastest` is the transport that was measured to be so."""
-    if topology.transport == "host":
-        return Route("host", REQUESTED)
+def routes(
+    groups: Sequence[DeviceGroup], topology: Topology, failures: Mapping[str, str]
+) -> list[Route]:
+    """The default comes first. `failures` has the reason for each transport that did not start."""
     obstacle = topology.why_no_peer_access(groups)
-    if topology.transport == "peer":
-        return Route(None, obstacle, should_warn=True) if obstacle else Route("peer")
-    if obstacle:
-        return Route("host", obstacle)
-    if fastest == "peer":
-        return Route("peer")
-    if fastest == "host":
-        return Route("host", "JAXREDUCE_TUNING found it faster")
-    links = {pair: link for group in groups for pair, link in topology.interconnects(group).items()}
-    if Interconnect.HIDDEN in links.values():
-        return Route("host", HIDDEN, should_warn=True)
-    # NCCL goes through host memory there too, unless NCCL_P2P_LEVEL allows the distance.
-    if not topology.peer_limit and any(topology.distance(*pair) > Distance.PXB for pair in links):
-        return Route(
-            "host", "two GPUs are joined only by PCIe, and are not known to share a switch"
-        )
-    return Route("peer")
+    if topology.transport == "host":
+        found = [Route("host", REQUESTED)]
+    elif topology.transport == "peer":
+        found = [] if obstacle else [Route("peer")]
+    elif obstacle or "peer" in failures:
+        found = [Route("host", obstacle or failures["peer"], should_warn=not obstacle)]
+    elif _are_far_apart(groups, topology):
+        reason = "two GPUs are joined only by PCIe, and are not known to share a switch"
+        found = [Route("host", reason), Route("peer")]
+    else:
+        found = [Route("peer"), Route("host", "peer access is slower or faulty here")]
+    return [route for route in found if route.transport not in failures]
 
 
-def is_crowded(groups: Sequence[DeviceGroup], topology: Topology) -> bool:
-    """Whether several peers would write to one GPU at once over PCIe, which NCCL's ring avoids."""
-    return any(
-        len(group) > 2 and Interconnect.PCIE in topology.interconnects(group).values()
-        for group in groups
-    )
+def link(transport: str | None, groups: Sequence[DeviceGroup], topology: Topology) -> str:
+    """The slowest that the groups' traffic crosses: "nvlink" or "pcie"."""
+    return "nvlink" if transport == "peer" and all(map(topology.has_fast_link, groups)) else "pcie"
+
+
+def _are_far_apart(groups: Sequence[DeviceGroup], topology: Topology) -> bool:
+    """NCCL goes through host memory there too, unless NCCL_P2P_LEVEL allows the distance."""
+    distances = (topology.distance(*pair) for group in groups for pair in topology.pairs(group))
+    return not topology.peer_limit and max(distances) > Distance.PXB

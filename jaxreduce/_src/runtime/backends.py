@@ -12,8 +12,9 @@ import jax
 from jaxreduce._src import compat
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import Device, Gpu, Topology
-from jaxreduce._src.runtime import cpu_threads, peer_access, peer_info
+from jaxreduce._src.runtime import cpu_threads, gpus, peer_access, peer_info
 from jaxreduce._src.runtime.extension import Extension, GpuExtension
+from jaxreduce._src.version import __version__
 
 _lock = threading.Lock()
 _loaded: dict[str, Extension] = {}
@@ -45,6 +46,7 @@ def load(platform: str) -> Extension:
                 jax.ffi.register_ffi_type(f"jaxreduce_{platform}_run", run_type, xla_name)
             for target, stages in module.targets.items():
                 jax.ffi.register_ffi_target(target, stages, xla_name)
+            module.set_version(__version__)
             _loaded[platform] = module
         return _loaded[platform]
 
@@ -76,8 +78,7 @@ def local_gpus(platform: str, devices: list[int]) -> dict[int, Gpu]:
         return {}
     for device in devices:
         if device not in _gpus:
-            bus, sms, sharers, interconnects = load_gpu(platform).describe_gpu(device)
-            _gpus[device] = Gpu(bus, sms, sharers, interconnects, peer_access.locate(bus))
+            _gpus[device] = gpus.describe(load_gpu(platform), device)
     return {device: _gpus[device] for device in devices}
 
 
@@ -100,24 +101,24 @@ def _start(client: Any) -> None:
     ordinals = {
         d.id: d.id if platform == "cpu" else d.local_hardware_id for d in client.local_devices()
     }
-    gpus, load_error = {}, None
+    found, load_error = {}, None
     try:
         load(platform).set_devices(ordinals, {d.id: d.process_index for d in client.devices()})
         _limit_peer_access(platform, list(ordinals))
         if peer_info.has_peers():
-            gpus = local_gpus(platform, list(ordinals))
+            found = local_gpus(platform, list(ordinals))
     except (UnavailableError, RuntimeError) as error:  # raised again if a call needs the kernels
         load_error = str(error).removeprefix("jaxreduce: ")
-    peer_info.publish(platform, client.process_index(), load_error, gpus)
+    peer_info.publish(platform, client.process_index(), load_error, found)
     _started.add(platform)
 
 
 def _limit_peer_access(platform: str, devices: list[int]) -> None:
     """For stored programs, which connect their devices without any selection."""
     if limit := peer_access.limit():
-        gpus = {device: Device(gpu=gpu) for device, gpu in local_gpus(platform, devices).items()}
-        topology = Topology(platform, gpus, peer_limit=limit)
-        for source, target in itertools.permutations(gpus, 2):
+        own = {device: Device(gpu=gpu) for device, gpu in local_gpus(platform, devices).items()}
+        topology = Topology(platform, own, peer_limit=limit)
+        for source, target in itertools.permutations(own, 2):
             if reason := topology.why_forbidden(source, target):
                 load_gpu(platform).forbid_peer_access(source, target, reason)
 

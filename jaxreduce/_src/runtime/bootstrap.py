@@ -8,7 +8,6 @@ all processes read the same outcome.
 import collections
 import contextlib
 import functools
-import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable
@@ -17,6 +16,7 @@ from typing import Any, Self
 import jax
 
 from jaxreduce._src import compat
+from jaxreduce._src.core.digests import digest
 
 _begun = collections.Counter[str]()  # how many bootstraps of each name have begun
 _erased = collections.Counter[str]()  # and how many have had their keys deleted
@@ -49,7 +49,7 @@ class Bootstrap:
             )
         self._interruption: BaseException | None = None
         self._leads = jax.process_index() == self._processes[0]
-        self._name = hashlib.sha256(f"{topic} {self._processes}".encode()).hexdigest()[:16]
+        self._name = digest(topic, self._processes)
         while True:  # skip the bootstraps in which the others timed out without this process
             _begun[self._name] += 1
             self._prefix, self._steps = f"jaxreduce/{self._name}/{_begun[self._name]}", 0
@@ -127,6 +127,15 @@ def _report(work: Callable[[], Any]) -> str:
 def _post_outcome(key: str, outcome: dict[str, Any]) -> None:
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # another process was first
         compat.distributed_store().key_value_set(f"{key}/outcome", json.dumps(outcome))
+
+
+def first_answer(topic: str, answer: Callable[[], str]) -> str:
+    """Every process gets the answer of the first that asks. None waits for another."""
+    key = f"jaxreduce/answers/{topic}"
+    if _peek(key) is None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # another process was first
+            compat.distributed_store().key_value_set(key, json.dumps(answer()))
+    return json.loads(_peek(key) or '""')
 
 
 def wait_for(key: str, deadline: float, unless: str | None = None) -> Any:

@@ -35,7 +35,7 @@ _local_errors: dict[tuple[CommunicatorKey, ...], str] = {}  # until `release` ha
 
 
 def ensure(
-    topology: Topology, transport: str, groups: Sequence[DeviceGroup], *, dry_run: bool = False
+    topology: Topology, name: str, groups: Sequence[DeviceGroup], *, dry_run: bool = False
 ) -> None:
     """Makes a call's groups ready for their kernels, or raises a `SetupError`.
 
@@ -45,7 +45,7 @@ def ensure(
     processes = topology.processes([device for group in groups for device in group])
     if jax.process_index() not in processes:  # it may lower the program, but runs none of it
         return
-    keys = tuple((transport, group) for group in groups)
+    keys = tuple((name, group) for group in groups)
     setup = _Setup(backends.load_gpu(topology.platform), topology, keys)
     if len(processes) == 1:
         if keys not in _local_errors:
@@ -95,15 +95,15 @@ class _Setup:
         return None
 
     def connect(self) -> None:
-        for transport, group in self.keys:
+        for name, group in self.keys:
             for source, target in itertools.product(filter(self._is_local, group), repeat=2):
-                self.module.connect(transport, source, target)
+                self.module.connect(name, source, target)
 
     def prepare(self) -> None:
         """All that needs no other process."""
         self.connect()
         for key in self.keys:
-            if key[0] == "host" and all(map(self._is_local, key[1])):
+            if key[0].startswith("host") and all(map(self._is_local, key[1])):
                 self.module.open_communicator(key)
 
     def is_shared(self, key: CommunicatorKey) -> bool:
@@ -117,9 +117,9 @@ class _Setup:
         for key in keys:
             self.module.drop_communicator(key)  # left by an attempt that timed out
             try:
-                self.module.add_shared_communicator(key, *self.topology.gpu_share(key[1]))
+                self.module.add_shared_communicator(key, self.topology.colocation(key[1]))
             except RuntimeError as error:
-                if key[0] == "host":
+                if key[0].startswith("host"):
                     raise
                 raise FatalSetupError(str(error)) from error
             for rank, device in enumerate(key[1]):
@@ -139,6 +139,19 @@ class _Setup:
     def _verify(self, keys: Iterable[CommunicatorKey]) -> None:
         for key in keys:
             self.module.verify_imports(key)
+
+
+def discard(module: GpuExtension, suffix: str, bootstrap: Bootstrap | None) -> None:
+    """Frees the communicators whose names end so. No program may run on them any more."""
+    keys = [key for key, _, _ in module.communicators() if key[0].endswith(suffix)]
+    if not bootstrap:
+        for key in keys:
+            module.drop_communicator(key)
+        return
+    with _lock:
+        for known in _process_groups.values():
+            known.shared -= set(keys)
+        _free(module, bootstrap, keys)
 
 
 def release(module: GpuExtension) -> int:

@@ -3,21 +3,46 @@
 import collections
 import contextlib
 import contextvars
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
+from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import Device, Topology
-from jaxreduce._src.runtime import backends, peer_access, peer_info
+from jaxreduce._src.runtime import backends, measurements, peer_access, peer_info
 
 _forced_transport = contextvars.ContextVar[str | None]("transport", default=None)
 
 
 def topology_of(devices: Sequence[Any]) -> Topology:
     """For JAX devices of a platform whose kernels have loaded."""
+    return with_settings(_hardware(devices))
+
+
+def with_settings(topology: Topology) -> Topology:
+    """Adds what this process's settings and its measurements say about that hardware."""
+    if topology.obstacle:
+        return topology
+    topology = dataclasses.replace(topology, peer_limit=peer_access.limit(), transport=_transport())
+    if not PLATFORMS[topology.platform].has_communicators:
+        return topology
+    module, colocation = backends.load_gpu(topology.platform), topology.colocation(topology.devices)
+    return dataclasses.replace(
+        topology,
+        allows_direct=module.allows_direct(),
+        workspace_bytes=module.workspace_bytes(),
+        low_latency_grids={
+            n: module.low_latency_grid(n, colocation) for n in range(2, MAX_RANKS + 1)
+        },
+        faults=measurements.faults(topology),
+    )
+
+
+def _hardware(devices: Sequence[Any]) -> Topology:
     client = devices[0].client
     backends.ensure_started(client)
     platform = backends.platform_of(client)
@@ -36,16 +61,10 @@ def topology_of(devices: Sequence[Any]) -> Topology:
         return Topology(platform, {}, obstacle)
 
     gpus = peer_info.read_gpus(platform, processes)
-    return Topology(
-        platform,
-        {
-            d.id: Device(d.process_index, peers[d.process_index].host, gpus.get(d.id))
-            for d in devices
-        },
-        peer_limit=peer_access.limit(),
-        allows_direct=_allows_direct(platform),
-        transport=_transport(),
-    )
+    found = {
+        d.id: Device(d.process_index, peers[d.process_index].host, gpus.get(d.id)) for d in devices
+    }
+    return Topology(platform, found)
 
 
 def most_on_one_gpu(devices: Sequence[Any]) -> int:
@@ -98,14 +117,7 @@ def _of_this_process(platform: str, ids: list[int], process: int) -> Topology:
         gpus = backends.local_gpus(platform, ids)
     except RuntimeError as error:  # an old driver, for example
         return Topology(platform, {}, str(error).removeprefix("jaxreduce: "))
-    devices = {device: Device(process, gpu=gpus.get(device)) for device in ids}
-    return Topology(
-        platform,
-        devices,
-        peer_limit=peer_access.limit(),
-        allows_direct=_allows_direct(platform),
-        transport=_transport(),
-    )
+    return Topology(platform, {device: Device(process, gpu=gpus.get(device)) for device in ids})
 
 
 def _transport() -> str:
@@ -113,9 +125,3 @@ def _transport() -> str:
     if value not in ("auto", "peer", "host"):
         raise ValueError(f"jaxreduce: JAXREDUCE_TRANSPORT is {value!r}. Use auto, peer or host.")
     return _forced_transport.get() or value
-
-
-def _allows_direct(platform: str) -> bool:
-    """The CPU kernels have nothing to stage in."""
-    has_workspaces = PLATFORMS[platform].has_communicators
-    return not has_workspaces or backends.load_gpu(platform).allows_direct()

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from jaxreduce._src.core.topology import DeviceGroup
+from jaxreduce._src.core.topology import Colocation, DeviceGroup
 
-CommunicatorKey = tuple[str, DeviceGroup]  # the transport and the devices
+CommunicatorKey = tuple[str, DeviceGroup]  # a name that begins with the transport's
 
 
 class Extension(Protocol):
@@ -16,6 +16,9 @@ class Extension(Protocol):
     constants: Mapping[str, int]  # those of core/constants.py that its kernels depend on
     codecs: Mapping[str, tuple[int, int]]  # each codec's block size and wire bytes
     has_sm90_gemm: bool
+
+    def set_version(self, version: str, /) -> None:
+        """A program whose calls name another is refused."""
 
     def set_devices(self, ordinals: Mapping[int, int], processes: Mapping[int, int], /) -> None:
         """Gives the ordinal of each local device id, and the process of every device id."""
@@ -37,8 +40,10 @@ class GpuExtension(Extension, Protocol):
 
     run_type: Any  # for jax.ffi.register_ffi_type
 
-    def describe_gpu(self, device: int, /) -> tuple[str, int, int, dict[str, str]]:
-        """The first fields of a `topology.Gpu`. This only queries the driver."""
+    def describe_gpu(
+        self, device: int, /
+    ) -> tuple[str, str, tuple[int, int, int], dict[str, bool], bool]:
+        """Its model, bus and colocation, its peer access by bus, and whether it has multicast."""
 
     def load_kernels(self, device: int, /) -> None:
         """Raises the reason if this local device's GPU or its driver cannot run them."""
@@ -57,21 +62,8 @@ class GpuExtension(Extension, Protocol):
 
     def end_loading(self, ticket: int, /) -> None: ...
 
-    def default_algorithm(
-        self,
-        *,
-        target: str,
-        bytes: int,
-        norm_rows: int,
-        in_place: bool,
-        transport: str,
-        ranks: int,
-        ranks_per_gpu: int,
-        sms: int,
-        one_context: bool,
-        prefers_direct: bool,
-    ) -> str:
-        """What the kernels' planner picks for an uncompressed call on a whole array of `bytes`."""
+    def low_latency_grid(self, ranks: int, colocation: Colocation, /) -> tuple[int, int]:
+        """The most blocks and threads of such a kernel, in a new communicator."""
 
     def allows_direct(self) -> bool:
         """JAXREDUCE_DIRECT."""
@@ -82,7 +74,7 @@ class GpuExtension(Extension, Protocol):
     def forbid_peer_access(self, source: int, target: int, reason: str, /) -> None:
         """Makes every later attempt to connect these local devices raise the reason."""
 
-    def connect(self, transport: str, source: int, target: int, /) -> None:
+    def connect(self, communicator: str, source: int, target: int, /) -> None:
         """Lets one local device write to another's workspaces, or raises the reason why not."""
 
     def communicators(self) -> list[tuple[CommunicatorKey, bool, int]]:
@@ -91,9 +83,7 @@ class GpuExtension(Extension, Protocol):
     def open_communicator(self, key: CommunicatorKey, /) -> None:
         """Allocates one for devices of this process, before a compiled program needs it."""
 
-    def add_shared_communicator(
-        self, key: CommunicatorKey, ranks_per_gpu: int, sms: int, /
-    ) -> None: ...
+    def add_shared_communicator(self, key: CommunicatorKey, colocation: Colocation, /) -> None: ...
 
     def export_workspace(self, key: CommunicatorKey, rank: int, /) -> list[int]: ...
 

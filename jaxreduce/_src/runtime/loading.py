@@ -19,6 +19,7 @@ _SECONDS_TO_REACH_XLA = 0.005  # for a call that has just been let through
 
 _changed = threading.Condition()
 _compilers: list[threading.Thread] = []
+_timers: list[threading.Thread] = []
 
 
 @contextlib.contextmanager
@@ -27,19 +28,30 @@ def compiling(devices: Sequence[Any]) -> Iterator[None]:
     if threading.active_count() == 1 or not (module := _module_for(devices)):
         yield
         return
-    _count_compiler(_compilers.append)
+    _count(_compilers.append)
     try:
         time.sleep(_SECONDS_TO_REACH_XLA)
         module.end_loading(module.begin_loading([]))  # the runs that have begun are launched
         yield
     finally:
-        _count_compiler(_compilers.remove)
+        _count(_compilers.remove)
 
 
-def _count_compiler(change: Any) -> None:
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """For a thread that times programs. All runs of other threads wait meanwhile."""
+    _count(_timers.append)
+    try:
+        time.sleep(_SECONDS_TO_REACH_XLA)
+        yield
+    finally:
+        _count(_timers.remove)
+
+
+def _count(change: Any) -> None:
     with _changed:
         change(threading.current_thread())
-        compiler_compat.bypass_fast_path(bool(_compilers))
+        compiler_compat.bypass_fast_path(bool(_compilers or _timers))
         _changed.notify_all()
 
 
@@ -50,8 +62,12 @@ def _launching(executable: Any, is_first: bool) -> Iterator[None]:
     with contextlib.ExitStack() as block:
         if module := _module_for(devices):
             ids = [device.id for device in devices] if len(devices) > 1 else []
+            if _timers and threading.current_thread() not in _timers:
+                with _changed:
+                    _changed.wait_for(lambda: not _timers, module.timeout() / 2)
             if (
                 ids
+                and not _timers
                 and _others_compile()
                 and PREFIX.encode() in compiler_compat.serialized_hlo(executable)
             ):

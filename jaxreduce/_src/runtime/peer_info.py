@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from jaxreduce._src import compat, compiler_compat
-from jaxreduce._src.core.topology import Gpu, PciLocation
+from jaxreduce._src.core.topology import Colocation, Gpu, PciLocation
 from jaxreduce._src.runtime import bootstrap, peer_access, tuning
 from jaxreduce._src.version import __version__
 
@@ -25,6 +25,8 @@ _SHARED_VARIABLES = (
     "JAXREDUCE_WORKSPACE_BYTES",
     "JAXREDUCE_DIRECT",
     "JAXREDUCE_TRANSPORT",
+    "JAXREDUCE_SMS",
+    "JAXREDUCE_MEASURE",
     "JAXREDUCE_MATMUL_TRANSFER_SMS",
 )
 
@@ -100,8 +102,9 @@ def runs_calls_at_once(options: Any = None) -> bool:
     return compiler_compat.xla_flags(options).get(name) == value
 
 
-def _decode_gpu(location: Any, **fields: Any) -> Gpu:
-    return Gpu(**fields, location=location and PciLocation(*location))
+def _decode_gpu(colocation: Any, location: Any, **fields: Any) -> Gpu:
+    location = location and PciLocation(*location)
+    return Gpu(**fields, colocation=Colocation(*colocation), location=location)
 
 
 def _host() -> str:

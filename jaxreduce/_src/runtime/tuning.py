@@ -24,6 +24,8 @@ CANDIDATES = (
     *("xla", "one_shot", "two_shot", "direct", "pairwise"),
     *("host", "host one_shot", "host two_shot"),
 )
+_REACH = 4  # an entry governs sizes up to this many times larger or smaller than its own
+_LEAST_BYTES = 4096  # smaller calls take as long as one of this size
 _ADVICE = "Mend it, or write another with `python -m jaxreduce bench --save`"
 
 
@@ -66,10 +68,13 @@ class Tuning:
     def ranking(
         self, spec: CollectiveSpec, ranks: int, processes: int, nbytes: int
     ) -> Sequence[str]:
-        """That of the entry with the nearest size. It is empty if no entry is for such a call."""
+        """That of the entry with the nearest size. It is empty if no entry is near enough."""
         entries = [e for e in self.entries if e.key[:3] == (spec.function, ranks, processes)]
         nearest = min(entries, key=lambda e: abs(math.log(e.bytes / nbytes)), default=None)
-        return nearest.ranking if nearest else ()
+        if not nearest:
+            return ()
+        smaller, larger = sorted(max(size, _LEAST_BYTES) for size in (nearest.bytes, nbytes))
+        return nearest.ranking if larger <= _REACH * smaller else ()
 
     def to_json(self) -> str:
         return json.dumps(

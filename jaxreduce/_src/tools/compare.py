@@ -75,6 +75,7 @@ def compare(
     /,
     *args: Any,
     where: Where = None,
+    tune: bool = True,
     compression: Compression | None = None,
     deterministic: bool = False,
     algorithm: Algorithm | None = None,
@@ -108,7 +109,7 @@ def compare(
         algorithm=algorithm,
         implementation=implementation,
     )
-    comparison = measure(fn, args, api.checked_settings(options, where))
+    comparison = measure(fn, args, api.checked_settings(options, where, tune))
     if jax.process_index() == 0:
         print(comparison)
     if not comparison.agrees:

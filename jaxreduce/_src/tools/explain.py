@@ -17,6 +17,8 @@ from jaxreduce._src.runtime import backends
 from jaxreduce._src.tools import explain_compiled, explain_rows, tables
 from jaxreduce._src.tools.explain_rows import Row
 
+_TIMES = {"microseconds": "native us", "xla_microseconds": "XLA us"}  # and their headings
+
 
 class Explanation(tuple[Row, ...]):
     """A tuple of `Row`s in the order of the program. It prints as a table."""
@@ -24,13 +26,13 @@ class Explanation(tuple[Row, ...]):
     @property
     def total_bytes(self) -> int:
         """What one rank sends in a run. A call whose count is unknown is counted once."""
-        return sum((row.bytes_sent or 0) * _runs(row) for row in self)
+        return sum((row.bytes_sent or 0) * runs(row) for row in self)
 
     @property
     def native_bytes(self) -> int:
         """The part of `total_bytes` that native kernels send."""
         native = [row for row in self if row.implementation.startswith("native")]
-        return sum(((x.bytes_sent or 0) - x.bytes_between_hosts) * _runs(x) for x in native)
+        return sum(((x.bytes_sent or 0) - x.bytes_between_hosts) * runs(x) for x in native)
 
     @property
     def share(self) -> float:
@@ -48,20 +50,26 @@ class Explanation(tuple[Row, ...]):
                 "automatic sharding."
             )
         rows = [dataclasses.asdict(row) for row in self]
-        names = [name for name in rows[0] if name != "bytes_between_hosts"]
-        names.insert(names.index("reason"), names.pop())  # the long text comes last
-        header = [name.replace("_", " ") for name in names]
+        times = [name for name in _TIMES if any(row[name] for row in rows)]
+        names = [name for name in rows[0] if name not in ("reason", "bytes_between_hosts", *_TIMES)]
+        names += [*times, "reason"]  # the long text comes last
+        header = [_TIMES.get(name, name.replace("_", " ")) for name in names]
         table = tables.format_table(header, [[row[name] for name in names] for row in rows])
         return f"{table}\nIn a run, {self.summary()}."
 
 
-def _runs(row: Row) -> int:
+def runs(row: Row) -> int:
     return 1 if row.count is None else row.count
 
 
 def describe_share(native_bytes: int, total_bytes: int) -> str:
-    percent = native_bytes * 1000 // (total_bytes or 1) / 10  # so that 100% means all
-    return f"native kernels send {percent:g}% of a rank's {total_bytes:,} bytes"
+    share = percent(native_bytes, total_bytes)
+    return f"native kernels send {share} of a rank's {total_bytes:,} bytes"
+
+
+def percent(part: int, whole: int) -> str:
+    """It rounds down, so that 100% means all."""
+    return f"{part * 1000 // (whole or 1) / 10:g}%"
 
 
 def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:

@@ -24,8 +24,7 @@ class Row:
       group: the mesh axes, and the number of ranks in a group. In a compiled program, it is the
         number of groups times the number of ranks in each.
       implementation: "native", "xla", "native + xla", "lax", "none" or "error".
-      algorithm: None where XLA decides. In a program that is compiled for absent devices, it can be
-        "auto", and `bytes_sent` then assumes two-shot.
+      algorithm: None where XLA decides.
       codec: the compression that is applied.
       bytes_sent: by one rank. Padding counts only in the compressed rows of an exchange. For XLA's
         collectives it assumes a ring.
@@ -33,6 +32,9 @@ class Row:
         or `swap_psum` with `compression`, it also says why a sum is or is not compressed.
       count: how often a run of the program makes the call. None if that depends on the data.
       bytes_between_hosts: the part of `bytes_sent` that XLA sends for a hierarchical call.
+      microseconds: the measured time of such a call with its kernel. If XLA runs the call, it is
+        that of the fastest kernel. None if it has not been measured.
+      xla_microseconds: the same for XLA's collective.
     """
 
     source: str
@@ -46,6 +48,8 @@ class Row:
     reason: str | None = None
     count: int | None = 1
     bytes_between_hosts: int = 0
+    microseconds: float | None = None
+    xla_microseconds: float | None = None
 
 
 def describe(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
@@ -70,6 +74,8 @@ def _ours(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
             0 if _is_idle_permute(eqn) else launch.bytes_sent,
             plan.reason(launch),
             bytes_between_hosts=launch.bytes_between_hosts,
+            microseconds=launch.microseconds,
+            xla_microseconds=launch.xla_microseconds,
         )
 
 

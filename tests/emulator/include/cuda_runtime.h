@@ -35,7 +35,6 @@ enum cudaDeviceAttr {
   cudaDevAttrComputeCapabilityMajor,
   cudaDevAttrComputeCapabilityMinor
 };
-enum cudaDeviceP2PAttr { cudaDevP2PAttrNativeAtomicSupported };
 
 cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDeviceCount(int* count);
@@ -45,7 +44,6 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu
 cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int gpu);
 cudaError_t cudaDeviceCanAccessPeer(int* possible, int from, int to);
 cudaError_t cudaDeviceEnablePeerAccess(int to, unsigned flags);
-cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr attribute, int from, int to);
 cudaError_t cudaDeviceSynchronize();
 
 // Streams.

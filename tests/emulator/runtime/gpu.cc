@@ -54,7 +54,17 @@ void Gpu::Serve(unsigned seed) {
 
 using namespace emulator;
 
-// The driver's two functions that cpp/platform/runtime.cc looks up.
+// The driver's functions that cpp/platform/runtime.cc looks up.
+extern "C" int cuDeviceGetAttribute(int* value, int, int gpu) {
+  *value = 0;
+  return Validate(gpu);
+}
+
+extern "C" int cuDeviceGetName(char* name, int length, int gpu) {
+  std::snprintf(name, length, "Emulated GPU");
+  return Validate(gpu);
+}
+
 extern "C" int cuDeviceGetCount(int* count) {
   *count = kGpus * kDevicesPerGpu;
   return 0;
@@ -106,12 +116,6 @@ cudaError_t cudaDeviceEnablePeerAccess(int to, unsigned) {
   const uint64_t bit = uint64_t{1} << to;
   const bool again = Gpu::Current().peers.fetch_or(bit) & bit;
   return Report(again ? cudaErrorPeerAccessAlreadyEnabled : cudaSuccess);
-}
-
-cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr, int from, int to) {
-  const cudaError_t status = cudaDeviceCanAccessPeer(value, from, to);
-  *value &= kHasNvlink;
-  return status;
 }
 
 cudaError_t cudaDeviceSynchronize() {

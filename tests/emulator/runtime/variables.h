@@ -21,7 +21,6 @@ inline const int kDriverVersion = Setting("EMULATOR_DRIVER_VERSION", 13000);
 inline constexpr int kBuiltArchitecture = 80;
 inline const int kArchitecture = Setting("EMULATOR_ARCHITECTURE", kBuiltArchitecture);
 inline const bool kHasPeerAccess = Setting("EMULATOR_PEER_ACCESS", 1);
-inline const bool kHasNvlink = Setting("EMULATOR_NVLINK", 1);
 inline const bool kPeerAccessHangs = Setting("EMULATOR_PEER_ACCESS_HANGS", 0);
 inline const size_t kPinnableBytes = Setting("EMULATOR_PINNABLE_BYTES", INT64_MAX);
 inline const size_t kGpuBytes = Setting("EMULATOR_GPU_BYTES", 1 << 30);

@@ -36,7 +36,7 @@ def test_a_combined_sum_is_one_call_that_adds_in_rank_order(ranks, algorithm, dt
     ys, compiled = run_enabled(
         lambda x: lax.psum(x, "i"), xs, deterministic=True, algorithm=algorithm
     )
-    assert native_calls(compiled) == ["combined_all_reduce"]
+    assert native_calls(compiled) == ["all_reduce"]
     assert " concatenate(" not in compiled.as_text()
     for x, y in zip(xs, ys, strict=True):
         assert_same_bits(y, oracle.psum(x))

@@ -115,7 +115,7 @@ def test_a_training_step_keeps_its_memory_and_its_overlap(mesh, specs, operation
 def test_gradients_are_summed_where_they_lie(mesh):
     _, gradient, args = model(mesh, WHOLE, WHOLE, ROWS)
     compiled = compile_enabled(gradient, *args, deterministic=True)
-    assert native_calls(compiled) == ["combined_all_reduce"]
+    assert native_calls(compiled) == ["all_reduce"]
     assert " concatenate(" not in compiled.as_text()
 
 
@@ -179,7 +179,7 @@ def test_exchanges_and_extrema_are_taken_and_a_ragged_one_stays_in_place(mesh):
     operations = {row.operation for row in jr.explain(compiled)}
     assert operations == {"all_to_all", "ppermute", "psum", "ragged_all_to_all", "pmax"}
     assert re.search(
-        r"combined_ragged.*output_to_operand_aliasing={{}: \(1, {}\)}", compiled.as_text()
+        r"jaxreduce_ragged.*output_to_operand_aliasing={{}: \(1, {}\)}", compiled.as_text()
     )
 
 

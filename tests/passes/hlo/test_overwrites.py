@@ -163,7 +163,9 @@ def reorder_as_for_gpus(module, *, late):
     for computation in module.reachable():
         for x in computation.instructions:
             x.ClearField("control_predecessor_ids")  # a GPU program can have only its schedule
-        calls = [x for x in computation.instructions if "_combined_" in x.custom_call_target]
+        calls = [
+            x for x in computation.instructions if "jaxreduce_replaces" in x.frontend_attributes.map
+        ]
         computation.splice({x.id: overlapping._made_async(computation, x) for x in calls})
 
     def other_steps():

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 
 from jaxreduce._src.core import primitives
+from jaxreduce._src.core.collectives import ALL_GATHER
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
 from jaxreduce._src.lowering import custom_calls, requests, xla_fallback
-from jaxreduce._src.planning.plans import Launch, Plan
+from jaxreduce._src.planning.plans import ONE_RANK, Launch, Plan
 
 
 def barrier(x: Any, axis_name: AxisName) -> Any:
@@ -35,9 +36,10 @@ def _batch(
 
 
 def _plan(context: LoweringContext, xs: Sequence[Any], *, groups: ReplicaGroups) -> Plan:
-    options, alone = Options(), groups.size == 1
-    selected = requests.ONE_RANK if alone else requests.for_fused_kernel(context, groups, options)
-    return Plan([Launch(selected, options, range(len(xs)))])
+    launch = Launch(ONE_RANK, Options())
+    if groups.size > 1:  # it is planned as a gather of nothing
+        launch = requests.for_collective(context, ALL_GATHER, groups, Options(), [], "bulk")
+    return Plan([Launch(launch.selection, launch.options, range(len(xs)))])
 
 
 def _lower(context: LoweringContext, plan: Plan, xs: Arrays, *, groups: ReplicaGroups) -> Arrays:

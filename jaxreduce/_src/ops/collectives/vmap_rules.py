@@ -14,8 +14,7 @@ from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where
 from jaxreduce._src.lowering.partitioning import resharded
 from jaxreduce._src.numerics import codecs
-from jaxreduce._src.planning.plans import Launch
-from jaxreduce._src.planning.selection import Fallback
+from jaxreduce._src.planning.plans import Fallback, Launch
 
 
 def over_vmap_axis(

@@ -20,9 +20,8 @@ from jaxreduce._src.core.primitives import Arrays, Dims
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.lowering import custom_calls, requests, row_exchanges, xla_experts
 from jaxreduce._src.ops.collectives import gather_scatter, vmap_rules
-from jaxreduce._src.planning import plans, selection
-from jaxreduce._src.planning.plans import Launch, Plan
-from jaxreduce._src.planning.selection import Fallback
+from jaxreduce._src.planning import policy, traffic
+from jaxreduce._src.planning.plans import EMPTY, Fallback, Launch, Plan
 
 
 def route(
@@ -63,7 +62,7 @@ def _route_types(chosen: jax.Array, rank: jax.Array, *, experts: int, **_: Any) 
 
 def _plan_route(context: LoweringContext, xs: Sequence[Any], *, options: Options, **_: Any) -> Plan:
     if 0 in xs[0].shape:
-        return Plan([Launch(requests.EMPTY, options)])
+        return Plan([Launch(EMPTY, options)])
     if context.automatic_axes:
         return Plan([Launch(requests.not_manual(context), options)])
     selected = requests.check_shape(xs[0]) or requests.for_one_device(context, options)
@@ -90,11 +89,9 @@ def _plan(
     **_: Any,
 ) -> Plan:
     if xla_experts.is_empty(xs):
-        return Plan([Launch(requests.EMPTY, options)])
-    obstacle: Fallback | None = (
-        selection.check_dtype(xs[0].dtype) if name == "moe_combine" else None
-    )
-    rows = plans.rows_routed(name, xs[1].shape) if isinstance(xs[1].size, int) else None
+        return Plan([Launch(EMPTY, options)])
+    obstacle: Fallback | None = policy.check_dtype(xs[0].dtype) if name == "moe_combine" else None
+    rows = traffic.rows_routed(name, xs[1].shape) if isinstance(xs[1].size, int) else None
     types = [*map(primitives.data_type, xs)]
     return row_exchanges.plan(context, types, groups, options, rows_sent=rows, obstacle=obstacle)
 

@@ -18,8 +18,7 @@ from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.primitives import Arrays
 from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.ops.matmul import support
-from jaxreduce._src.planning.plans import Launch, Plan
-from jaxreduce._src.planning.selection import Native
+from jaxreduce._src.planning.plans import Launch, Native, Plan
 from jaxreduce._src.runtime import backends
 
 

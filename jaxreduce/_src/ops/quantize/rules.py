@@ -19,15 +19,14 @@ from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.primitives import Arrays, Dims
 from jaxreduce._src.lowering import custom_calls, partitioning, requests
 from jaxreduce._src.numerics.fp8 import Recipe
-from jaxreduce._src.planning.plans import Launch, Plan
-from jaxreduce._src.planning.selection import Fallback, Native, Selection
+from jaxreduce._src.planning.plans import EMPTY, Fallback, Launch, Native, Plan, Selection
 
 _SPLIT_TOKENS = Fallback("each token is sharded over several devices")
 
 
 def _select(context: LoweringContext, x: Any, recipe: Recipe, options: Options) -> Selection:
     if x.size == 0:
-        return requests.EMPTY
+        return EMPTY
     if context.automatic_axes:
         return Fallback(f"the shard_map is not manual over the axes {context.automatic_axes}")
     if context.partitions and not context.has_devices:

@@ -21,7 +21,6 @@ from jaxreduce._src.numerics import codecs, rounding
 from jaxreduce._src.numerics.fp8 import Recipe
 from jaxreduce._src.ops.collectives.all_reduce import dispatcher, reduce
 from jaxreduce._src.planning.plans import Plan
-from jaxreduce._src.planning.selection import Fallback, Selection
 
 
 def sum_tokens(x: jax.Array, groups: ReplicaGroups, options: Options) -> jax.Array:
@@ -84,44 +83,27 @@ def _epilogue(
     return [total, *recipe.quantize(rounding.force_rounding(normed), jnp.float32(np.inf))]
 
 
-def _select(
-    context: LoweringContext, x: Any, residual: Any, groups: ReplicaGroups, options: Options
-) -> Selection:
-    """Whether the fused kernel runs."""
-    selected = requests.check_operand(x) or requests.for_fused_kernel(context, groups, options)
-    if isinstance(selected, Fallback):
-        return selected
+def _why_unfused(x: Any, residual: Any) -> str | None:
+    if refusal := requests.check_operand(x):
+        return refusal.reason
     if x.size == 0:
-        return Fallback("the input is empty")
+        return "the input is empty"
     if x.dtype != residual.dtype:
-        return Fallback(f"x is {x.dtype}, and the residual is {residual.dtype}")
+        return f"x is {x.dtype}, and the residual is {residual.dtype}"
     if x.shape[-1] * x.dtype.itemsize > MAX_NORM_ROW_BYTES:
-        return Fallback(f"a token is larger than {MAX_NORM_ROW_BYTES >> 10} KiB")
-    return selected
+        return f"a token is larger than {MAX_NORM_ROW_BYTES >> 10} KiB"
+    return None
 
 
-def _plan(
-    context: LoweringContext,
-    xs: Sequence[Any],
-    *,
-    groups: ReplicaGroups,
-    options: Options,
-    **_: Any,
-) -> Plan:
+def _plan(context: LoweringContext, xs: Sequence[Any], **params: Any) -> Plan:
     x, residual, _weight = xs
-    selected = _select(context, x, residual, groups, options)
-    call: dict[str, Any] = {"operands": len(xs), "groups": groups, "options": options}
-    if isinstance(selected, Fallback):
-        padded = _padded(x, codecs.block_size(options.compression))
-        return dispatcher.plan_unfused(selected.reason, context, padded, **call)
-    size = packing.nbytes([_padded(x, VECTOR_BYTES // x.dtype.itemsize)])
-    rows = x.size // x.shape[-1]
-    algorithm = requests.algorithm(context.devices, dispatcher.spec, selected, size, norm_rows=rows)
-    return dispatcher.plan_fused(selected, x, algorithm=algorithm, **call)
-
-
-def _padded(x: Any, multiple: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((*x.shape[:-1], x.shape[-1] + -x.shape[-1] % multiple), x.dtype)
+    rows = jax.ShapeDtypeStruct((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype)
+    padding = -x.shape[-1] % codecs.block_size(params["options"].compression)
+    in_blocks = rows.update(shape=(rows.shape[0], x.shape[-1] + padding))
+    why_not = functools.partial(_why_unfused, x, residual)
+    return dispatcher.plan_fused(
+        context, rows, "norm", why_not, operands=3, apart=in_blocks, **params
+    )
 
 
 def _lower(
@@ -136,7 +118,7 @@ def _lower(
 ) -> Arrays:
     x, residual, weight = xs
     width = x.shape[-1]
-    if not (selected := plan.fused_kernel):
+    if not plan.fused_kernel:
         rows = [_in_blocks(x, options)]
         (summed,) = dispatcher.lower(
             context, plan, rows, groups=groups, options=options, mean=False
@@ -151,15 +133,15 @@ def _lower(
         jax.ShapeDtypeStruct(rows[0].shape, jnp.float8_e4m3fn if fp8 else x.dtype),
         jax.ShapeDtypeStruct((*x.shape[:-1], 1), np.float32),
     ]
-    call = custom_calls.describe(
+    call = custom_calls.describe_launch(
         "all_reduce_norm",
-        selected,
+        plan.launches[0],
         [*rows, weight],
         results,
         context.origin,
         width=np.int32(width),
         eps=np.float64(eps),
-        **custom_calls.reduction_attributes(selected, plan.launches[0].codec),
+        mean=False,
     )
     *padded, scale = call.emit(*rows, weight)
     total, normed = (y[:, :width].reshape(x.shape) for y in padded)

@@ -7,15 +7,17 @@ from contextlib import AbstractContextManager
 import jax
 
 from jaxreduce._src import compat, compiler_compat
-from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
+from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options, require
 from jaxreduce._src.passes.hlo import compiling, settings
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.passes.where import Where, validated
+from jaxreduce._src.runtime import measurements
 
 
 def enable(
     *,
     where: Where = None,
+    tune: bool = True,
     compression: Compression | None = None,
     deterministic: bool = False,
     algorithm: Algorithm | None = None,
@@ -34,6 +36,9 @@ def enable(
 
     Args:
       where: which transfers `compression` applies to, as in `swap_psum`.
+      tune: on GPUs, times the kernels and XLA for each kind of call when a program first has it,
+        checks their results, and takes the fastest. The times are kept for later runs. With
+        `False`, only the tuning file and the defaults decide.
       compression: as in `psum`. It is skipped for calls that are too small to gain from it.
       deterministic: also takes the sums for which XLA is likely to be faster, and warns if a sum
         of floats has to stay XLA's.
@@ -51,7 +56,7 @@ def enable(
         algorithm=algorithm,
         implementation=implementation,
     )
-    return _change_to(checked_settings(options, where))
+    return _change_to(checked_settings(options, where, tune))
 
 
 def disable() -> AbstractContextManager[object]:
@@ -59,7 +64,9 @@ def disable() -> AbstractContextManager[object]:
     return _change_to(None)
 
 
-def checked_settings(options: Options, where: Where) -> Settings:
+def checked_settings(options: Options, where: Where, tune: bool) -> Settings:
+    require("tune", tune, (False, True))
+    measurements.are_wanted()  # which raises if the variable is wrong
     compiler_compat.install_hooks()
     compat.raise_deferred_error()
     if reason := compiling.why_no_hook("gpu" if _may_use_gpus() else "cpu"):
@@ -69,7 +76,7 @@ def checked_settings(options: Options, where: Where) -> Settings:
             f"jaxreduce: {options.given()} can't be followed in a compiled program, because XLA's "
             "collectives take no options. Remove implementation='xla', or use swap_psum."
         )
-    return Settings.of(options, validated(where, options.compression))
+    return Settings.of(options, validated(where, options.compression), tune)
 
 
 def _may_use_gpus() -> bool:

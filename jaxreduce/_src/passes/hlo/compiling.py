@@ -17,17 +17,18 @@ from jax.extend.mlir import ir
 
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core import programs
+from jaxreduce._src.core.digests import digest
 from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes import ragged_gradients
 from jaxreduce._src.passes.hlo import flags, settings
-from jaxreduce._src.passes.hlo.compilation import Compilation, digest
+from jaxreduce._src.passes.hlo.compilation import Compilation
 from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.late import padding
-from jaxreduce._src.passes.hlo.late.deciding import Planner
-from jaxreduce._src.planning.plans import Launch
-from jaxreduce._src.planning.selection import Fallback, Native
+from jaxreduce._src.passes.hlo.late.deciding import Decider
+from jaxreduce._src.passes.hlo.measuring.session import Session
+from jaxreduce._src.planning.plans import Fallback, Launch
 from jaxreduce._src.runtime import backends, discovery, loading
 from jaxreduce._src.version import __version__
 
@@ -97,35 +98,58 @@ def _compile_with_pass(
     compile: Any,
     chosen: settings.Settings | None,
 ) -> Any:
-    _register(platform := devices[0].client.platform)
-    module = ragged_gradients.corrected(module) if chosen else module
+    if not chosen:
+        return _attempt(module, devices, options, compile, None)
+    module = ragged_gradients.corrected(module)
+    decider = Decider(
+        chosen,
+        devices,
+        flags.obstacle(options),
+        padding.find(module, options) if codecs.lossy(chosen.options.compression) else (),
+        Session(devices, options.env_option_overrides).measure if chosen.tune else None,
+    )
 
-    obstacle, is_gpu = flags.obstacle(options), platform == "gpu"
-    is_lossy = chosen and codecs.lossy(chosen.options.compression)
-    paddings = padding.find(module, options) if is_lossy else ()
-    planner = Planner(chosen, devices, obstacle, paddings) if chosen else None
-    if planner and is_gpu and isinstance(selected := planner.for_large_sums, Native):
-        flags.leave_sums_unpacked(options, selected.transport)
+    def attempt(link: str | None) -> Any:
+        with compiler_compat.restoring_flags(options):
+            if link and devices[0].platform == "gpu":
+                flags.leave_sums_unpacked(options, link)
+            return _attempt(module, devices, options, compile, decider)
+
+    if chosen.trial:
+        return attempt("nvlink")  # whose flags divide no sum
+    executable = attempt(guess := decider.link_for_large_sums())
+    if (link := decider.link_for_large_sums()) != guess:  # the pass has just measured them
+        executable = attempt(link)
+    for observe in observers:
+        observe(executable)
+    return executable
+
+
+def _attempt(
+    module: ir.Module, devices: Sequence[Any], options: Any, compile: Any, decider: Decider | None
+) -> Any:
+    platform, chosen = devices[0].client.platform, decider.settings if decider else None
+    is_gpu = platform == "gpu"
     sharers = discovery.most_on_one_gpu(devices) if is_gpu else 1
     if sharers > 1:
         flags.use_no_branches_in_graphs(options)
     compilation = Compilation(
-        planner,
+        decider,
         module,
         [device.id for device in devices],
         needs_guards=is_gpu,
-        has_streams=is_gpu and not obstacle,
+        has_streams=is_gpu and not flags.obstacle(options),
         has_one_stream=flags.has_one_stream(options),
         can_overlap=is_gpu and sharers <= _MOST_OVERLAPPING_ON_A_GPU,
     )
+    for stage in compilation.edits():
+        _register(stage, platform)
     with _registered(compilation, _identity(module, devices, chosen)) as token:
         executable = compile(_with_token(module, token))
     if compilation.error:
         raise compilation.error
     if compilation.failure:
         _report_failure(compilation.failure, chosen)
-    for observe in observers if chosen else ():
-        observe(executable)
     return executable
 
 
@@ -179,23 +203,27 @@ def _with_token(module: ir.Module, token: str) -> ir.Module:
         return copy
 
 
-@functools.cache
-def _register(platform: str) -> None:
-    """This late, XLA has combined, laid out and scheduled its collectives, and we keep all that."""
+def register(name: str, stage: str, platform: str, edit: Callable[[bytes], bytes | None]) -> None:
+    """XLA then gives it every program of that platform, as a serialized HloModuleProto."""
     jax.extend.xla.register_hlo_module_transformation(
-        _transform,
-        name="jaxreduce",
-        stage=jax.extend.xla.PipelineStage.POST_SCHEDULER,
+        edit,
+        name=name,
+        stage=jax.extend.xla.PipelineStage[stage],
         platforms="cuda" if platform == "gpu" else platform,
     )
 
 
-def _transform(serialized: bytes) -> bytes | None:
+@functools.cache
+def _register(stage: str, platform: str) -> None:
+    register(f"jaxreduce_{stage.lower()}", stage, platform, functools.partial(_transform, stage))
+
+
+def _transform(stage: str, serialized: bytes) -> bytes | None:
     if _TOKEN.encode() not in serialized:
         return None
     module = Module(serialized)
     compilation = _by_token.get(module.proto.frontend_attributes.map.get(_TOKEN, ""))
-    return compilation.transform(module) if compilation else None
+    return compilation.transform(stage, module) if compilation else None
 
 
 def _read(key: str, notes: Any, read: Callable[[str], Any]) -> Any:
@@ -208,7 +236,9 @@ def _read(key: str, notes: Any, read: Callable[[str], Any]) -> Any:
     except ValueError:  # the compilation will raise it again
         return None
     executable, seconds = read(f"{key}-{compilation.key_suffix()}")
-    if executable is not None:
+    if executable is None:
+        compilation.forget()
+    else:
         compilation.failure = None
     return executable, seconds
 

@@ -25,13 +25,13 @@ def has_one_stream(options: Any) -> bool:
     return compiler_compat.xla_flags(options).get(name, "false").lower() in ("false", "0")
 
 
-def leave_sums_unpacked(options: Any, transport: str | None) -> None:
+def leave_sums_unpacked(options: Any, link: str) -> None:
     """XLA would copy the operands of a combined sum into one buffer, and the results out again.
 
     Such a sum starts only with its last gradient, and a slow link should not idle until then.
     """
     compiler_compat.disable_xla_pass(options, "all-reduce-contiguous")
-    if transport == "host":
+    if link == "pcie":
         compiler_compat.default_xla_flag(
             options, "xla_gpu_all_reduce_combine_threshold_bytes", 4 << 20
         )

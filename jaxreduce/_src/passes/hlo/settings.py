@@ -14,6 +14,7 @@ import jax
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.passes.where import Where
+from jaxreduce._src.planning.plans import Trial
 from jaxreduce._src.runtime import tuning
 
 
@@ -24,10 +25,12 @@ class Settings:
     options: Options
     where: Where
     tuning_checksum: str
+    tune: bool = False
+    trial: Trial | None = None  # if the program only serves to time that kernel
 
     @classmethod
-    def of(cls, options: Options, where: Where) -> "Settings":
-        return _interned(options, where, tuning.checksum())
+    def of(cls, options: Options, where: Where, tune: bool) -> "Settings":
+        return _interned(options, where, tuning.checksum(), tune)
 
 
 _interned = functools.lru_cache(Settings)

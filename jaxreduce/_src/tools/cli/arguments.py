@@ -49,7 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", metavar="{run,doctor,bench}", required=True)
     _add_run(commands.add_parser("run", help="run a program with jaxreduce enabled"))
-    commands.add_parser("doctor", parents=[common], help="check that every operation works here")
+    doctor = commands.add_parser("doctor", parents=[common], help="check that all works here")
+    doctor.add_argument("--json", action="store_true", help="print what a bug report needs")
     add = commands.add_parser("bench", parents=[common], help="time it beside XLA").add_argument
     add("--quick", action="store_true", help="fewer sizes and repeats, on one size of group")
     add("--json", action="store_true", help="print JSON instead of a table")
@@ -77,6 +78,8 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--deterministic", action="store_true")
     add("--algorithm", choices=get_args(options.Algorithm))
     add("--implementation", choices=get_args(options.Implementation))
+    add("--no-tune", dest="tune", action="store_false", help="do not time the program's calls")
+    parser.add_argument("--explain", action="store_true", help="print each program's collectives")
     parser.add_argument("-m", dest="module", action="store_true", help="the program is a module")
     parser.add_argument("command_line", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 import jaxreduce as jr
 from jaxreduce._src.numerics import codecs
-from jaxreduce._src.planning import selection
+from jaxreduce._src.planning.plans import ON_HOST
 from jaxreduce._src.runtime import tuning
 from jaxreduce._src.tools import tables
 from jaxreduce._src.tools.cli import cases, output, plot
@@ -139,7 +139,7 @@ def _measure(case: Case, ranks: int, size: int, quick: bool) -> Iterator[Result]
     for (label, (_, row)), time in zip(ours.items(), times, strict=True):
         if label == codecs.LOSSLESS and not row.codec:
             continue  # it sent plain bytes
-        if selection.ON_HOST in (row.reason or "") and label != "host":
+        if ON_HOST in (row.reason or "") and label != "host":
             label = f"host {label}".strip()
         yield Result(
             *(case.name, label, ranks, processes, runner.size, row.implementation),

@@ -3,23 +3,26 @@
 import collections
 import functools
 import importlib.metadata
+import json
 import os
 import platform as host
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
 import jaxreduce as jr
+from jaxreduce._src.core.collectives import ALL_GATHER
 from jaxreduce._src.core.constants import MAX_RANKS
+from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.core.topology import DeviceGroup, Topology
-from jaxreduce._src.lowering import requests
 from jaxreduce._src.passes.hlo import compiling
-from jaxreduce._src.planning import transports
-from jaxreduce._src.planning.selection import Native
-from jaxreduce._src.runtime import backends, discovery, peer_access, tuning
-from jaxreduce._src.tools.cli import cases, first_runs
+from jaxreduce._src.planning.planner import Planner
+from jaxreduce._src.planning.plans import Native
+from jaxreduce._src.planning.request import Request
+from jaxreduce._src.runtime import backends, discovery, measurements, peer_access, tuning
+from jaxreduce._src.tools.cli import bug_report, cases, first_runs
 from jaxreduce._src.tools.cli.cases import Case, Variant
 from jaxreduce._src.tools.cli.runner import Runner, outcome_of, variants_of, xla_collectives_run
 
@@ -27,13 +30,14 @@ SIZES = (4 << 10, 1 << 20)  # one for each protocol
 
 
 class _Report:
-    def __init__(self) -> None:
-        self.failures = 0
+    def __init__(self, prints: bool) -> None:
+        self.failures, self.lines, self._prints = 0, list[dict[str, str]](), prints
 
     def say(self, topic: str, text: str = "", status: str = "") -> None:
         if status == "FAIL" and jax.process_count() > 1:
             text = f"in process {jax.process_index()}: {text}"
-        if status == "FAIL" or jax.process_index() == 0:
+        self.lines.append({"topic": topic.strip(), "status": status, "text": text})
+        if self._prints and (status == "FAIL" or jax.process_index() == 0):
             print(f"{status:5}{topic:24}{text}".rstrip(), flush=True)
 
     def check(self, topic: str, test: Callable[[], str]) -> None:
@@ -44,14 +48,24 @@ class _Report:
             self.say(topic, str(error), "FAIL")
 
 
-def run() -> int:
-    report = _Report()
+def run(*, as_json: bool) -> int:
+    report = _Report(prints=not as_json)
+    try:
+        _check_all(report)
+    finally:  # a report of a crash is the most useful
+        if as_json and (jax.process_index() == 0 or report.failures):
+            print(json.dumps(bug_report.facts() | {"checks": report.lines}, indent=1))
+    return int(report.failures > 0)
+
+
+def _check_all(report: _Report) -> None:
     platform = backends.platform_of(jax.devices()[0].client)
     _describe_machine(report, platform)
     report.check(f"{platform} kernels", functools.partial(_kernels, platform))
     report.check("JAXREDUCE_TUNING", _tuning)
     if platform in backends.loaded() and PLATFORMS[platform].has_communicators:
         _describe_interconnects(report, platform)
+        report.check("measurements", _measurements)
     ranks = jax.device_count()
     if jax.process_count() == 1:
         ranks = min(ranks, MAX_RANKS)
@@ -75,7 +89,6 @@ def run() -> int:
     else:
         report.say("mixed with lax", "XLA's collectives need a GPU for each of two ranks", "skip")
     report.say(f"{report.failures} checks failed." if report.failures else "All checks passed.")
-    return int(report.failures > 0)
 
 
 def _describe_machine(report: _Report, platform: str) -> None:
@@ -125,7 +138,8 @@ def _describe_interconnects(report: _Report, platform: str) -> None:
     if topology.obstacle:
         return report.say("peer access", topology.obstacle)
     group = tuple(device.id for device in devices)
-    for (source, target), interconnect in topology.interconnects(group).items():
+    for source, target in topology.pairs(group):
+        interconnect = topology.interconnect(source, target)
         if topology.peer_limit and topology.why_forbidden(source, target):
             outcome = f"forbidden by {topology.peer_limit.setting}"
         else:
@@ -134,20 +148,24 @@ def _describe_interconnects(report: _Report, platform: str) -> None:
     for outcome, those in pairs.items():
         which = "all pairs" if len(pairs) == 1 else " ".join(those)
         report.say("peer access", f"{outcome}: {which}")
-    report.say("transport", _transport(topology, group))
+    report.say("transport", _transport(devices[:MAX_RANKS]))
 
 
-def _transport(topology: Topology, group: DeviceGroup) -> str:
-    transport, reason, _ = transports.choose([group], topology)
-    if transport:
-        wanted = Native(topology.platform, (group,), transport, transport_reason=reason)
-        found = requests.set_up(topology, wanted, dry_run=True)
-        transport, reason = (
-            (found.transport, found.transport_reason)
-            if isinstance(found, Native)
-            else (None, found.reason)
-        )
-    return ", because ".join(filter(None, [transport or "none", reason]))
+def _transport(devices: Sequence[Any]) -> str:
+    if len(devices) < 2:
+        return "none is needed"
+    request = Request(ALL_GATHER, (tuple(device.id for device in devices),), [], "bulk")
+    found = Planner(devices, dry_run=True).plan(request, Options(implementation="native")).selection
+    if isinstance(found, Native):
+        return ", because ".join(filter(None, [found.transport, found.transport_reason]))
+    return f"none, because {found.reason}"
+
+
+def _measurements() -> str:
+    if faults := discovery.topology_of(jax.local_devices()).faults:
+        advice = f"To try again, delete {measurements.folder() / 'faults'}"
+        raise RuntimeError(f"{'; '.join(faults.values())}. {advice}")
+    return f"are kept in {measurements.folder()}"
 
 
 def _describe_lending(report: _Report, platform: str) -> None:
@@ -198,7 +216,7 @@ def _operation(case: Case, variant: Variant, ranks: int) -> str:
 def _enabled(ranks: int) -> str:
     """`lax.psum`, which the pass replaces in the compiled program."""
     runner = Runner(cases.PSUM, ranks, SIZES[0])
-    with jr.enable():
+    with jr.enable(tune=False):
         runner.check(runner.case.theirs)
         (row,) = jr.explain(runner.compiled(runner.case.theirs))
     return outcome_of(row)

@@ -38,8 +38,9 @@ def _run(args: argparse.Namespace) -> int:
     if args.command == "doctor":
         tuning.current()  # a damaged file would fail every check in turn
         _start_jax(args)
-        return doctor.run()
+        return doctor.run(as_json=args.json)
     os.environ.pop("JAXREDUCE_TUNING", None)  # bench measures every choice itself
+    os.environ["JAXREDUCE_MEASURE"] = "0"
     bench.check_files(args)
     _start_jax(args)
     return bench.run(args)

@@ -1,12 +1,15 @@
-"""The last line of `run`. Whatever happens here, the program goes on, and is hardly delayed."""
+"""What `run` prints. Whatever happens here, the program goes on, and is hardly delayed."""
 
+import collections
 import dataclasses
+import math
+import sys
 import time
 from typing import Any
 
 from jaxreduce._src.core.log import logger
 from jaxreduce._src.tools import explain_compiled
-from jaxreduce._src.tools.explain import Explanation, describe_share
+from jaxreduce._src.tools.explain import Explanation, describe_share, percent, runs
 from jaxreduce._src.tools.explain_rows import Row
 
 _FIRST_SECONDS, _SHARE_OF_TIME = 1.0, 0.01  # what reading the programs may cost
@@ -16,10 +19,16 @@ _FIRST_SECONDS, _SHARE_OF_TIME = 1.0, 0.01  # what reading the programs may cost
 class Report:
     """It keeps only totals, because a program may compile without end."""
 
+    prints_tables: bool = False
     programs: int = 0
     unread: int = 0
     native_bytes: int = 0
     total_bytes: int = 0
+    native_calls: int = 0
+    total_calls: int = 0
+    bytes_by_reason: collections.Counter[str] = dataclasses.field(
+        default_factory=collections.Counter
+    )
     _start: float = dataclasses.field(default_factory=time.monotonic)
     _spent: float = 0
 
@@ -27,21 +36,37 @@ class Report:
         began = time.thread_time()
         allowed = _FIRST_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._start) - self._spent
         try:
-            rows = _read(executable, began + allowed)
-            self.native_bytes += rows.native_bytes
-            self.total_bytes += rows.total_bytes
-            self.programs += bool(rows)
+            rows = _read(executable, math.inf if self.prints_tables else began + allowed)
+            self._count(rows)
+            if rows and self.prints_tables:
+                name = executable.hlo_modules()[0].name
+                print(f"jaxreduce: the collectives of {name}\n{rows}", file=sys.stderr, flush=True)
         except Exception as error:
             logger.debug("run can't count a program's collectives: %r", error)
             self.unread += 1
         self._spent += time.thread_time() - began
 
     def summary(self) -> str:
-        bytes_sent = describe_share(self.native_bytes, self.total_bytes)
         parts = [f"{self.unread} program(s) could not be counted"] if self.unread else []
         if self.programs:
-            parts.append(f"over one run of each of {self.programs} program(s), {bytes_sent}")
+            calls = f"{percent(self.native_calls, self.total_calls)} of {self.total_calls:,} calls"
+            bytes_sent = describe_share(self.native_bytes, self.total_bytes)
+            parts.append(
+                f"over one run of each of {self.programs} program(s), {bytes_sent}, in {calls}"
+            )
+        parts += [f"most of the rest: {why}" for why, _ in self.bytes_by_reason.most_common(1)]
         return "; ".join(parts) or "no compiled program had a collective"
+
+    def _count(self, rows: Explanation) -> None:
+        self.programs += bool(rows)
+        self.native_bytes += rows.native_bytes
+        self.total_bytes += rows.total_bytes
+        for row in rows:
+            self.total_calls += runs(row)
+            if row.implementation == "native":
+                self.native_calls += runs(row)
+            else:
+                self.bytes_by_reason[str(row.reason)] += runs(row) * (row.bytes_sent or 0)
 
 
 def _read(executable: Any, deadline: float) -> Explanation:

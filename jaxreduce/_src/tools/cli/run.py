@@ -23,7 +23,7 @@ def start(args: argparse.Namespace) -> NoReturn:
         name: getattr(args, name)
         for name in ("compression", "deterministic", "algorithm", "implementation")
     }
-    api.checked_settings(Options(**options), None)
+    api.checked_settings(Options(**options), None, args.tune)
     if sys.flags.no_site:
         raise ValueError("Python's flag -S skips the hook that enables jaxreduce. Leave it out.")
 
@@ -36,7 +36,7 @@ def start(args: argparse.Namespace) -> NoReturn:
         if name == b"PYTHONPATH" or (is_deaf and name.startswith(b"PYTHON"))
     }
     given = {
-        "options": options | {"where": args.where},
+        "options": options | {"where": args.where, "tune": args.tune, "explain": args.explain},
         "root": str(_STARTUP.parents[4]),  # `-m` may have found jaxreduce only in here
         "environment": hidden,
         "orig_argv": [sys.orig_argv[0], *flags, *program],
@@ -51,7 +51,7 @@ def start(args: argparse.Namespace) -> NoReturn:
 
 def enable_and_watch(options: dict[str, Any]) -> Callable[[], str]:
     """For the hook. Returns a function that sums up the programs compiled so far."""
-    report = Report()
+    report = Report(prints_tables=options.pop("explain"))
     compiling.observers.append(report.add)
     api.enable(**options)
     os.register_at_fork(after_in_child=api.disable)

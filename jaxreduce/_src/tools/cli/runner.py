@@ -15,7 +15,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.core.topology import Interconnect
 from jaxreduce._src.planning import transports
 from jaxreduce._src.runtime import backends, discovery
 from jaxreduce._src.tools.cli import cases
@@ -34,7 +33,7 @@ def xla_collectives_run() -> bool:
     if (platform := backends.platform_of(devices[0].client)) not in backends.loaded():
         return True
     gpus = backends.local_gpus(platform, [device.id for device in devices])
-    return all(gpu.devices == 1 for gpu in gpus.values())
+    return all(gpu.colocation.ranks_per_gpu == 1 for gpu in gpus.values())
 
 
 def variants_of(case: Case, ranks: int) -> dict[str, Variant]:
@@ -45,15 +44,12 @@ def variants_of(case: Case, ranks: int) -> dict[str, Variant]:
     if platform in backends.loaded() and PLATFORMS[platform].has_communicators:
         topology = discovery.topology_of([*devices.flat])
         groups = [tuple(device.id for device in group) for group in devices]
-        if (
-            not topology.obstacle
-            and transports.choose(groups, topology, "peer").transport == "peer"
-        ):
+        routes = [] if topology.obstacle else transports.routes(groups, topology, {})
+        if any(route.transport == "peer" for route in routes):
             has_direct = not topology.why_not_direct(groups)
-            links = {*topology.interconnects(groups[0]).values()}
-            is_nvlink = Interconnect.NVLINK in links and Interconnect.PCIE not in links
-            has_choice = topology.transport == "auto" and not is_nvlink
-            is_crowded = transports.is_crowded(groups, topology)
+            over_pcie = transports.link("peer", groups, topology) == "pcie"
+            has_choice = len(routes) > 1 and (over_pcie or not xla_collectives_run())
+            is_crowded = over_pcie and ranks > 2
     wanted = {
         "two_shot": has_direct or has_choice or "" not in case.variants,
         "direct": has_direct,

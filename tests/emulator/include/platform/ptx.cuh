@@ -34,9 +34,6 @@ inline constexpr cuda::memory_order kAfterFinishedAccesses = cuda::memory_order_
 
 inline void FenceSystem() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
-// What a discarded line holds is undefined.
-inline void DiscardLine(void* line) { std::memset(line, 0x5a, 128); }
-
 inline void Prefetch(const void*) {}
 
 // It reads the last one, so that an overrun is found.

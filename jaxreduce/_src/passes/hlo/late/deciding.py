@@ -1,12 +1,13 @@
-"""Decides what runs each of a program's collectives.
+"""Asks the planner about each of a program's collectives, and chooses their codecs.
 
-A decision depends on the settings and the machine, and on the program only through a `Request`.
+A decision depends on the settings and the machine, and on the program only through a `Collective`.
 That is plain data, so the persistent cache can store it and ask again.
 """
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,27 +20,27 @@ from jaxreduce._src.core.collectives import (
     REPLACEABLE,
     CollectiveSpec,
 )
-from jaxreduce._src.core.constants import VECTOR_BYTES
-from jaxreduce._src.core.log import warn_once
-from jaxreduce._src.core.options import NO_CHOICE, Choice, Compression
-from jaxreduce._src.core.topology import DeviceGroup, Interconnect, Topology
-from jaxreduce._src.lowering import requests
+from jaxreduce._src.core.log import logger, warn_once
+from jaxreduce._src.core.options import NO_CHOICE, Choice, Options
+from jaxreduce._src.core.topology import DeviceGroup
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes import where
 from jaxreduce._src.passes.hlo.late.padding import Padding
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.passes.where import Role, Transfer
-from jaxreduce._src.planning import selection, transports, wire_formats
-from jaxreduce._src.planning.plans import Launch
-from jaxreduce._src.planning.selection import Fallback, Native, Selection
-from jaxreduce._src.runtime import backends, discovery
+from jaxreduce._src.planning.kinds import Kind
+from jaxreduce._src.planning.planner import Planner, for_platform
+from jaxreduce._src.planning.plans import ONE_RANK, XLA_REQUESTED, Fallback, Launch, Native, Plan
+from jaxreduce._src.planning.request import Form, Request
+from jaxreduce._src.runtime import backends
+from jaxreduce._src.runtime.measurements import Measurement
 
 _KIB, _MIB = 1 << 10, 1 << 20
+_COMBINED_BYTES = 30 * _MIB  # XLA combines sums up to this size
+_LARGE_BYTES = _MIB  # a program with such a sum may have more, which XLA's flags pack or divide
 
-# By the number of ranks: the largest uncompressed sum that peer writes finish sooner than NCCL
-# does with an NVSwitch. These are the limits that vLLM found for its kernel on H100s.
-_NVLINK_LIMITS = {2: 64 * _MIB, 4: 32 * _MIB, 6: 512 * _KIB, 8: 256 * _KIB}
-_HIDDEN_LIMIT = 64 * _KIB  # host memory takes about as long for this as NCCL takes to start
+# Gives the measurement of each kind of call. The most important kinds come first.
+Measure = Callable[[Sequence[Kind]], Mapping[Kind, Measurement]]
 
 
 class Operand(NamedTuple):
@@ -53,7 +54,7 @@ class Operand(NamedTuple):
         return jax.ShapeDtypeStruct(tuple(self.shape), jnp.dtype(self.dtype))
 
 
-class Request(NamedTuple):
+class Collective(NamedTuple):
     operation: str  # the function of a CollectiveSpec
     groups: Sequence[Sequence[int]]  # of positions among the program's devices
     operands: Sequence[Operand]
@@ -64,140 +65,139 @@ class Request(NamedTuple):
         return next(spec for spec in REPLACEABLE if spec.function == self.operation)
 
 
-# Either XLA keeps the collective, or these launches replace it.
-Decision = Fallback | Sequence[Launch]
+# These launches replace a collective. If the first is XLA's, it stays.
+Decision = Sequence[Launch]
+
+
+class _Question(NamedTuple):
+    """XLA would keep the whole collective, so what is compressed decides for the rest too."""
+
+    request: Request
+    options: Options
+    choices: Sequence[Choice]  # these two are in the collective's order
+    types: Sequence[Any]
+
+    def answer(self, planner: Planner, measured: Measurement) -> Decision:
+        """A launch for each codec, and for each dtype that is summed or encoded."""
+        request, options, choices, xs = self
+        whole = planner.plan(request, options, measured.microseconds)
+        whole = dataclasses.replace(whole, why_unmeasured=measured.why_none)
+        if isinstance(whole.selection, Fallback):
+            return [dataclasses.replace(whole, codec=options.compression_of(request.spec))]
+        batches: dict[Any, list[int]] = {}
+        for i, (x, choice) in enumerate(zip(xs, choices, strict=True)):
+            is_typed = request.spec.is_reduction or choice.compression
+            batches.setdefault((is_typed and x.dtype, choice.compression), []).append(i)
+        launches = []
+        for (_, codec), batch in batches.items():
+            launch = whole
+            if len(batches) > 1:
+                part = dataclasses.replace(request, operands=[xs[i] for i in batch])
+                launch = planner.plan_part(
+                    whole.native, part, options.compressing(request.spec, codec)
+                )
+            reason = launch.codec_reason or "; ".join(
+                dict.fromkeys(choices[i].reason for i in batch)
+            )
+            launches.append(
+                dataclasses.replace(launch, operands=batch, codec_reason=reason or None)
+            )
+        return launches
 
 
 @dataclasses.dataclass(frozen=True)
-class Planner:
+class Decider:
     settings: Settings
     devices: Sequence[Any]  # the program's, in the order of its partitions
     obstacle: str | None = None  # why the kernels can't be put into this program
     paddings: Sequence[Padding] = ()  # the program's, if the codec is lossy
+    measure: Measure | None = None
 
-    def decide(self, request: Request) -> Decision:
+    def decide(self, collectives: Sequence[Collective]) -> list[Decision]:
         """Also sets up the communicators that it needs, together with the other processes."""
-        if not request.operands or len(request.groups) == len(self.devices):
-            return requests.ONE_RANK
-        if request.obstacle:
-            options = self.settings.options
-            codec = options.compression if request.spec.is_sum or self.settings.where else None
-            launches = [Launch(Fallback(request.obstacle), options, codec=codec)]
-        else:
-            groups = [tuple(self.devices[i].id for i in group) for group in request.groups]
-            launches = self._launches(request, groups)
-        if isinstance(fallback := launches[0].selection, Fallback):
-            self._report(request, fallback, compresses=any(launch.codec for launch in launches))
-            return fallback
-        for launch in launches:
-            launch.accept()
-        return launches
+        questions = [self._ask(collective) for collective in collectives]
+        kinds = [self._kind_to_time(question) for question in questions]
+        wanted = _by_importance(kinds)
+        if any(k.example.spec is ALL_REDUCE and k.example.nbytes >= _LARGE_BYTES for k in wanted):
+            wanted = [*dict.fromkeys(filter(None, [*wanted, self._kind_to_time(self._large_sum)]))]
+        measured = self.measure(wanted) if self.measure and wanted else {}
+        informed = Planner(self.devices, trial=self.settings.trial)  # of any new faults
+        decisions = []
+        for collective, question, kind in zip(collectives, questions, kinds, strict=True):
+            found = measured[kind] if kind else Measurement({})
+            decisions.append(
+                [question] if isinstance(question, Launch) else question.answer(informed, found)
+            )
+            self._report(collective, decisions[-1])
+        return decisions
+
+    def link_for_large_sums(self) -> str | None:
+        """Which one our kernels would sum gradients over, as far as is known. None if XLA would."""
+        if self._refusal:
+            return None
+        planner, (request, options, _, _) = Planner(self.devices), self._large_sum
+        measured = planner.recall(request, options, "enable") if self.measure else None
+        selected = planner.choose(request, options, measured).selection
+        return selected.link if isinstance(selected, Native) else None
+
+    @property
+    def _large_sum(self) -> _Question:
+        xs = [jax.ShapeDtypeStruct((_COMBINED_BYTES // 8,), jnp.float32)] * 2
+        request = Request(ALL_REDUCE, (tuple(d.id for d in self.devices),), xs, replaces_xla=True)
+        return _Question(request, self.settings.options, (), ())
 
     @functools.cached_property
-    def for_large_sums(self) -> Selection:
-        """What would sum a whole model's gradients, over all the devices."""
-        group = tuple(device.id for device in self.devices)
-        x, codec = jax.ShapeDtypeStruct((1 << 30,), jnp.float32), self.settings.options.compression
-        return self._select(ALL_REDUCE, [group], [x], codec)
+    def _planner(self) -> Planner:
+        return Planner(self.devices)
 
     @functools.cached_property
-    def _topology(self) -> Topology | Fallback:
+    def _refusal(self) -> Fallback | None:
+        """Why none of the program's collectives can be ours."""
         if self.settings.options.requirements.must_be_xla:
-            return selection.XLA_REQUESTED
+            return XLA_REQUESTED
         if self.obstacle:
             return Fallback(self.obstacle, should_warn=True)
-        loaded = requests.for_platform(backends.platform_of(self.devices[0].client))
-        return loaded if isinstance(loaded, Fallback) else discovery.topology_of(self.devices)
+        loaded = for_platform(backends.platform_of(self.devices[0].client))
+        return loaded if isinstance(loaded, Fallback) else None
 
-    def _launches(self, request: Request, groups: Sequence[DeviceGroup]) -> list[Launch]:
-        """One for each codec, and for each dtype that is summed or encoded."""
-        spec, xs = request.spec, [operand.type for operand in request.operands]
-        choices = self._choose_codecs(request, groups)
-        batches: dict[Any, list[int]] = {}
-        for i, (x, choice) in enumerate(zip(xs, choices, strict=True)):
-            is_typed = spec.is_reduction or choice.compression
-            batches.setdefault((is_typed and x.dtype, choice.compression), []).append(i)
+    def _ask(self, collective: Collective) -> _Question | Launch:
+        """A launch says why the planner need not be asked."""
+        spec, options = collective.spec, self.settings.options
+        if not (collective.operands or collective.obstacle) or len(collective.groups) == len(
+            self.devices
+        ):
+            return Launch(ONE_RANK, options)
+        if collective.obstacle:
+            codec = options.compression if spec.is_sum or self.settings.where else None
+            return Launch(Fallback(collective.obstacle), options, codec=codec)
+        groups = tuple(tuple(self.devices[i].id for i in group) for group in collective.groups)
+        choices = self._choose_codecs(collective, groups)
+        codec = next(filter(None, (choice.compression for choice in choices)), None)
+        if self._refusal:
+            return Launch(self._refusal, options, codec=codec)
+        pairs = sorted(
+            zip(collective.operands, choices, strict=True), key=lambda x: not x[1].compression
+        )
+        form: Form = "bulk" if spec is RAGGED_ALL_TO_ALL else "arrays"
+        request = Request(spec, groups, [x.type for x, _ in pairs], form, replaces_xla=True)
+        return _Question(
+            request,
+            options.compressing(spec, codec),
+            choices,
+            [x.type for x in collective.operands],
+        )
 
-        # XLA would keep the whole collective, so what is compressed decides for the rest too.
-        order = sorted(range(len(xs)), key=lambda i: not choices[i].compression)
-        whole = self._select(spec, groups, [xs[i] for i in order], choices[order[0]].compression)
-        if isinstance(self._topology, Topology):
-            whole = requests.set_up(self._topology, whole)
-        launches = []
-        for batch in batches.values():
-            codec, some, selected = choices[batch[0]].compression, [xs[i] for i in batch], whole
-            reasons = [choices[i].reason for i in batch]
-            if isinstance(selected, Native):
-                codec, remark = self._wire_format(spec, selected, some, codec)
-                algorithm = "two_shot" if codec else self._algorithm(spec, selected, some)
-                selected = dataclasses.replace(selected, algorithm=algorithm)
-                reasons = [remark] if remark else reasons
-            reason = "; ".join(dict.fromkeys(reasons)) or None
-            launches.append(
-                Launch(selected, self.settings.options, batch, codec=codec, codec_reason=reason)
-            )
-        return launches
+    def _kind_to_time(self, question: _Question | Launch) -> Kind | None:
+        if isinstance(question, Launch) or not self.measure:
+            return None
+        return self._planner.kind_to_time(question.request, question.options)
 
-    def _wire_format(
-        self, spec: CollectiveSpec, selected: Native, xs: Sequence[Any], codec: Compression | None
-    ) -> Choice:
-        if len({x.dtype for x in xs}) > 1:
-            return NO_CHOICE
-        size = packing.nbytes(xs) * spec.growth(len(selected.groups[0]))
-        options = self.settings.options.compressing(spec, codec)
-        return wire_formats.choose(spec, selected, xs[0].dtype, options, size)
-
-    def _select(
-        self,
-        spec: CollectiveSpec,
-        groups: Sequence[DeviceGroup],
-        xs: Sequence[Any],
-        codec: Any,
-    ) -> Selection:
-        if isinstance(topology := self._topology, Fallback):
-            return topology
-        if refusal := next(filter(None, (selection.check_dtype(x.dtype, spec) for x in xs)), None):
-            return refusal
-        options = self.settings.options.compressing(spec, codec)
-        size, ranks = packing.nbytes(xs), len(groups[0])
-        tuned = requests.tuning_for(self.devices[0])
-        selected = selection.select(spec, groups, xs[0].dtype, size, topology, options, tuned)
-        if isinstance(selected, Fallback):
-            return selected
-        if selected.hierarchy:
-            return Fallback("the group spans hosts")
-        is_measured = selection.ranking(spec, groups, size, topology, tuned)
-        if options.given() or is_measured or not selected.transport:
-            return selected
-        links = {link for group in groups for link in topology.interconnects(group).values()}
-        if spec.is_reduction and selected.transport == "peer" and Interconnect.NVLINK in links:
-            if size > (limit := _NVLINK_LIMITS[ranks + ranks % 2]):
-                return Fallback(
-                    f"on NVLink, NCCL is likely to be faster above {limit:,} bytes at {ranks} ranks"
-                )
-        elif selected.transport_reason == transports.HIDDEN and size > _HIDDEN_LIMIT:
-            reason = f"NCCL may have NVLink, which jaxreduce can't tell because {selected.transport_reason}"
-            return Fallback(f"{reason}, or set JAXREDUCE_TRANSPORT=host", should_warn=True)
-        return selected
-
-    def _algorithm(self, spec: CollectiveSpec, selected: Native, xs: Sequence[Any]) -> str:
-        size, ranks = packing.nbytes(xs), len(selected.groups[0])
-        is_in_vectors = size % (VECTOR_BYTES * (ranks if spec.operand_has_ranks else 1)) == 0
-        if spec.is_exchange and spec is not RAGGED_ALL_TO_ALL:  # each array gets its own launch
-            if not is_in_vectors:
-                return selected.algorithm if selected.algorithm == "pairwise" else "two_shot"
-            size = max(packing.nbytes([x]) for x in xs)
-        elif len(xs) > 1 or not is_in_vectors or spec is RAGGED_ALL_TO_ALL:
-            return requests.bulk_algorithm(self.devices, selected)
-        in_place = spec.name == ALL_REDUCE.name  # as XLA's are on a GPU
-        return requests.algorithm(self.devices, spec, selected, size, in_place=in_place)
-
-    def _choose_codecs(self, request: Request, groups: Sequence[DeviceGroup]) -> list[Choice]:
-        compression, spec = self.settings.options.compression, request.spec
+    def _choose_codecs(self, collective: Collective, groups: Sequence[DeviceGroup]) -> list[Choice]:
+        compression, spec = self.settings.options.compression, collective.spec
         if not (compression and spec.compresses):
-            return [NO_CHOICE] * len(request.operands)
+            return [NO_CHOICE] * len(collective.operands)
         choices = []
-        for operand in request.operands:
+        for operand in collective.operands:
             x, role = operand.type, Role(operand.role)
             size = packing.nbytes([x])
             transfer = Transfer(
@@ -219,9 +219,11 @@ class Planner:
 
         # A small sum waits for its two trips and not for its bytes, so encoding only adds time.
         least = 64 * _KIB if self._crosses_pcie(groups) else _MIB
-        wanted = [x.type for x, c in zip(request.operands, choices, strict=True) if c.compression]
+        wanted = [
+            x.type for x, c in zip(collective.operands, choices, strict=True) if c.compression
+        ]
         if packing.nbytes(wanted) >= least:
-            return [*map(self._unless_padded, request.operands, choices)]
+            return [*map(self._unless_padded, collective.operands, choices)]
         skipped = Choice(None, f"not compressed: that would slow a call of under {least:,} bytes")
         return [skipped if choice.compression else choice for choice in choices]
 
@@ -236,15 +238,24 @@ class Planner:
         return Choice(None, f"not compressed: {padding.reason}")
 
     def _crosses_pcie(self, groups: Sequence[DeviceGroup]) -> bool:
-        topology = self._topology
-        if isinstance(topology, Fallback) or not any(d.gpu for d in topology.devices.values()):
+        if self._refusal or not (topology := self._planner.topology).low_latency_grids:
             return False
         return not all(map(topology.has_fast_link, groups))
 
-    def _report(self, request: Request, fallback: Fallback, *, compresses: bool) -> None:
+    def _report(self, collective: Collective, launches: Decision) -> None:
+        if not self.settings.trial:
+            types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in collective.operands)
+            logger.debug("%s of %s under enable: %s", collective.operation, types, Plan(launches))
+        if isinstance(fallback := launches[0].selection, Native):
+            for launch in launches:
+                launch.accept()
+        elif collective.operands and not fallback.is_noop:
+            self._warn(collective, fallback, compresses=bool(launches[0].codec))
+
+    def _warn(self, collective: Collective, fallback: Fallback, *, compresses: bool) -> None:
         """XLA's collective follows none of the options, so the user has to hear of that."""
-        spec, options = request.spec, self.settings.options
-        has_floats = any(jnp.issubdtype(x.type.dtype, jnp.inexact) for x in request.operands)
+        spec, options = collective.spec, self.settings.options
+        has_floats = any(jnp.issubdtype(x.type.dtype, jnp.inexact) for x in collective.operands)
         if spec.is_reduction and not (spec.is_sum and has_floats):
             return  # it is exact in any order
         options = options.lenient() if spec.is_exchange else options
@@ -255,3 +266,10 @@ class Planner:
                 f"jaxreduce leaves {kind} to XLA, without {options.given()}, "
                 f"because {fallback.reason}."
             )
+
+
+def _by_importance(kinds: Sequence[Kind | None]) -> list[Kind]:
+    sizes = collections.Counter[Kind]()
+    for kind in filter(None, kinds):
+        sizes[kind] += max(kind.example.whole_bytes, _MIB)  # a smaller call takes about as long
+    return [kind for kind, _ in sizes.most_common()]

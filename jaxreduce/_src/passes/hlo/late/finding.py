@@ -19,8 +19,9 @@ from jaxreduce._src.passes.hlo.ir.schema import Message
 SPECS = {spec.name.replace("_", "-"): spec for spec in reversed(REPLACEABLE)}
 OTHERS = {"collective-broadcast": "pbroadcast"}  # without kernels, and their names in `jax.lax`
 OPCODES = {*SPECS, *OTHERS}
-# The targets that `jr.psum` and its kin lower to, and those that involve no other rank.
-API_TARGETS = {PREFIX + spec.name for spec in COLLECTIVES}
+REPLACES = "jaxreduce_replaces"  # a frontend attribute of the calls that the pass has made
+_TARGETS = {PREFIX + spec.name for spec in COLLECTIVES}
+# These involve no other rank.
 LOCAL_TARGETS = {
     f"{PREFIX}{name}"
     for name in ("quantize_fp8", "async_input_matmul", "copy_when_raised", "moe_route")
@@ -79,6 +80,12 @@ def own_computations(
                     known.add(callee)
                     found.append(callee)
     return found
+
+
+def is_api_call(instruction: Message) -> bool:
+    """Whether `jr.psum` or one of its kin has lowered to it."""
+    is_collective = instruction.custom_call_target in _TARGETS
+    return is_collective and REPLACES not in instruction.frontend_attributes.map
 
 
 def communicates(instruction: Message) -> bool:

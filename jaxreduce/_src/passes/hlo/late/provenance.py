@@ -53,7 +53,9 @@ class Provenance(Dataflow[Origin]):
             [origin for _, origin in data],
             [origin for shape, origin in data if shapes.size(shape) >= least],
             makes=makes,
-            is_linear=instruction.opcode in _LINEAR or bool(makes) or _is_collective(instruction),
+            is_linear=instruction.opcode in _LINEAR
+            or bool(makes)
+            or finding.is_api_call(instruction),
             backward=_is_backward(instruction.metadata),
         )
 
@@ -72,10 +74,6 @@ def _makes(instruction: Message, operands: Sequence[Message]) -> Origin | None:
     target = instruction.custom_call_target
     is_matmul = target.startswith(_MATMUL_LIBRARIES) or target.endswith("_matmul")
     return Origin.MATMUL if is_matmul or opcode in ("convolution", "ragged-dot") else None
-
-
-def _is_collective(instruction: Message) -> bool:
-    return instruction.custom_call_target in finding.API_TARGETS
 
 
 def _is_backward(metadata: Message) -> bool:

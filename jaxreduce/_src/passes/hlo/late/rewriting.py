@@ -15,15 +15,14 @@ from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
-from jaxreduce._src.passes.hlo.late.deciding import Decision, Operand, Request
+from jaxreduce._src.passes.hlo.late.deciding import Collective, Decision, Operand
 from jaxreduce._src.passes.hlo.late.finding import Site
 from jaxreduce._src.passes.hlo.late.provenance import Provenance
 from jaxreduce._src.passes.hlo.schedule import graphs, streams, work
 from jaxreduce._src.passes.where import Role
-from jaxreduce._src.planning.plans import Launch, Plan
-from jaxreduce._src.planning.selection import Fallback, Native
+from jaxreduce._src.planning.plans import Fallback, Launch
 
-REASON = "jaxreduce_reason"  # a frontend attribute, which `explain` reads
+PLAN = "jaxreduce_plan"  # a frontend attribute of a collective that stays, for `explain`
 
 
 class Rewriter:
@@ -43,25 +42,23 @@ class Rewriter:
         self._readers = functools.cache(_readers_of_elements)
         self._dones = functools.cache(work.dones_by_start)
 
-    def run(self, decide: Callable[[Request], Decision]) -> None:
-        for number, site in enumerate(self._sites):
-            spec = site.spec
-            if (
-                spec.is_reduction
-                and finding.reducer_of(self._module, site.collective) != spec.reducer
-            ):
-                self._leave(site, "there is no kernel for its reduction")
-            elif isinstance(decision := decide(self._request(site)), Fallback):
-                self._leave(site, decision.reason)
+    def run(self, decide: Callable[[Sequence[Collective]], Sequence[Decision]]) -> None:
+        decisions = decide([*map(self._describe, self._sites)])
+        for number, (site, launches) in enumerate(zip(self._sites, decisions, strict=True)):
+            if isinstance(launches[0].selection, Fallback):
+                self._leave(site, launches[0])
             elif site.instruction.opcode == "async-start":
-                self._replace_within(site, decision, number)
+                self._replace_within(site, launches, number)
             else:
-                self._replace(site, decision, number)
+                self._replace(site, launches, number)
         for computation, replacements in self._edits.items():
             computation.splice(replacements)
         self._add_prologues()
 
-    def _request(self, site: Site) -> Request:
+    def _describe(self, site: Site) -> Collective:
+        spec = site.spec
+        if spec.is_reduction and finding.reducer_of(self._module, site.collective) != spec.reducer:
+            return Collective(spec.function, [], [], "there is no kernel for its reduction")
         operands = []
         for i, operand in enumerate(site.operands[:1] if site.is_indivisible else site.operands):
             x, role, source = shapes.type_of(operand.shape), Role.OTHER, ""
@@ -73,7 +70,7 @@ class Rewriter:
                 source = self._module.source(metadata)
             operands.append(Operand(x.shape, x.dtype.name, role.value, source))
         obstacle = finding.why_not_understood(site, self._partitions) or self._obstacle
-        return Request(site.spec.function, self._groups(site), operands, obstacle)
+        return Collective(spec.function, self._groups(site), operands, obstacle)
 
     def _groups(self, site: Site) -> list[list[int]]:
         return finding.groups_of(site.collective, self._partitions)
@@ -83,11 +80,11 @@ class Rewriter:
         reader = self._readers(site.computation).get((site.instruction.id, position))
         return (reader if reader and reader.metadata.op_name else site.collective).metadata
 
-    def _leave(self, site: Site, reason: str) -> None:
+    def _leave(self, site: Site, launch: Launch) -> None:
         """If XLA makes a collective synchronous later, that has the async-done's attributes."""
         done = self._dones(site.computation).get(site.instruction.id)
         for instruction in filter(None, (site.collective, done)):
-            instruction.frontend_attributes.map[REASON] = reason
+            instruction.frontend_attributes.map[PLAN] = launch.to_json()
 
     def _replace(self, site: Site, launches: Sequence[Launch], number: int) -> None:
         instructions = self._calls(site, site.computation, site.operands, launches, number)
@@ -114,18 +111,16 @@ class Rewriter:
         calls: list[Message] = []
         elements: dict[int, tuple[int, int]] = {}  # by operand: its call, and its index there
         for launch in launches:
-            assert isinstance(launch.selection, Native)
             given = operands if site.is_indivisible else [operands[i] for i in launch.operands]
             results = (
                 site.results if site.is_indivisible else [site.results[i] for i in launch.operands]
             )
-            described = custom_calls.describe_combined(
+            described = custom_calls.describe_collective(
                 site.spec,
-                launch.selection,
+                launch,
                 [shapes.type_of(operand.shape) for operand in given],
                 [shapes.type_of(result) for result in results],
                 (self._module.proto.name, number),
-                compression=launch.codec,
                 sources=groups.sources(site.collective, self._groups(site))
                 if site.spec is PERMUTE
                 else (),
@@ -134,8 +129,7 @@ class Rewriter:
             call = self._custom_call(home, described, given, shape)
             call.metadata.MergeFrom(site.collective.metadata)
             call.metadata.ClearField("scheduling_name")
-            if reason := Plan([launch]).reason(launch):
-                call.frontend_attributes.map[REASON] = reason
+            call.frontend_attributes.map[finding.REPLACES] = site.collective.opcode
             if site.spec is RAGGED_ALL_TO_ALL:
                 if site.instruction.opcode == "async-start":  # XLA's own is in place on a GPU
                     call.output_operand_aliasing.add(operand_index=1)

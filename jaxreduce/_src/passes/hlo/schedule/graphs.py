@@ -4,11 +4,12 @@ from jaxreduce._src.core.programs import PROLOGUE
 from jaxreduce._src.passes.hlo.ir import schema
 from jaxreduce._src.passes.hlo.ir.module import Computation
 from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.version import __version__
 
 _NO_GROUPS = (  # such a prologue does nothing
-    b"{devices = dense<> : tensor<0xi32>, fingerprint = 0 : ui32, "
-    b"group_sizes = dense<> : tensor<0xi32>}"
-)
+    "{devices = dense<> : tensor<0xi32>, fingerprint = 0 : ui32, "
+    f'group_sizes = dense<> : tensor<0xi32>, version = "{__version__}"}}'
+).encode()
 
 
 def new_prologue(computation: Computation, attributes: bytes) -> Message:

@@ -1,4 +1,4 @@
-"""Calls through host memory that take far longer than XLA's scheduler expects.
+"""Calls over PCIe that take far longer than XLA's scheduler expects.
 
 It gives each sum about one matmul to hide behind, and delays the gradients to that end. A slow link
 would then idle for most of the backward pass.
@@ -41,7 +41,7 @@ def find(computation: Computation) -> dict[int, LongCall]:
             packing.nbytes(map(shapes.type_of, side))
             for side in ([x.shape for x in body.operands(call)], shapes.parts(call.shape))
         )
-        if size >= _LONG_BYTES and module.attributes(call).get("transport") == "host":
+        if size >= _LONG_BYTES and module.attributes(call).get("over_pcie"):
             is_sum = call.custom_call_target.endswith(_SUMS)
             found[start.id] = LongCall(body, module.config(call), size, is_sum)
     return found

@@ -27,7 +27,7 @@ _SUMS = {PREFIX + spec.name for spec in COLLECTIVES if spec.is_sum}
 def overlap_api_calls(module: Module) -> None:
     for computation in () if work.has_receives(module) else finding.own_computations(module):
         instructions = computation.instructions
-        calls = {x.id for x in instructions if x.custom_call_target in finding.API_TARGETS}
+        calls = {x.id for x in instructions if finding.is_api_call(x)}
         if not calls:
             continue
         starts = {x.id for x in instructions if work.is_our_start(computation, x)}
@@ -58,10 +58,12 @@ def _hoist_sums(computation: Computation, schedule: moving.Schedule) -> None:
         return x.opcode in work.FREE or x.custom_call_target == PROLOGUE
 
     for x in readers:
-        if x.custom_call_target in _SUMS:
-            buffer = next(_buffers(computation, x))
-            limit = touched[buffer]
-            if last_reader[buffer] != x.id or _is_given(computation, computation[buffer]):
+        if x.custom_call_target in _SUMS and finding.is_api_call(x):
+            summed = [*_buffers(computation, x)][: len(shapes.parts(x.shape))]
+            limit = max(touched[buffer] for buffer in summed)
+            if any(
+                last_reader[b] != x.id or _is_given(computation, computation[b]) for b in summed
+            ):
                 since = clock[schedule.slot_of[x.id] - 1] - _budget(computation, x)
                 limit = max(limit, bisect.bisect_left(clock, since))
             schedule.move_up(schedule.way_up(x.id, goes_along, limit))

@@ -1,0 +1,1 @@
+"""Times the kernels and XLA for the kinds of call in a program, while XLA compiles it."""

@@ -1,0 +1,103 @@
+"""Checks and times the contenders for one kind of call. All of its processes keep in step."""
+
+import dataclasses
+import itertools
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreduce._src.core.log import logger
+from jaxreduce._src.passes.hlo.measuring.programs import Programs
+from jaxreduce._src.planning.implementations import XLA
+from jaxreduce._src.planning.plans import Trial
+
+_WARM_UP_RUNS = 2  # XLA builds its CUDA graphs in the second
+_ROUNDS = 7
+_SECONDS_IN_A_ROUND = 0.002  # for each contender, in runs that follow each other without a wait
+_MOST_RUNS_IN_A_ROUND = 4
+
+# Calls a function in every process, and gives each the union of the results. If the function
+# raises in one process, this raises in all.
+Together = Callable[[Callable[[], list[str]]], list[str]]
+
+
+class KernelFault(Exception):
+    """Its arguments are the kernel's name, and what it did."""
+
+
+@dataclasses.dataclass
+class Contest:
+    """Making one begins its compilations."""
+
+    programs: Programs
+    trials: Sequence[Trial]
+    compilers: Executor
+
+    def __post_init__(self) -> None:
+        self._seeds = itertools.count(1)
+        submit, chain = self.compilers.submit, self.programs.compile_chain
+        self._fill = submit(self.programs.compile_fill)
+        self._check = submit(self.programs.compile_check)
+        self._chains = {trial.kernel.name: submit(chain, trial) for trial in self.trials}
+        self._chains[XLA] = submit(chain, None)
+
+    @property
+    def compilations(self) -> list[Future[Any]]:
+        return [self._fill, self._check, *self._chains.values()]
+
+    def run(self, together: Together) -> dict[str, float]:
+        """The microseconds of a call, for each contender that can run."""
+        missing = together(lambda: [n for n, chain in self._chains.items() if not chain.result()])
+        with self.programs.in_use():
+            chains = {}
+            for name, chain in self._chains.items():
+                if name not in missing and self._passes(name, chain.result(), together):
+                    chains[name] = chain.result()
+            runs = together(lambda: [json.dumps(self._time(chains, 1, 1))])
+            slowest = max(max(json.loads(text).values(), default=1) for text in runs)
+            count = np.clip(_SECONDS_IN_A_ROUND // slowest, 1, _MOST_RUNS_IN_A_ROUND)
+            found = together(lambda: [json.dumps(self._time(chains, _ROUNDS, int(count)))])
+        seconds = {name: max(json.loads(text)[name] for text in found) for name in chains}
+        return {name: float(f"{1e6 * x / self.programs.calls:.3g}") for name, x in seconds.items()}
+
+    def _passes(self, name: str, chain: Any, together: Together) -> bool:
+        """XLA can fail too, as when NCCL refuses the devices. It is then no contender."""
+        if not (findings := together(lambda: self._examine(name, chain))):
+            return True
+        if name != XLA:
+            raise KernelFault(name, findings[0])
+        logger.debug("XLA's collective can't be timed, because it %s", findings[0])
+        return False
+
+    def _examine(self, name: str, chain: Any) -> list[str]:
+        """Each run has new values, because a buffer may still hold an earlier right result."""
+        try:
+            are_right = [self._is_right(chain) for _ in range(_WARM_UP_RUNS + 1)]
+            if not all(are_right):
+                self._is_right(chain)  # if the last run has stalled, this one raises
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if name != XLA and "jaxreduce:" not in str(error):
+                raise RuntimeError(str(error)) from error
+            return [f"failed: {str(error).splitlines()[0]}"]
+        return [] if all(are_right) else ["gave a wrong result"]
+
+    def _is_right(self, chain: Any) -> bool:
+        seed = self.programs.seed(next(self._seeds))
+        results, _ = jax.block_until_ready(chain(self._fill.result()(seed)))
+        verdict = self._check.result()(seed, results)
+        return all(np.asarray(shard.data).all() for shard in verdict.addressable_shards)
+
+    def _time(self, chains: Mapping[str, Any], rounds: int, runs: int) -> dict[str, float]:
+        """The least seconds of a run, since all that disturbs one adds time. They take turns."""
+        operands = jax.block_until_ready(self._fill.result()(self.programs.seed(0)))
+        least = dict.fromkeys(chains, np.inf)
+        for _, (name, chain) in itertools.product(range(rounds), chains.items()):
+            start = time.perf_counter()
+            jax.block_until_ready([chain(operands)[1] for _ in range(runs)])
+            least[name] = min(least[name], (time.perf_counter() - start) / runs)
+        return least

@@ -1,0 +1,149 @@
+"""The programs that time and check one kind of call. They are plain JAX.
+
+The pass puts a kernel into them as it does into any program, so the call has the aliasing, the
+stream and the graphs that it will have in use.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxreduce._src import compiler_compat
+from jaxreduce._src.core.options import Options
+from jaxreduce._src.passes.hlo import settings
+from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.settings import Settings
+from jaxreduce._src.planning.plans import Trial
+from jaxreduce._src.planning.request import Request
+
+_AXIS, _SPEC = "ranks", P(("groups", "ranks"))
+# A run has enough calls that its start hardly counts. XLA compiles only one turn of their loop.
+_MOST_CALLS, _CALLS_IN_A_TURN, _BYTES_IN_A_RUN = 256, 16, 128 << 20
+# XLA has combined the real call's arrays, so it has to combine these.
+_COMBINING = {
+    f"xla_gpu_{name}_combine_threshold_bytes": 1 << 30
+    for name in ("all_reduce", "all_gather", "reduce_scatter")
+}
+
+
+class Programs:
+    """`flags` are the compiler options of the program that has the real call."""
+
+    def __init__(self, request: Request, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
+        by_id = {device.id: device for device in devices}
+        rows = [[by_id[id] for id in group] for group in request.groups]
+        self._mesh, self._request = Mesh(np.array(rows), ("groups", _AXIS)), request
+        self._flags = {**flags, **_COMBINING} if devices[0].platform == "gpu" else flags
+        wanted = min(max(_BYTES_IN_A_RUN // request.whole_bytes, 1), _MOST_CALLS)
+        self._unrolled = min(wanted, _CALLS_IN_A_TURN)
+        self._turns = wanted // self._unrolled
+        self.calls = 1 + self._turns * self._unrolled
+
+    def compile_fill(self) -> Any:
+        """From a seed to the operands."""
+        return self._compile(lambda seed: self._values(seed, lax.axis_index(_AXIS)), self._seed)
+
+    def compile_check(self) -> Any:
+        """From that seed and the results, to whether each rank's are right."""
+
+        def check(seed: jax.Array, results: Sequence[jax.Array]) -> jax.Array:
+            ranks, is_right = self._request.ranks, jnp.ones(1, bool)
+            every_rank = jax.vmap(functools.partial(self._values, seed))(jnp.arange(ranks))
+            for stacked, result in zip(every_rank, results, strict=True):
+                expected = self._request.spec.reference(stacked[..., None])
+                own = expected[lax.axis_index(_AXIS) % len(expected)]
+                is_right &= (own.ravel().astype(result.dtype) == result).all()
+            return is_right
+
+        return self._compile(check, self._seed, self._types(self._result_length))
+
+    def compile_chain(self, trial: Trial | None) -> Any:
+        """From the operands to the results, and then many more calls. XLA runs them if not `trial`.
+
+        None if the pass has not put that kernel everywhere.
+        """
+        chosen = trial and Settings(Options(), None, "", trial=trial)
+        compiled = self._compile(self._chain, self._types(lambda length: length), chosen=chosen)
+        program = Module(compiler_compat.serialized_hlo(compiled.runtime_executable()))
+        return None if trial and finding.sites(program) else compiled
+
+    def seed(self, number: int) -> jax.Array:
+        seeds = np.full(self._mesh.size, number, np.uint32)
+        return jax.make_array_from_callback(seeds.shape, self._seed.sharding, seeds.__getitem__)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Whatever the user has set for all threads. The long chain of sums may overflow."""
+        with (
+            jax.set_mesh(self._mesh),
+            jax.transfer_guard("allow"),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.disable_jit(False),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
+            yield
+
+    def _chain(self, xs: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        def follow(xs: list[jax.Array], ys: list[jax.Array]) -> list[jax.Array]:
+            """The next operands come from a small kernel that needs the results."""
+            ys = lax.optimization_barrier(ys)
+            pairs = zip(ys if ys[0].shape == xs[0].shape else xs, ys, strict=True)
+            return [x.at[0].set(jnp.sign(y[0])) for x, y in pairs]
+
+        first = self._call(xs)
+        last = lax.fori_loop(
+            0,
+            self.calls - 1,
+            lambda _, xs: follow(xs, self._call(xs)),
+            follow(xs, first),
+            unroll=self._unrolled,
+        )
+        return first, [x[:1] for x in last]
+
+    def _call(self, xs: list[jax.Array]) -> list[jax.Array]:
+        spec = self._request.spec
+        function = getattr(lax, spec.function)
+        return function(xs, _AXIS, **spec.example_arguments(self._request.ranks))
+
+    def _values(self, seed: jax.Array, rank: jax.Array) -> list[jax.Array]:
+        """Small integers, whose sums are exact in any order."""
+        values = []
+        for number, x in enumerate(self._request.operands):
+            start = (seed * 64 + 8 * number + rank.astype(np.uint32)) * np.uint32(0x632BE5AB)
+            bits = (start + jnp.arange(x.size, dtype=np.uint32)) * np.uint32(0x9E3779B1)
+            bits = (bits ^ bits >> 15) * np.uint32(0x85EBCA6B)
+            values.append(((bits >> 28).astype(np.int32) - 8).astype(x.dtype))
+        return values
+
+    def _result_length(self, length: int) -> int:
+        spec, ranks = self._request.spec, self._request.ranks
+        return length * ranks**spec.result_has_ranks // ranks**spec.operand_has_ranks
+
+    def _types(self, length: Callable[[int], int]) -> list[jax.ShapeDtypeStruct]:
+        return [self._type(length(x.size), x.dtype) for x in self._request.operands]
+
+    @property
+    def _seed(self) -> jax.ShapeDtypeStruct:
+        return self._type(1, np.uint32)
+
+    def _type(self, length: int, dtype: Any) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(self._mesh, _SPEC)
+        return jax.ShapeDtypeStruct((self._mesh.size * length,), dtype, sharding=sharding)
+
+    def _compile(self, function: Any, *types: Any, chosen: Settings | None = None) -> Any:
+        mapped = jax.shard_map(
+            function, mesh=self._mesh, in_specs=_SPEC, out_specs=_SPEC, check_vma=False
+        )
+        with self.in_use(), settings.in_this_thread(chosen):
+            return jax.jit(mapped).lower(*types).compile(dict(self._flags))

@@ -1,0 +1,90 @@
+"""Sorts requests into kinds that take about the same time, so that few have to be measured."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreduce._src.core import packing
+from jaxreduce._src.core.collectives import ALL_MAX, COLLECTIVES
+from jaxreduce._src.core.constants import VECTOR_BYTES
+from jaxreduce._src.core.options import Options
+from jaxreduce._src.core.platforms import PLATFORMS
+from jaxreduce._src.core.topology import Topology
+from jaxreduce._src.planning import defaults, policy, transports
+from jaxreduce._src.planning.implementations import Kernel
+from jaxreduce._src.planning.plans import Fallback
+from jaxreduce._src.planning.request import Request
+
+# Below the first, a call's time is all latency. Above the second, it is all bandwidth.
+_LEAST_BYTES, _MOST_BYTES = 4 << 10, 256 << 20
+_SMALL_BYTES = 16 << 10  # no protocol with fences can win up to here
+_STEPS_IN_A_DOUBLING = 2
+_MOST_ARRAYS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    key: tuple[Any, ...]
+    example: Request = dataclasses.field(compare=False)
+
+
+def of(request: Request, topology: Topology, options: Options) -> Kind | None:
+    """None if the request can't be timed, or no kernel can run it."""
+    sizes = {len(group) for group in request.groups}
+    covers = sum(map(len, request.groups)) == len(topology.devices)
+    if request.is_fused or request.spec not in COLLECTIVES or len(sizes) > 1 or not covers:
+        return None
+    placed = policy.place(request, topology, options)
+    if (
+        isinstance(placed, Fallback)
+        or placed[1]
+        or not PLATFORMS[topology.platform].has_communicators
+    ):
+        return None
+    example = _example(request)
+    step = math.ceil(_STEPS_IN_A_DOUBLING * math.log2(max(example.whole_bytes, _LEAST_BYTES)))
+    arrays = "one" if example.is_one_array else "odd" if len(example.operands) == 1 else "several"
+    dtype = example.operands[0].dtype.name
+    groups = tuple(sorted(tuple(sorted(group)) for group in example.groups))
+    return Kind((example.spec.function, dtype, groups, step, arrays), example)
+
+
+def contenders(request: Request, topology: Topology) -> list[Kernel]:
+    """The kernels that could be the fastest."""
+    kernels = [*policy.runnable(request, topology, {})]
+    if topology.transport == "auto" and all(map(topology.has_fast_link, request.groups)):
+        kernels = [kernel for kernel in kernels if kernel.transport == "peer"]
+    if request.whole_bytes <= _SMALL_BYTES:
+        kernels = [kernel for kernel in kernels if kernel.protocol == "low_latency"] or kernels
+
+    def has_a_chance(kernel: Kernel) -> bool:
+        link = transports.link(kernel.transport, request.groups, topology)
+        if kernel.algorithm == "pairwise":
+            return (kernel.transport, link) == ("peer", "pcie") and request.ranks > 2
+        limit = 4 * defaults.one_shot_limit(request, link)
+        return kernel.algorithm != "one_shot" or request.nbytes <= limit
+
+    return [*filter(has_a_chance, kernels)] or kernels
+
+
+def _example(request: Request) -> Request:
+    """One that takes the same kernels, on floats. With other dtypes, a kernel that stalls traps."""
+    spec, dtype = request.spec, request.operands[0].dtype
+    if spec.is_reduction and not request.has_rounding:
+        spec = spec if spec.operand_has_ranks else ALL_MAX
+        dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.dtype(jnp.float32)
+    elif not spec.is_reduction and dtype != jnp.bfloat16:  # only that has a codec by default
+        dtype = jnp.dtype(jnp.float16)
+    sizes = [packing.nbytes([x]) for x in request.operands]
+    if request.form == "packed" or len(sizes) > _MOST_ARRAYS or request.whole_bytes > _MOST_BYTES:
+        count = 1 if request.form == "packed" else min(len(sizes), _MOST_ARRAYS)
+        total = min(request.nbytes, _MOST_BYTES // spec.growth(request.ranks))
+        step = VECTOR_BYTES * request.ranks
+        sizes = [max(total // count // step, 1) * step] * count
+    parts = request.ranks if spec.operand_has_ranks else 1
+    lengths = [math.ceil(size / dtype.itemsize / parts) * parts for size in sizes]
+    operands = [jax.ShapeDtypeStruct((length,), dtype) for length in lengths]
+    return Request(spec, request.groups, operands, replaces_xla=True)

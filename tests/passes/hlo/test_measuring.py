@@ -1,0 +1,234 @@
+"""`enable` checks and times the contenders for each kind of call, and takes the fastest."""
+
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from cluster import run_processes
+from enabling import compile_enabled
+from harness import (
+    assert_same_bits,
+    integers,
+    make_mesh,
+    native_calls,
+    needs_cuda,
+    needs_xla_collectives,
+    on_ranks,
+    run,
+    shard_rows,
+    xla_collectives,
+)
+from jax import lax
+from measuring import SMALL, TWO_TRIPS, Stopwatch, sabotage
+
+import jaxreduce as jr
+from jaxreduce._src.passes.hlo import compiling
+from jaxreduce._src.passes.hlo.measuring import session
+from jaxreduce._src.runtime import backends, measurements
+from jaxreduce._src.runtime.tuning import Entry, Tuning
+from jaxreduce._src.tools.cli import bug_report, doctor
+
+pytestmark = [needs_cuda, needs_xla_collectives]
+
+XS = integers((2, 1024), np.float32)
+
+
+@pytest.fixture
+def watch(monkeypatch, tmp_path):
+    yield (watch := Stopwatch(monkeypatch, tmp_path))
+    watch.restart()
+
+
+def summed(xs=XS, **options):
+    """The row of a new program, whose result has been checked."""
+    mesh = make_mesh(i=2)
+    args = shard_rows(xs, mesh)
+    compiled = compile_enabled(on_ranks(lambda x: lax.psum(x, "i"), mesh), args, **options)
+    assert_same_bits(np.asarray(compiled(args)), oracle.psum(xs))
+    (row,) = jr.explain(compiled)
+    assert bool(native_calls(compiled)) == (row.implementation == "native")
+    assert bool(xla_collectives(compiled)) == (row.implementation == "xla")
+    return row
+
+
+def test_the_fastest_is_taken_and_a_later_run_measures_nothing(watch):
+    watch.seconds[TWO_TRIPS] = 0.5
+    first = summed()
+    assert (first.algorithm, first.xla_microseconds) == ("two_shot", 4 * first.microseconds)
+    assert watch.contests == [[SMALL, TWO_TRIPS, "xla"]]
+    assert not any(" " in name for (name, _), *_ in backends.load("cuda").communicators())
+
+    watch.restart()
+    assert summed() == first
+    assert summed(XS[:, :900]).algorithm == "two_shot"
+    assert not watch.contests
+
+
+def test_slow_kernels_leave_the_call_to_xla_unless_an_option_needs_them(watch):
+    watch.seconds |= {SMALL: 5, TWO_TRIPS: 4}
+    assert summed().reason == "XLA was measured to be as fast or faster"
+    assert summed(deterministic=True).algorithm == "two_shot"
+    assert len(watch.contests) == 1
+
+
+def test_an_api_call_takes_the_fastest_kernel_and_keeps_its_bits(watch):
+    def algorithm():
+        return jr.explain(on_ranks(lambda x: jr.psum(x, "i"), make_mesh(i=2)), XS)[0].algorithm
+
+    watch.seconds |= {SMALL: 5, TWO_TRIPS: 4}
+    assert (algorithm(), watch.contests) == ("one_shot", [])
+    summed()
+    assert algorithm() == "two_shot"
+    assert_same_bits(run(lambda x: jr.psum(x, "i"), XS), oracle.psum(XS))
+
+
+def test_what_turns_it_off(watch, tmp_path, monkeypatch):
+    assert summed(tune=False).microseconds is None
+    assert summed(algorithm="two_shot").algorithm == "two_shot"
+    entries = [Entry("psum", 2, 1, 4096, ["direct"])]
+    (tmp_path / "file").write_text(Tuning(jax.devices()[0].device_kind, entries).to_json())
+    monkeypatch.setenv("JAXREDUCE_TUNING", str(tmp_path / "file"))
+    assert summed().algorithm == "direct"
+    assert not watch.contests
+
+
+def test_every_collective_passes_its_test(watch):
+    def program(x):
+        tiled = {"axis_name": "i", "tiled": True}
+        moved = lax.ppermute(lax.all_to_all(x, "i", 0, 0, tiled=True), "i", [(0, 1), (1, 0)])
+        gathered = lax.all_gather(lax.psum_scatter(moved, **tiled), **tiled)
+        return lax.pmax(gathered.astype(np.int32), "i")
+
+    mesh = make_mesh(data=2, i=2)
+    args = shard_rows(integers((4, 64), jnp.bfloat16), mesh)
+    mapped = on_ranks(program, mesh, check_vma=False)
+    compiled = compile_enabled(mapped, args)
+    assert [bool(row.microseconds) for row in jr.explain(compiled)] == [True] * 5
+    assert_same_bits(np.asarray(compiled(args)), np.asarray(jax.jit(mapped)(args)))
+
+
+@pytest.mark.parametrize(("fault", "deed"), [("wrong", "gave a wrong result"), ("stuck", "failed")])
+def test_a_broken_kernel_is_never_used_again(watch, monkeypatch, fault, deed):
+    make_mesh(i=3)
+    monkeypatch.setattr(session, "_SECONDS_FOR_A_PEER", 0.5 if fault == "stuck" else 30)
+    with monkeypatch.context() as broken:
+        sabotage(broken, fault, SMALL)
+        with pytest.warns(RuntimeWarning, match=f"not use its kernel '{SMALL}'.*test it {deed}"):
+            assert summed().algorithm == "two_shot"
+        watch.restart()
+        assert summed(tune=False).algorithm == "two_shot"
+        assert_same_bits(run(lambda x: jr.psum(x, "i"), XS), oracle.psum(XS))
+    jr.check()
+
+
+def test_if_all_are_wrong_xla_runs_the_call_and_doctor_says_so(watch, monkeypatch):
+    methods = ["one_shot", "two_shot"], ["low_latency", "simple", "direct"]
+    every = [f"peer {a} {p}" for a in methods[0] for p in methods[1]] + ["peer pairwise simple"]
+    monkeypatch.setenv("JAXREDUCE_TRANSPORT", "peer")
+    sabotage(monkeypatch, "wrong", *every)
+    with pytest.warns(RuntimeWarning, match="falls back to XLA|will not use its kernel"):
+        assert "failed its test" in summed().reason
+    with pytest.raises(RuntimeError, match=f"{SMALL}.*To try again, delete"):
+        doctor._measurements()
+    assert "gave a wrong result" in bug_report.facts()["measurements"].values()
+
+
+def test_a_program_that_has_no_time_left_keeps_its_choice(watch, monkeypatch):
+    monkeypatch.setattr(session, "SECONDS", -1)
+    assert "not measured: the program's other calls took all the time" in summed().reason
+    watch.restart()
+    monkeypatch.setattr(session, "SECONDS", 1000)
+    assert summed().microseconds is None and not watch.contests
+    assert summed(XS[:, :512].astype(np.float16)).microseconds
+
+
+def test_full_devices_take_the_default_for_now(watch, monkeypatch):
+    with monkeypatch.context() as full:
+        full.setattr(session, "_free_bytes", lambda _: 1000)
+        row = summed()
+    assert (row.algorithm, measurements.stored()) == ("one_shot", {})
+    assert "too little free memory" in row.reason
+
+
+def test_a_running_program_is_not_waited_for(watch, monkeypatch):
+    """It may itself wait for what the host does next."""
+    monkeypatch.setattr(session, "_SECONDS_FOR_OTHERS", 0.2)
+    mesh = make_mesh(i=2)
+    lowered = jax.jit(on_ranks(lambda x: lax.psum(x, "i"), mesh)).lower(shard_rows(XS, mesh))
+    pending = type("Pending", (), {"is_deleted": lambda _: False, "is_ready": lambda _: False})
+    monkeypatch.setattr(jax, "live_arrays", lambda: [pending()])
+    with jr.enable():
+        (row,) = jr.explain(lowered.compile())
+    assert "other programs were still running" in row.reason
+
+
+def test_xla_gets_its_own_flags_back_if_it_keeps_the_large_sums(watch, monkeypatch):
+    attempts, attempt = [], compiling._attempt
+
+    def note(*arguments):
+        if not arguments[-1].settings.trial:
+            attempts.append(arguments[-1].link_for_large_sums())
+        return attempt(*arguments)
+
+    monkeypatch.setattr(compiling, "_attempt", note)
+    monkeypatch.setattr("jaxreduce._src.passes.hlo.late.deciding._COMBINED_BYTES", 8192)
+    monkeypatch.setattr("jaxreduce._src.passes.hlo.late.deciding._LARGE_BYTES", 4096)
+    watch.seconds["xla"] = 0.5
+    assert summed().implementation == "xla"
+    watch.restart()
+    assert summed().implementation == "xla"
+    assert attempts == ["nvlink", None, None]
+
+
+def test_debug_shows_the_times_and_the_choice(watch, caplog):
+    with caplog.at_level(logging.DEBUG, "jaxreduce"):
+        summed()
+    assert f"'{SMALL}': " in caplog.text
+    assert "under enable: native algorithm='one_shot' protocol='low_latency'" in caplog.text
+
+
+def in_two_processes(folder, code):
+    """Each has a cache of its own, as on two hosts."""
+    start = f"""
+    from measuring import SMALL, TWO_TRIPS, Stopwatch
+    from passes.hlo.test_measuring import XS, compile_enabled, lax
+
+    watch = Stopwatch(pytest.MonkeyPatch(), f"{folder}/{{jax.process_index()}}")
+    mesh = make_mesh(i=2)
+    args = shard_rows(XS, mesh)
+
+    def summed():
+        compiled = compile_enabled(on_ranks(lambda x: lax.psum(x, "i"), mesh), args)
+        assert_own_shards(compiled(args), oracle.psum(XS))
+        return jr.explain(compiled)[0]
+    """
+    return run_processes(start + code, [1, 1], JAXREDUCE_MEASURE="1")
+
+
+def test_processes_choose_alike_whatever_each_has_timed_or_stored(tmp_path):
+    code = """
+    watch.seconds[SMALL] = 0.1 if jax.process_index() == 0 else 1.5
+    assert summed().algorithm == "two_shot" and len(watch.contests) == 1
+    """
+    in_two_processes(tmp_path, code)
+    (stored,) = tmp_path.glob("1/**/*.json")
+    stored.write_text(stored.read_text().replace(TWO_TRIPS, "another"))
+    first, second = in_two_processes(tmp_path, "print(summed(), watch.contests)")
+    assert first.stdout.splitlines()[-1] == second.stdout.splitlines()[-1]
+    assert first.stdout.endswith("[]\n")
+
+
+def test_a_process_that_compiles_late_makes_all_take_the_default(tmp_path):
+    code = """
+    import time
+    from jaxreduce._src.passes.hlo.measuring import session
+
+    session._SECONDS_FOR_OTHERS = 0.5
+    time.sleep(3 * jax.process_index())
+    row = summed()
+    assert row.algorithm == "one_shot" and "not measured" in row.reason, row
+    """
+    in_two_processes(tmp_path, code)
