@@ -60,8 +60,8 @@ def test_signals_are_system_scope(functions):
             for name in ("Simple", "Barrier", "ExchangeI")
         ),
         *(
-            (f"LowLatency{name}", ["st.relaxed.sys"])
-            for name in ("OneShot", "TwoShot", "Gather", "Norm", "Dense")
+            (name, ["st.relaxed.sys"])
+            for name in ("LowLatencyI", "CombinedLowLatency", "LowLatencyNorm", "LowLatencyDense")
         ),
         *(
             (name, ["st.relaxed.sys", "st.release.sys", "ld.acquire.sys"])
@@ -87,10 +87,10 @@ def test_the_platform_code_compiles_for_sm_80_and_with_jitter(tmp_path):
     source = tmp_path / "kernels.cu"
     source.write_text("""
         #include "gpu/collectives/direct.cuh"
-        #include "gpu/collectives/low_latency_two_shot.cuh"
+        #include "gpu/collectives/low_latency.cuh"
         #include "gpu/fused/rms_norm_epilogue.cuh"
         namespace jaxreduce::gpu {
-        auto a = LowLatencyTwoShot<Operation::kAllReduce, Float16, 2>;
+        auto a = LowLatency<Operation::kAllReduce, Float16, 2>;
         auto b = SimpleTwoShot<Operation::kAllGather, Plain<Float32>, 2>;
         auto c = SimpleTwoShot<Operation::kReduceScatter, Quantized<BFloat16, BlockFp8>, 8>;
         auto d = SimpleTwoShot<Operation::kAllGather, Lossless<BFloat16>, 8>;

@@ -94,6 +94,11 @@ def test_between_processes_direct_becomes_two_shot_with_a_warning():
         assert launch.accept().kernel.option == "two_shot"
 
 
+def test_a_large_one_shot_of_several_arrays_says_what_runs_instead():
+    assert plan(NVLINK, KIB, arrays=2, algorithm="one_shot").native.unmet is None
+    assert "runs as 'direct'" in plan(NVLINK, 8 * MIB, arrays=2, algorithm="one_shot").native.unmet
+
+
 def test_direct_is_the_default_on_nvlink_but_not_on_pcie():
     machine = describe(lambda *pair: "pcie" if 3 in pair else "nvlink", "aaaa")
     assert choice(machine, 8 * MIB, groups=3) == DIRECT

@@ -9,7 +9,7 @@ import machines
 import numpy as np
 import pytest
 import ranges
-from harness import NATIVE, needs_cuda, normal, run
+from harness import NATIVE, needs_cuda, normal, run, run_python
 
 import jaxreduce as jr
 from jaxreduce._src.core import constants, options
@@ -89,3 +89,15 @@ def test_each_call_has_an_nvtx_range():
     before = np.array([ranges.count(target) for target in targets.split()])
     run(program, normal((2, 4, 64), jnp.bfloat16))
     assert all([ranges.count(target) for target in targets.split()] - before >= 2)
+
+
+@needs_cuda
+def test_a_setting_limits_the_sms():
+    code = """
+        from jaxreduce._src.runtime import discovery
+
+        xs = normal((2, 100_000))
+        assert_same_bits(run(lambda x: jr.psum(x, "i"), xs), oracle.psum(xs))
+        assert discovery.topology_of(jax.devices()[:2]).colocation([0, 1]).most_blocks == 2
+    """
+    run_python(code, JAXREDUCE_SMS="2")

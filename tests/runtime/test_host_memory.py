@@ -43,7 +43,7 @@ emulated = pytest.mark.skipif(ON_GPU, reason="needs a machine that the test can 
 
 
 def transports(compiled):
-    return set(re.findall(r'transport = \\?"(\w+)', compiled.as_text()))
+    return set(re.findall(r'communicator = \\?"(\w+)', compiled.as_text()))
 
 
 def run_on(transport, function, *stacked):
@@ -143,7 +143,7 @@ def test_gpus_without_peer_access_get_it_unasked():
 
         warnings.simplefilter("error")
         check_all_three("host", 3, 100)
-        doctor._describe_interconnects(doctor._Report(), "cuda")
+        doctor._describe_interconnects(doctor._Report(True), "cuda")
     """
     output = run_python(code, EMULATOR_PEER_ACCESS="0").stdout
     assert re.search("transport +host, because device 0 has no peer access to device 1", output)
@@ -206,19 +206,20 @@ ACROSS_PROCESSES = """
         from runtime.test_host_memory import transports
 
         mesh, xs = make_mesh(i=jax.device_count()), normal((jax.device_count(), 50_000))
-        both = on_ranks(lambda x: (jr.psum(x, "i"), jr.psum(x[:8], "i")), mesh)
-        with pytest.warns(RuntimeWarning, match=f"through host memory: .*{reason}"):
+        both = on_ranks(lambda x: [jr.psum(y, "i", **NATIVE) for y in (x, x[:8])], mesh)
+        with expecting:
             compiled = compile_checked(both, shard_rows(xs, mesh))
-        assert transports(compiled) == {"host"}
+        assert transports(compiled) == {transport}
         for total, x in zip(compiled(shard_rows(xs, mesh)), (xs, xs[:, :8])):
             assert_own_shards(total, oracle.psum(x))
 """
 
 
 @emulated
-def test_processes_that_cannot_see_each_others_gpus():
-    code = "\n        reason = 'CUDA_VISIBLE_DEVICES'" + ACROSS_PROCESSES
-    run_processes(code, [1, 1, 1], EMULATOR_GPUS="1")
+@pytest.mark.parametrize(("nvlink", "transport"), [("1", "peer"), ("0", "host")])
+def test_processes_that_cannot_see_each_others_gpus(nvlink, transport):
+    code = f"\n        expecting, transport = contextlib.nullcontext(), {transport!r}"
+    run_processes(code + ACROSS_PROCESSES, [1, 1, 1], EMULATOR_GPUS="1", EMULATOR_NVLINK=nvlink)
 
 
 @emulated
@@ -243,7 +244,8 @@ def test_if_one_process_cannot_map_a_peers_memory_all_go_through_the_host():
     code = """
         from jaxreduce._src.runtime import backends
 
-        module, reason = backends.load("cuda"), "in process 1, IPC is not allowed"
+        module, transport = backends.load("cuda"), "host"
+        expecting = pytest.warns(RuntimeWarning, match="host memory: in process 1, IPC is not")
 
         def refuse(key, *arguments, usual=module.import_workspace):
             if key[0] == "peer" and jax.process_index() == 1:

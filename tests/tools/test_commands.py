@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import jax
 import pytest
 from cluster import on_hosts, run_processes
 from harness import ON_CUDA, make_mesh, needs_xla_collectives
@@ -33,6 +34,18 @@ def test_doctor():
     for name in ("matmul, psum, matmul", "psum in a scan", "psum on a 2-D mesh", "enable"):
         assert re.search(rf"^(ok +{name} +native|skip {name} +needs)", result.stdout, re.MULTILINE)
     assert "All checks passed" in result.stdout
+
+
+def test_doctor_writes_a_bug_report(monkeypatch, capsys):
+    monkeypatch.setattr(cases, "CASES", cases.CASES[:1])
+    monkeypatch.setenv("NCCL_ALGO", "Ring")
+    monkeypatch.setenv("SOME_TOKEN", "a secret")
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(text := capsys.readouterr().out)
+    assert report["versions"]["jax"] == jax.__version__
+    assert report["variables"]["NCCL_ALGO"] == "Ring" and "a secret" not in text
+    assert len(report["topology"]["devices"]) == jax.device_count()
+    assert {check["topic"]: check["status"] for check in report["checks"]}["psum"] == "ok"
 
 
 def test_a_wrong_result_fails_both_commands(monkeypatch, capsys):

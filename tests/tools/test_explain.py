@@ -21,9 +21,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
-from jaxreduce._src.core.hierarchy import Hierarchy
-from jaxreduce._src.lowering import requests
-from jaxreduce._src.planning.plans import Native
+from jaxreduce._src.core.topology import Device, Topology
+from jaxreduce._src.runtime import discovery
 
 pytestmark = [pytest.mark.kernels, pytest.mark.x64]
 
@@ -192,9 +191,8 @@ def test_a_symbolic_shape():
     ],
 )
 def test_bytes_between_hosts_are_xlas(collective, compression, within, between, monkeypatch):
-    hosts = ((0, 1), (2, 3))
-    selected = Native("cpu", hosts, hierarchy=Hierarchy(hosts))
-    monkeypatch.setattr(requests, "for_collective", lambda *_: selected)
+    devices = {i: Device(host=host) for i, host in enumerate("aabb")}
+    monkeypatch.setattr(discovery, "topology_of", lambda _: Topology("cpu", devices))
     rows = explain(lambda x: collective(x, "i", compression=compression), normal((4, 4, 256)))
     assert (rows.native_bytes, rows.total_bytes) == (within, within + between)
     assert rows.share == within / (within + between)

@@ -41,7 +41,7 @@ sys.exit(3)
     ("command", "first", "sent"),
     [
         ("folder/program.py", "jax.numpy", "1,048,576"),
-        ("--compression q8 --where all -m folder.program", "jaxreduce", "278,528"),
+        ("--compression q8 --where all --explain -m folder.program", "jaxreduce", "278,528"),
     ],
 )
 def test_a_program_keeps_its_settings_arguments_and_status(tmp_path, command, first, sent):
@@ -60,9 +60,14 @@ def test_a_program_keeps_its_settings_arguments_and_status(tmp_path, command, fi
         timeout=200,
     )
     assert (result.returncode, result.stdout) == (3, f"2.0 {arguments[-5:]}\n"), result.stderr
+    calls = "100% of 1 call(s)"
+    if not is_module:
+        calls = "50% of 2 call(s); most of the rest: no device sends to another"
     assert result.stderr.endswith(
-        f"{2 - is_module} program(s), native kernels send 100% of a rank's {sent} bytes.\n"
+        f"{2 - is_module} program(s), native kernels send 100% of a rank's {sent} bytes, "
+        f"in {calls}.\n"
     )
+    assert ("the collectives of jit__lambda\nsource" in result.stderr) == is_module
 
 
 def test_a_mistake_gets_one_line(capsys):

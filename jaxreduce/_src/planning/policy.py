@@ -266,8 +266,14 @@ def _why_no_kernel(request: Request, topology: Topology, evidence: Evidence) -> 
 def _why_unmet(
     kernel: Kernel, request: Request, topology: Topology, options: Options
 ) -> str | None:
-    if options.algorithm != "direct" or kernel.option == "direct":
+    asked = options.algorithm
+    if asked in (None, kernel.option) or asked not in request.spec.algorithms:
         return None
-    reason = implementations.why_not_direct(kernel.transport, request, topology)
-    reason = reason or topology.faults.get(kernel._replace(protocol="direct").name)
-    return reason and f"algorithm='direct' runs as {kernel.option!r}, because {reason}"
+    named = (k for k in implementations.kernels(kernel.transport) if k.option == asked)
+    reasons = [topology.faults.get(k.name) for k in named]
+    if asked == "direct":
+        reasons.insert(0, implementations.why_not_direct(kernel.transport, request, topology))
+    elif asked == "one_shot" and not request.is_fused:
+        reasons.append("a large call of it takes only one array, made of 16-byte vectors")
+    reason = next(filter(None, reasons), None)
+    return reason and f"algorithm={asked!r} runs as {kernel.option!r}, because {reason}"

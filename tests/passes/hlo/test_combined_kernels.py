@@ -59,9 +59,7 @@ def test_one_array_may_be_summed_in_place(length, algorithm):
 
     ys, compiled = run_enabled(twice, xs, algorithm=algorithm)
     assert_same_bits(ys, oracle.psum(oracle.psum(xs * 2) + xs))
-    is_ragged_one_shot = length % 4 and algorithm == "one_shot"
-    expected = ("direct" if ON_CUDA else "two_shot") if is_ragged_one_shot else algorithm
-    assert {row.algorithm for row in jr.explain(compiled)} == {expected}
+    assert {row.algorithm for row in jr.explain(compiled)} == {algorithm}
 
 
 @pytest.mark.parametrize("algorithm", ["two_shot", "direct"])

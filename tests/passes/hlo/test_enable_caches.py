@@ -113,7 +113,7 @@ def test_a_new_tuning_file_takes_effect(from_disk, tmp_path, monkeypatch):
     mesh, path = make_mesh(i=2), tmp_path / "tuning.json"
     assert from_disk(mesh, jr.enable()) == (False, "native", None)
     path.write_text(
-        Tuning(mesh.devices[0].device_kind, [Entry("psum", 2, 1, 9, ["xla"])]).to_json()
+        Tuning(mesh.devices[0].device_kind, [Entry("psum", 2, 1, 1 << 20, ["xla"])]).to_json()
     )
     monkeypatch.setenv("JAXREDUCE_TUNING", str(path))
     assert from_disk(mesh, jr.enable()) == (False, "xla", None)

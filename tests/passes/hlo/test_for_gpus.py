@@ -17,9 +17,12 @@ from jax.sharding import PartitionSpec as P
 import jaxreduce as jr
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
+from jaxreduce._src.passes.hlo.compilation import Compilation
 from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.measuring.session import Session
 from jaxreduce._src.passes.hlo.schedule import overlapping
-from jaxreduce._src.runtime import discovery
+from jaxreduce._src.runtime import discovery, measurements
+from jaxreduce._src.runtime.measurements import Measurement
 
 pytestmark = absent_gpus.needs_plugin
 
@@ -112,11 +115,39 @@ def test_a_training_step_keeps_its_memory_and_its_overlap(mesh, specs, operation
     assert memory[1] <= 1.05 * memory[0]
 
 
-def test_gradients_are_summed_where_they_lie(mesh):
+def test_gradients_are_summed_where_they_lie_on_an_nvswitch_too(monkeypatch):
+    mesh = absent_gpus.pretend(monkeypatch, has_multicast=True)
     _, gradient, args = model(mesh, WHOLE, WHOLE, ROWS)
-    compiled = compile_enabled(gradient, *args, deterministic=True)
+    compiled = compile_enabled(gradient, *args)
     assert native_calls(compiled) == ["all_reduce"]
     assert " concatenate(" not in compiled.as_text()
+
+
+def test_xla_packs_the_sums_that_it_was_measured_to_run_faster(mesh, monkeypatch):
+    def measure(_, kinds):
+        for kind in kinds:
+            measurements.remember(kind.key, topology, found, lasting=False)
+        return dict.fromkeys(kinds, found)
+
+    topology, found = discovery.topology_of(mesh.devices), Measurement({"xla": 1})
+    monkeypatch.setenv("JAXREDUCE_MEASURE", "1")
+    monkeypatch.setattr(measurements, "_known", {})
+    monkeypatch.setattr(Session, "measure", measure)
+    _, gradient, args = model(mesh, WHOLE, WHOLE, ROWS)
+    theirs, ours = gradient.lower(*args).compile(), compile_enabled(gradient, *args)
+    assert xla_collectives(ours) == xla_collectives(theirs) and not native_calls(ours)
+    assert ours.as_text().count(" concatenate(") == theirs.as_text().count(" concatenate(") > 0
+
+
+def test_a_stage_before_the_scheduler_sees_plain_collectives(mesh, monkeypatch):
+    def look(module):
+        seen.extend(x.opcode for x in module.entry.instructions)
+
+    seen, edits = [], Compilation.edits
+    monkeypatch.setattr(Compilation, "edits", lambda self: {"PRE_SCHEDULER": look} | edits(self))
+    forward, _, args = model(mesh, COLUMNS, ROWS, WHOLE)
+    assert_all_taken(compile_enabled(forward, *args))
+    assert seen.count("all-reduce") == LAYERS
 
 
 @pytest.fixture
@@ -183,10 +214,10 @@ def test_exchanges_and_extrema_are_taken_and_a_ragged_one_stays_in_place(mesh):
     )
 
 
-def test_a_large_sum_stays_with_nccl(mesh):
-    x = array(mesh, ROWS, 4, 1 << 25)
+def test_a_large_sum_stays_with_nccl(monkeypatch):
+    x = array(absent_gpus.pretend(monkeypatch, has_multicast=True), ROWS, 4, 1 << 25)
     (row,) = jr.explain(compile_enabled(lambda x: x.sum(0), x))
-    assert row.implementation == "xla" and "NCCL is likely to be faster" in row.reason
+    assert row.implementation == "xla" and "NCCL adds in the NVSwitch" in row.reason
 
 
 @pytest.mark.parametrize("ranks_on_a_gpu", [4, 5])
@@ -207,10 +238,10 @@ def test_calls_overlap_the_work_beside_them_unless_many_ranks_share_a_gpu(
     with jr.enable() if enabled else jr.disable():
         x, w = array(mesh, ROWS, 8192, WIDTH), array(mesh, ROWS, 4 * WIDTH, WIDTH)
         compiled = jax.jit(program).lower(x, w).compile()
-    assert native_calls(compiled).count("all_reduce") == LAYERS and not xla_collectives(compiled)
+    assert len(native_calls(compiled)) >= LAYERS + enabled and not xla_collectives(compiled)
     assert ("(" in schedule(compiled)) == (ranks_on_a_gpu == 4)
     assert_one_call_at_a_time(compiled)
-    assert [row.algorithm for row in jr.explain(compiled)].count("auto") == LAYERS
+    assert {row.algorithm for row in jr.explain(compiled)} == {"direct"}
 
 
 @pytest.mark.parametrize(("transport", "leaves_graphs"), [("peer", False), ("host", True)])

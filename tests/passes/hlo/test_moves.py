@@ -81,9 +81,9 @@ def test_a_sum_moves_far_only_if_its_result_takes_its_operands_place(operand, pa
 
 @pytest.mark.parametrize(
     ("attributes", "is_long"),
-    [(b'{transport="host"}', True), (b'{no_transport = "host", transport = "peer"}', False)],
+    [(b"{over_pcie=true}", True), (b"{not_over_pcie = true, over_pcie = false}", False)],
 )
-def test_the_transport_is_read_from_the_attributes(attributes, is_long):
+def test_the_link_is_read_from_the_attributes(attributes, is_long):
     program = Program()
     x, y = program.parameter(), program.parameter()
     program.long_sum(x, attributes)

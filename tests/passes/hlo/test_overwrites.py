@@ -198,7 +198,7 @@ def assert_reordering_changes_no_bit(program, api, monkeypatch):
                 on_mesh(program, api, mesh, donate_argnums=range(MATRICES))(*args)
             )
 
-    monkeypatch.setattr(Module, "attributes", lambda *_: {"transport": "host"})
+    monkeypatch.setattr(Module, "attributes", lambda *_: {"over_pcie": True})
     monkeypatch.setattr(long_calls, "_LONG_BYTES", 0)
     monkeypatch.setattr(graphs, "exclude", lambda *_: None)  # CPUs have no prologue
     expected = results(None)

@@ -49,7 +49,9 @@ class Report:
     def summary(self) -> str:
         parts = [f"{self.unread} program(s) could not be counted"] if self.unread else []
         if self.programs:
-            calls = f"{percent(self.native_calls, self.total_calls)} of {self.total_calls:,} calls"
+            calls = (
+                f"{percent(self.native_calls, self.total_calls)} of {self.total_calls:,} call(s)"
+            )
             bytes_sent = describe_share(self.native_bytes, self.total_bytes)
             parts.append(
                 f"over one run of each of {self.programs} program(s), {bytes_sent}, in {calls}"
