@@ -80,7 +80,8 @@ def host_microseconds(step: Any, x: jax.Array) -> float:
 
 def host_times(mesh: Mesh) -> None:
     def alone(x: jax.Array) -> jax.Array:
-        return lax.optimization_barrier(jnp.roll(x, 1))
+        """As many kernels as `mean` has."""
+        return lax.optimization_barrier(lax.optimization_barrier(jnp.roll(x, 1)) * 0.5)
 
     x = operand(mesh, 16)
     versions = {"without collectives": alone, "with XLA's": mean, "under enable": mean}

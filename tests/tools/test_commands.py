@@ -45,7 +45,7 @@ def test_doctor_writes_a_bug_report(monkeypatch, capsys):
     assert report["versions"]["jax"] == jax.__version__
     assert report["variables"]["NCCL_ALGO"] == "Ring" and "a secret" not in text
     assert len(report["topology"]["devices"]) == jax.device_count()
-    assert {check["topic"]: check["status"] for check in report["checks"]}["psum"] == "ok"
+    assert {check["status"] for check in report["checks"] if "psum " in check["topic"]} == {"ok"}
 
 
 def test_a_wrong_result_fails_both_commands(monkeypatch, capsys):

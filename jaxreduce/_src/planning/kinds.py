@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -18,8 +19,8 @@ from jaxreduce._src.planning.implementations import Kernel
 from jaxreduce._src.planning.plans import Fallback
 from jaxreduce._src.planning.request import Request
 
-# Below the first, a call's time is all latency. Above the second, it is all bandwidth.
-_LEAST_BYTES, _MOST_BYTES = 4 << 10, 256 << 20
+_LEAST_BYTES = 4 << 10  # below this, a call's time is all latency
+_MOST_BYTES = {"nvlink": 256 << 20, "pcie": 32 << 20}  # above this, it is all bandwidth
 _SMALL_BYTES = 16 << 10  # no protocol with fences can win up to here
 _STEPS_IN_A_DOUBLING = 2
 _MOST_ARRAYS = 4
@@ -29,6 +30,11 @@ _MOST_ARRAYS = 4
 class Kind:
     key: tuple[Any, ...]
     example: Request = dataclasses.field(compare=False)
+    scale: float = dataclasses.field(compare=False)  # the request's size over the example's
+
+    def estimate(self, microseconds: Mapping[str, float]) -> dict[str, float]:
+        """The request's times, from those of the example."""
+        return {name: round(time * self.scale, 2) for name, time in microseconds.items()}
 
 
 def of(request: Request, topology: Topology, options: Options) -> Kind | None:
@@ -44,12 +50,14 @@ def of(request: Request, topology: Topology, options: Options) -> Kind | None:
         or not PLATFORMS[topology.platform].has_communicators
     ):
         return None
-    example = _example(request)
+    most_bytes = _MOST_BYTES[transports.link("peer", request.groups, topology)]
+    example = _example(request, most_bytes)
     step = math.ceil(_STEPS_IN_A_DOUBLING * math.log2(max(example.whole_bytes, _LEAST_BYTES)))
     arrays = "one" if example.is_one_array else "odd" if len(example.operands) == 1 else "several"
     dtype = example.operands[0].dtype.name
     groups = tuple(sorted(tuple(sorted(group)) for group in example.groups))
-    return Kind((example.spec.function, dtype, groups, step, arrays), example)
+    scale = max(request.whole_bytes / most_bytes, 1)
+    return Kind((example.spec.function, dtype, groups, step, arrays), example, scale)
 
 
 def contenders(request: Request, topology: Topology) -> list[Kernel]:
@@ -70,7 +78,7 @@ def contenders(request: Request, topology: Topology) -> list[Kernel]:
     return [*filter(has_a_chance, kernels)] or kernels
 
 
-def _example(request: Request) -> Request:
+def _example(request: Request, most_bytes: int) -> Request:
     """One that takes the same kernels, on floats. With other dtypes, a kernel that stalls traps."""
     spec, dtype = request.spec, request.operands[0].dtype
     if spec.is_reduction and not request.has_rounding:
@@ -79,9 +87,9 @@ def _example(request: Request) -> Request:
     elif not spec.is_reduction and dtype != jnp.bfloat16:  # only that has a codec by default
         dtype = jnp.dtype(jnp.float16)
     sizes = [packing.nbytes([x]) for x in request.operands]
-    if request.form == "packed" or len(sizes) > _MOST_ARRAYS or request.whole_bytes > _MOST_BYTES:
+    if request.form == "packed" or len(sizes) > _MOST_ARRAYS or request.whole_bytes > most_bytes:
         count = 1 if request.form == "packed" else min(len(sizes), _MOST_ARRAYS)
-        total = min(request.nbytes, _MOST_BYTES // spec.growth(request.ranks))
+        total = min(request.nbytes, most_bytes // spec.growth(request.ranks))
         step = VECTOR_BYTES * request.ranks
         sizes = [max(total // count // step, 1) * step] * count
     parts = request.ranks if spec.operand_has_ranks else 1

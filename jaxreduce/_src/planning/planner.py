@@ -95,7 +95,7 @@ class Planner:
         """The times that `enable` has measured on this machine. Nothing is measured now."""
         kind = self.kind_to_time(request, options)
         found = kind and measurements.recall(kind.key, self.topology, purpose)
-        return found.microseconds if found else {}
+        return kind.estimate(found.microseconds) if kind and found else {}
 
 
 def for_platform(platform: str) -> Selection:

@@ -124,7 +124,11 @@ class Decider:
         informed = Planner(self.devices, trial=self.settings.trial)  # of any new faults
         decisions = []
         for collective, question, kind in zip(collectives, questions, kinds, strict=True):
-            found = measured[kind] if kind else Measurement({})
+            found = Measurement({})
+            if kind:
+                found = Measurement(
+                    kind.estimate(measured[kind].microseconds), measured[kind].why_none
+                )
             decisions.append(
                 [question] if isinstance(question, Launch) else question.answer(informed, found)
             )

@@ -17,7 +17,7 @@ from jaxreduce._src.planning.implementations import XLA
 from jaxreduce._src.planning.plans import Trial
 
 _WARM_UP_RUNS = 2  # XLA builds its CUDA graphs in the second
-_ROUNDS = 7
+_ROUNDS, _FEWEST_ROUNDS, _SECONDS_IN_ALL_ROUNDS = 7, 2, 0.2  # the last is for each contender
 _SECONDS_IN_A_ROUND = 0.002  # for each contender, in runs that follow each other without a wait
 _MOST_RUNS_IN_A_ROUND = 4
 
@@ -60,8 +60,9 @@ class Contest:
                     chains[name] = chain.result()
             runs = together(lambda: [json.dumps(self._time(chains, 1, 1))])
             slowest = max(max(json.loads(text).values(), default=1) for text in runs)
-            count = np.clip(_SECONDS_IN_A_ROUND // slowest, 1, _MOST_RUNS_IN_A_ROUND)
-            found = together(lambda: [json.dumps(self._time(chains, _ROUNDS, int(count)))])
+            rounds = int(np.clip(_SECONDS_IN_ALL_ROUNDS // slowest, _FEWEST_ROUNDS, _ROUNDS))
+            count = int(np.clip(_SECONDS_IN_A_ROUND // slowest, 1, _MOST_RUNS_IN_A_ROUND))
+            found = together(lambda: [json.dumps(self._time(chains, rounds, count))])
         seconds = {name: max(json.loads(text)[name] for text in found) for name in chains}
         return {name: float(f"{1e6 * x / self.programs.calls:.3g}") for name, x in seconds.items()}
 

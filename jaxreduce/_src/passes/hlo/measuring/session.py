@@ -95,13 +95,18 @@ class Session:
     def _measure_all(self, missing: Sequence[Kind], bootstrap: Bootstrap | None) -> None:
         together, deadline = _together(bootstrap), time.monotonic() + SECONDS
         waiting, faults = collections.deque(missing), collections.Counter[str]()
+
+        def has_time() -> bool:
+            """A kind that has shown a fault is finished, so that a tested kernel can run it."""
+            return bool(faults) or not together(lambda: ["late"] * (time.monotonic() > deadline))
+
         try:
-            while waiting and (
-                faults or not together(lambda: ["late"] * (time.monotonic() > deadline))
-            ):
+            while waiting and has_time():
                 try:
-                    self._measure_some(waiting, together)
-                    faults.clear()
+                    for _ in self._measure_some(waiting, together):
+                        faults.clear()
+                        if not has_time():
+                            break
                 except KernelFault as fault:
                     self._note(fault, faults)
                     self._attempts += 1  # the old communicators may have failed
@@ -111,7 +116,8 @@ class Session:
             reason = "the program's other calls took all the time"
             self._remember(kind, Measurement({}, reason, self._program))
 
-    def _measure_some(self, waiting: collections.deque[Kind], together: Together) -> None:
+    def _measure_some(self, waiting: collections.deque[Kind], together: Together) -> Iterator[None]:
+        """Yields after each kind that it has taken off the queue."""
         with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as compilers:
             contests = [
                 self._begin(kind, together, compilers) for kind in [*waiting][:_KINDS_AT_ONCE]
@@ -124,6 +130,7 @@ class Session:
                 reason = "the devices have too little free memory"
                 self._remember(waiting[0], Measurement({}, reason), lasting=False)
             waiting.popleft()
+            yield
 
     def _begin(self, kind: Kind, together: Together, compilers: Any) -> Contest | None:
         """The communicators are set up here, in an order that all processes share."""

@@ -1,0 +1,51 @@
+"""Which calls share a measurement, and which kernels take part in it."""
+
+import jax
+import numpy as np
+import pytest
+from machines import KIB, MACHINES, MIB
+
+from jaxreduce._src.core.collectives import ALL_REDUCE
+from jaxreduce._src.core.options import Options
+from jaxreduce._src.planning import kinds
+from jaxreduce._src.planning.request import Request
+
+
+def kind(machine, *sizes, dtype=np.float32):
+    xs = [jax.ShapeDtypeStruct((size // np.dtype(dtype).itemsize,), dtype) for size in sizes]
+    request = Request(ALL_REDUCE, (tuple(range(8)),), xs, replaces_xla=True)
+    return kinds.of(request, MACHINES[machine], Options())
+
+
+def test_only_close_sizes_of_one_dtype_and_form_are_one_kind():
+    first, *same = (kind("8 x H100", size * KIB) for size in (96, 112, 128))
+    assert same == [first] * 2 and kind("8 x H100", 16) == kind("8 x H100", 4 * KIB)
+    assert first != kind("8 x H100", 132 * KIB)
+    assert first != kind("8 x H100", 48 * KIB, 48 * KIB)
+    assert first != kind("8 x H100", 96 * KIB, dtype=np.float16)
+
+
+@pytest.mark.parametrize(("machine", "timed"), [("8 x H100", 256), ("PCIe switch", 32)])
+def test_a_huge_call_is_timed_at_a_smaller_size(machine, timed):
+    huge = kind(machine, 1024 * MIB)
+    assert huge == kind(machine, 512 * MIB) and huge.example.nbytes == timed * MIB
+    assert huge.estimate({"xla": timed}) == {"xla": 1024}
+
+
+@pytest.mark.parametrize(
+    ("machine", "transports"),
+    [
+        ("8 x H100", {"peer"}),
+        ("bridged pairs", {"peer", "host"}),
+        ("PCIe switch", {"peer", "host"}),
+        ("PCIe without peer access", {"host"}),
+    ],
+)
+def test_both_transports_compete_where_pcie_is_crossed(machine, transports):
+    for size in 4 * KIB, 64 * MIB:
+        contenders = kinds.contenders(kind(machine, size).example, MACHINES[machine])
+        assert {kernel.transport for kernel in contenders} == transports
+
+
+def test_a_group_that_spans_hosts_is_not_timed():
+    assert kind("NVL72", MIB) is None
