@@ -42,7 +42,7 @@ def enable(
       compression: as in `psum`. It is skipped for calls that are too small to gain from it.
       deterministic: also takes the sums for which XLA is likely to be faster, and warns if a sum
         of floats has to stay XLA's.
-      algorithm: as in `psum`. A launch for several arrays is never one-shot.
+      algorithm: as in `psum`. A large launch for several arrays is never one-shot.
       implementation: "native" also takes the collectives for which XLA is likely to be faster, and
         makes it an error if a gather or a sum of floats has to stay XLA's. "xla" takes none.
 

@@ -5,7 +5,7 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from typing import Any
 
 import jax
@@ -45,10 +45,6 @@ class Contest:
         self._check = submit(self.programs.compile_check)
         self._chains = {trial.kernel.name: submit(chain, trial) for trial in self.trials}
         self._chains[XLA] = submit(chain, None)
-
-    @property
-    def compilations(self) -> list[Future[Any]]:
-        return [self._fill, self._check, *self._chains.values()]
 
     def run(self, together: Together) -> dict[str, float]:
         """The microseconds of a call, for each contender that can run."""
