@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from machines import KIB, MACHINES, MIB
 
-from jaxreduce._src.core.collectives import ALL_REDUCE
+from jaxreduce._src.core.collectives import ALL_REDUCE, PERMUTE
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.planning import kinds
+from jaxreduce._src.planning import kinds, policy
 from jaxreduce._src.planning.request import Request
 
 
@@ -36,12 +36,12 @@ def test_a_huge_call_is_timed_at_a_smaller_size(machine, timed):
     ("machine", "transports"),
     [
         ("8 x H100", {"peer"}),
-        ("bridged pairs", {"peer", "host"}),
+        ("bridged pairs", {"host"}),
         ("PCIe switch", {"peer", "host"}),
         ("PCIe without peer access", {"host"}),
     ],
 )
-def test_both_transports_compete_where_pcie_is_crossed(machine, transports):
+def test_both_transports_compete_only_on_a_pcie_switch(machine, transports):
     for size in 4 * KIB, 64 * MIB:
         contenders = kinds.contenders(kind(machine, size).example, MACHINES[machine])
         assert {kernel.transport for kernel in contenders} == transports
@@ -49,3 +49,11 @@ def test_both_transports_compete_where_pcie_is_crossed(machine, transports):
 
 def test_a_group_that_spans_hosts_is_not_timed():
     assert kind("NVL72", MIB) is None
+
+
+@pytest.mark.parametrize("length", [15, 16])
+def test_the_example_takes_the_kernels_that_the_call_takes(length):
+    machine, x = MACHINES["8 x H100"], jax.ShapeDtypeStruct((length,), np.int8)
+    request = Request(PERMUTE, (tuple(range(8)),), [x], replaces_xla=True)
+    example = kinds.of(request, machine, Options()).example
+    assert policy.runnable(example, machine, {}) == policy.runnable(request, machine, {})

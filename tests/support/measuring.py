@@ -1,6 +1,7 @@
 """Lets `enable` measure, with times that the test dictates and kernels that it has broken."""
 
 import dataclasses
+import math
 
 import jax
 
@@ -26,7 +27,8 @@ class Stopwatch:
         def dictated(running, chains, rounds, runs):
             if rounds > 1:
                 self.contests.append([*chains])
-            return {name: self.seconds.get(name, 1) for name in time(running, chains, 1, 1)}
+            real = time(running, chains, 1, 1)
+            return {n: real[n] if math.isinf(real[n]) else self.seconds.get(n, 1) for n in real}
 
         monkeypatch.setattr(contest.Contest, "_time", dictated)
         self.restart()

@@ -53,7 +53,9 @@ def of(request: Request, topology: Topology, options: Options) -> Kind | None:
     most_bytes = _MOST_BYTES[transports.link("peer", request.groups, topology)]
     example = _example(request, most_bytes)
     step = math.ceil(_STEPS_IN_A_DOUBLING * math.log2(max(example.whole_bytes, _LEAST_BYTES)))
-    arrays = "one" if example.is_one_array else "odd" if len(example.operands) == 1 else "several"
+    arrays = ("one" if len(example.operands) == 1 else "several") + " odd" * (
+        not example.is_in_vectors
+    )
     dtype = example.operands[0].dtype.name
     groups = tuple(sorted(tuple(sorted(group)) for group in example.groups))
     scale = max(request.whole_bytes / most_bytes, 1)
@@ -63,8 +65,10 @@ def of(request: Request, topology: Topology, options: Options) -> Kind | None:
 def contenders(request: Request, topology: Topology) -> list[Kernel]:
     """The kernels that could be the fastest."""
     kernels = [*policy.runnable(request, topology, {})]
-    if topology.transport == "auto" and all(map(topology.has_fast_link, request.groups)):
-        kernels = [kernel for kernel in kernels if kernel.transport == "peer"]
+    # Host memory can't beat NVLink. And where NCCL avoids peer access, even a test of it can hang.
+    usual = [route.transport for route in transports.routes(request.groups, topology, {})[:1]]
+    if usual == ["host"] or all(map(topology.has_fast_link, request.groups)):
+        kernels = [kernel for kernel in kernels if kernel.transport in usual]
     if request.whole_bytes <= _SMALL_BYTES:
         kernels = [kernel for kernel in kernels if kernel.protocol == "low_latency"] or kernels
 
@@ -94,5 +98,7 @@ def _example(request: Request, most_bytes: int) -> Request:
         sizes = [max(total // count // step, 1) * step] * count
     parts = request.ranks if spec.operand_has_ranks else 1
     lengths = [math.ceil(size / dtype.itemsize / parts) * parts for size in sizes]
+    if not request.is_in_vectors and lengths[0] * dtype.itemsize % (VECTOR_BYTES * parts) == 0:
+        lengths[0] -= parts  # some kernels take only whole vectors
     operands = [jax.ShapeDtypeStruct((length,), dtype) for length in lengths]
     return Request(spec, request.groups, operands, replaces_xla=True)

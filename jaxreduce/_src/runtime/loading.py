@@ -6,7 +6,7 @@ cpp/gpu/collectives/launch_guard.h says why that could deadlock.
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxreduce._src import compiler_compat
@@ -19,6 +19,7 @@ _SECONDS_TO_REACH_XLA = 0.005  # for a call that has just been let through
 
 _changed = threading.Condition()
 _compilers: list[threading.Thread] = []
+_paused: list[threading.Thread] = []  # compilers that wait, and so load nothing
 _timers: list[threading.Thread] = []
 
 
@@ -28,31 +29,51 @@ def compiling(devices: Sequence[Any]) -> Iterator[None]:
     if threading.active_count() == 1 or not (module := _module_for(devices)):
         yield
         return
-    _count(_compilers.append)
-    try:
+    with contextlib.ExitStack() as block:
+        with _changed:
+            _wait_for_timers(module)
+            block.enter_context(_among(_compilers, threading.current_thread()))
         time.sleep(_SECONDS_TO_REACH_XLA)
         module.end_loading(module.begin_loading([]))  # the runs that have begun are launched
         yield
-    finally:
-        _count(_compilers.remove)
+
+
+def paused(compiler: threading.Thread) -> contextlib.AbstractContextManager[None]:
+    return _among(_paused, compiler)
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[None]:
-    """For a thread that times programs. All runs of other threads wait meanwhile."""
-    _count(_timers.append)
-    try:
+def alone(patience: float) -> Iterator[bool]:
+    """For a thread that times programs. Other threads' runs and new compilations wait meanwhile.
+
+    Gives whether the compilations that had begun have ended or paused.
+    """
+    with _among(_timers, threading.current_thread()):
         time.sleep(_SECONDS_TO_REACH_XLA)
+        with _changed:
+            is_alone = _changed.wait_for(lambda: {*_compilers} <= {*_paused}, patience)
+        yield is_alone
+
+
+@contextlib.contextmanager
+def _among(threads: list[threading.Thread], thread: threading.Thread) -> Iterator[None]:
+    def apply(change: Callable[[threading.Thread], None]) -> None:
+        with _changed:
+            change(thread)
+            compiler_compat.bypass_fast_path(bool(_compilers or _timers))
+            _changed.notify_all()
+
+    apply(threads.append)
+    try:
         yield
     finally:
-        _count(_timers.remove)
+        apply(threads.remove)
 
 
-def _count(change: Any) -> None:
-    with _changed:
-        change(threading.current_thread())
-        compiler_compat.bypass_fast_path(bool(_compilers or _timers))
-        _changed.notify_all()
+def _wait_for_timers(module: GpuExtension) -> None:
+    if _timers and threading.current_thread() not in _timers:
+        with _changed:
+            _changed.wait_for(lambda: not _timers, module.timeout() / 2)
 
 
 @contextlib.contextmanager
@@ -62,9 +83,7 @@ def _launching(executable: Any, is_first: bool) -> Iterator[None]:
     with contextlib.ExitStack() as block:
         if module := _module_for(devices):
             ids = [device.id for device in devices] if len(devices) > 1 else []
-            if _timers and threading.current_thread() not in _timers:
-                with _changed:
-                    _changed.wait_for(lambda: not _timers, module.timeout() / 2)
+            _wait_for_timers(module)
             if (
                 ids
                 and not _timers

@@ -27,7 +27,6 @@ from jaxreduce._src.runtime import bootstrap
 class Measurement:
     microseconds: Mapping[str, float]  # by the name of a kernel, or "xla"
     why_none: str | None = None
-    program: str | None = None  # if its other calls left no time for this one
 
 
 _known: dict[tuple[str, str], Measurement] = {}

@@ -1,6 +1,7 @@
 """`enable` checks and times the contenders for each kind of call, and takes the fastest."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from harness import (
     needs_xla_collectives,
     on_ranks,
     run,
+    run_python,
     shard_rows,
     xla_collectives,
 )
@@ -26,8 +28,8 @@ from measuring import SMALL, TWO_TRIPS, Stopwatch, sabotage
 
 import jaxreduce as jr
 from jaxreduce._src.passes.hlo import compiling
-from jaxreduce._src.passes.hlo.measuring import session
-from jaxreduce._src.runtime import backends, measurements
+from jaxreduce._src.passes.hlo.measuring import contest, session
+from jaxreduce._src.runtime import backends, loading, measurements
 from jaxreduce._src.runtime.tuning import Entry, Tuning
 from jaxreduce._src.tools.cli import bug_report, doctor
 
@@ -141,8 +143,66 @@ def test_a_program_that_has_no_time_left_keeps_its_choice(watch, monkeypatch):
     assert "not measured: the program's other calls took all the time" in summed().reason
     watch.restart()
     monkeypatch.setattr(session, "SECONDS", 1000)
+    mesh = make_mesh(i=2)
+    other = on_ranks(lambda x: lax.all_gather(lax.psum(x, "i"), "i"), mesh)
+    assert all(row.microseconds for row in jr.explain(compile_enabled(other, shard_rows(XS, mesh))))
+    watch.restart()
     assert summed().microseconds is None and not watch.contests
-    assert summed(XS[:, :512].astype(np.float16)).microseconds
+
+
+def test_nothing_is_timed_while_another_thread_compiles(watch, monkeypatch):
+    monkeypatch.setattr(session, "_SECONDS_FOR_OTHERS", 0.2)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(int).result()  # so that there is a second thread
+        with loading.compiling(jax.devices()):
+            assert "another thread was compiling" in pool.submit(summed).result().reason
+
+
+def test_a_new_compilation_waits_until_the_timing_has_ended(watch):
+    x = shard_rows(XS, make_mesh(i=2))
+    summed(tune=False)
+    with ThreadPoolExecutor() as pool:
+        with loading.alone(1):
+            pending = pool.submit(jax.jit(lambda x: x + 1).lower(x).compile)
+            with pytest.raises(TimeoutError):
+                pending.result(0.5)
+        pending.result()
+
+
+def test_a_stall_during_the_timing_counts_too(watch, monkeypatch):
+    sightings = iter([True, True])
+    monkeypatch.setattr(contest, "_has_nan", lambda _: next(sightings, False))
+    with pytest.warns(RuntimeWarning, match=f"'{SMALL}'.*stalled while it was timed"):
+        assert summed().algorithm == "two_shot"
+
+
+def test_any_other_error_gives_the_default(watch, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(contest.Contest, "run", fail)
+    assert summed().reason == "not measured: MemoryError()"
+
+
+def test_ctrl_c_reaches_the_program(watch, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(session.Session, "_meet_and_measure", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        summed()
+
+
+def test_a_thread_can_compile_after_the_main_one_has_ended(tmp_path):
+    code = """
+        import threading
+        from passes.hlo.test_measuring import summed
+
+        summed(tune=False)
+        threading.Thread(target=lambda: print(threading.main_thread().join(), summed())).start()
+    """
+    result = run_python(code, JAXREDUCE_MEASURE="1", XDG_CACHE_HOME=str(tmp_path))
+    assert "not measured" in result.stdout, result.stderr
 
 
 def test_full_devices_take_the_default_for_now(watch, monkeypatch):
@@ -229,6 +289,6 @@ def test_a_process_that_compiles_late_makes_all_take_the_default(tmp_path):
     session._SECONDS_FOR_OTHERS = 0.5
     time.sleep(3 * jax.process_index())
     row = summed()
-    assert row.algorithm == "one_shot" and "not measured" in row.reason, row
+    assert row.algorithm == "one_shot" and "not all processes" in row.reason, row
     """
     in_two_processes(tmp_path, code)

@@ -25,7 +25,7 @@ class Compilation:
     can_overlap: bool
     collectives: list[Collective] = dataclasses.field(default_factory=list)
     decisions: list[Decision] = dataclasses.field(default_factory=list)
-    error: Exception | None = None  # for the user; XLA would turn it into one of its own
+    error: BaseException | None = None  # for the user; XLA would turn it into one of its own
     failure: str | None = "XLA did not run jaxreduce's pass"  # why the program is unchanged
 
     def edits(self) -> dict[str, Callable[[Module], None]]:
@@ -60,6 +60,9 @@ class Compilation:
             serialized = module.serialize()
         except Exception as error:
             self.failure = f"jaxreduce's pass failed with {error!r}"
+            return None
+        except BaseException as interruption:
+            self.error = interruption
             return None
         if edit == self.rewrite:
             self.failure = None

@@ -54,13 +54,21 @@ class Contest:
             for name, chain in self._chains.items():
                 if name not in missing and self._passes(name, chain.result(), together):
                     chains[name] = chain.result()
-            runs = together(lambda: [json.dumps(self._time(chains, 1, 1))])
-            slowest = max(max(json.loads(text).values(), default=1) for text in runs)
+            slowest = max(self._seconds(chains, 1, 1, together).values(), default=1)
             rounds = int(np.clip(_SECONDS_IN_ALL_ROUNDS // slowest, _FEWEST_ROUNDS, _ROUNDS))
-            count = int(np.clip(_SECONDS_IN_A_ROUND // slowest, 1, _MOST_RUNS_IN_A_ROUND))
-            found = together(lambda: [json.dumps(self._time(chains, rounds, count))])
-        seconds = {name: max(json.loads(text)[name] for text in found) for name in chains}
+            runs = int(np.clip(_SECONDS_IN_A_ROUND // slowest, 1, _MOST_RUNS_IN_A_ROUND))
+            seconds = self._seconds(chains, rounds, runs, together)
         return {name: float(f"{1e6 * x / self.programs.calls:.3g}") for name, x in seconds.items()}
+
+    def _seconds(
+        self, chains: Mapping[str, Any], rounds: int, runs: int, together: Together
+    ) -> dict[str, float]:
+        """Those of each contender's slowest process."""
+        found = together(lambda: [json.dumps(self._time(chains, rounds, runs))])
+        seconds = {name: max(json.loads(text)[name] for text in found) for name in chains}
+        if stalled := [name for name in chains if seconds[name] == np.inf]:
+            raise KernelFault(stalled[0], "stalled while it was timed")
+        return seconds
 
     def _passes(self, name: str, chain: Any, together: Together) -> bool:
         """XLA can fail too, as when NCCL refuses the devices. It is then no contender."""
@@ -78,8 +86,8 @@ class Contest:
             if not all(are_right):
                 self._is_right(chain)  # if the last run has stalled, this one raises
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if name != XLA and "jaxreduce:" not in str(error):
-                raise RuntimeError(str(error)) from error
+            if name != XLA:
+                _raise_unless_ours(error)
             return [f"failed: {str(error).splitlines()[0]}"]
         return [] if all(are_right) else ["gave a wrong result"]
 
@@ -90,11 +98,30 @@ class Contest:
         return all(np.asarray(shard.data).all() for shard in verdict.addressable_shards)
 
     def _time(self, chains: Mapping[str, Any], rounds: int, runs: int) -> dict[str, float]:
-        """The least seconds of a run, since all that disturbs one adds time. They take turns."""
+        """The least seconds of a run, since all that disturbs one adds time. They take turns.
+
+        A kernel that stalls gets an infinite time. That ends the turns, as its peers have failed.
+        """
         operands = jax.block_until_ready(self._fill.result()(self.programs.seed(0)))
         least = dict.fromkeys(chains, np.inf)
         for _, (name, chain) in itertools.product(range(rounds), chains.items()):
             start = time.perf_counter()
-            jax.block_until_ready([chain(operands)[1] for _ in range(runs)])
+            try:
+                *_, last = jax.block_until_ready([chain(operands)[1] for _ in range(runs)])
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                _raise_unless_ours(error)
+                last = None
             least[name] = min(least[name], (time.perf_counter() - start) / runs)
+            if name != XLA and (not last or _has_nan(last[0])):
+                return dict.fromkeys(chains, 1.0) | {name: np.inf}
         return least
+
+
+def _has_nan(x: jax.Array) -> bool:
+    return any(np.isnan(np.asarray(shard.data)).any() for shard in x.addressable_shards)
+
+
+def _raise_unless_ours(error: Exception) -> None:
+    """A lack of memory, say, is no kernel's fault."""
+    if "jaxreduce:" not in str(error):
+        raise RuntimeError(str(error)) from error

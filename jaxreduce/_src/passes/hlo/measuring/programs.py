@@ -69,6 +69,7 @@ class Programs:
     def compile_chain(self, trial: Trial | None) -> Any:
         """From the operands to the results, and then many more calls. XLA runs them if not `trial`.
 
+        Those end in a few values, which are NaN only if a kernel has given up.
         None if the pass has not put that kernel everywhere.
         """
         chosen = trial and Settings(Options(), None, "", trial=trial)

@@ -7,6 +7,7 @@ import collections
 import concurrent.futures
 import contextlib
 import gc
+import math
 import os
 import threading
 import time
@@ -41,36 +42,38 @@ class Session:
 
     def __init__(self, devices: Sequence[Any], flags: Sequence[tuple[str, Any]]) -> None:
         self._devices, self._flags = devices, dict(flags)
-        self._is_in_main_thread = threading.current_thread() is threading.main_thread()
+        self._thread = threading.current_thread()
         self._processes = frozenset(device.process_index for device in devices)
-        self._topic, self._attempts = "", 0
+        self._topic, self._attempts, self._deadline = "", 0, math.inf
 
     def measure(self, wanted: Sequence[Kind]) -> dict[Kind, Measurement]:
         """The most important kinds come first."""
         self._topology = discovery.topology_of(self._devices)
         self._program = digest([kind.key for kind in wanted])
-        with _lock:
+        with contextlib.ExitStack() as locked, loading.paused(self._thread):
+            locked.enter_context(_lock)  # the next to get it must find this compilation resumed
             if missing := [kind for kind in wanted if not self._recall(kind)]:
-                # XLA calls the pass in the middle of whatever JAX has set up in that thread.
-                with concurrent.futures.ThreadPoolExecutor(1) as fresh:
-                    start = time.monotonic()
-                    reason = fresh.submit(self._try_to_measure, missing).result()
+                start = time.monotonic()
+                reason = self._try_to_measure(missing)
                 jax.monitoring.record_event_duration_secs(EVENT, time.monotonic() - start)
-                # Another program may try again, unless other processes could disagree about that.
-                program = self._program if len(self._processes) == 1 else None
-                for kind in missing:
-                    if not self._recall(kind):
-                        self._remember(kind, Measurement({}, reason, program), lasting=False)
+                for kind in (kind for kind in missing if not self._recall(kind)):
+                    # Another program may try again, unless processes could disagree about that.
+                    key = self._own_key(kind) if len(self._processes) == 1 else kind.key
+                    self._remember(key, Measurement({}, reason), lasting=False)
             return {kind: self._recall(kind) or Measurement({}) for kind in wanted}
 
-    def _recall(self, kind: Kind) -> Measurement | None:
-        """A program that had no time for a kind doesn't try again, so that it chooses the same."""
-        found = measurements.recall(kind.key, self._topology, "enable")
-        return found if found and found.program in (None, self._program) else None
+    def _own_key(self, kind: Kind) -> Any:
+        """A program that has gone without a measurement always does, so that it chooses alike."""
+        return kind.key, self._program
 
-    def _remember(self, kind: Kind, found: Measurement, *, lasting: bool = True) -> None:
-        logger.debug("measured %s: %s", kind.key, found.microseconds or found.why_none)
-        measurements.remember(kind.key, self._topology, found, lasting=lasting)
+    def _recall(self, kind: Kind) -> Measurement | None:
+        keys = self._own_key(kind), kind.key
+        found = (measurements.recall(key, self._topology, "enable") for key in keys)
+        return next(filter(None, found), None)
+
+    def _remember(self, key: Any, found: Measurement, *, lasting: bool = True) -> None:
+        logger.debug("measured %s: %s", key, found.microseconds or found.why_none)
+        measurements.remember(key, self._topology, found, lasting=lasting)
 
     def _try_to_measure(self, missing: Sequence[Kind]) -> str | None:
         """Returns why it could not."""
@@ -78,75 +81,86 @@ class Session:
         self._module = backends.load_gpu(self._topology.platform)
         if jax.process_index() not in self._processes:
             return "this process has none of the devices"
-        if len(self._processes) > 1 and not self._is_in_main_thread:
+        if len(self._processes) > 1 and self._thread is not threading.main_thread():
             return "with several processes, only the main thread measures"
+        self._deadline = time.monotonic() + SECONDS
         try:
-            with loading.alone():
-                with self._meeting("start", _SECONDS_FOR_OTHERS) as bootstrap:
-                    if obstacles := _together(bootstrap)(_wait_until_idle):
-                        return obstacles[0]
-                with self._meeting("measure", self._module.timeout()) as bootstrap:
-                    self._measure_all(missing, bootstrap)
+            # XLA calls the pass in the middle of whatever JAX has set up in that thread.
+            with concurrent.futures.ThreadPoolExecutor(1) as fresh:
+                try:
+                    fresh.submit(self._meet_and_measure, missing).result()
+                finally:
+                    self._deadline = -math.inf  # after Ctrl-C, it stops at the next kind
         except Exception as error:
             logger.debug("a measurement failed", exc_info=True)
-            return str(error).removeprefix("jaxreduce: ").splitlines()[0]
+            return str(error).removeprefix("jaxreduce: ").partition("\n")[0] or repr(error)
         return None
 
-    def _measure_all(self, missing: Sequence[Kind], bootstrap: Bootstrap | None) -> None:
-        together, deadline = _together(bootstrap), time.monotonic() + SECONDS
+    def _meet_and_measure(self, missing: Sequence[Kind]) -> None:
+        with self._meeting("start", _SECONDS_FOR_OTHERS) as bootstrap:
+            try:
+                _together(bootstrap)(list)
+            except RuntimeError as error:
+                raise RuntimeError("not all processes compiled it at the same time") from error
+        with self._meeting("measure", self._module.timeout()) as bootstrap:
+            try:
+                self._measure_all(missing, _together(bootstrap))
+            finally:
+                self._free_communicators(bootstrap)
+
+    def _measure_all(self, missing: Sequence[Kind], together: Together) -> None:
         waiting, faults = collections.deque(missing), collections.Counter[str]()
 
         def has_time() -> bool:
-            """A kind that has shown a fault is finished, so that a tested kernel can run it."""
-            return bool(faults) or not together(lambda: ["late"] * (time.monotonic() > deadline))
+            return not together(lambda: ["late"] * (time.monotonic() > self._deadline))
 
-        try:
-            while waiting and has_time():
-                try:
-                    for _ in self._measure_some(waiting, together):
+        with _quiet(together):
+            pass  # or the compilations would be in vain
+        # A kind that has shown a fault is finished, so that a tested kernel can run it.
+        while waiting and (faults or has_time()):
+            with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as compilers:
+                some = [*waiting][:_KINDS_AT_ONCE]
+                contests = [self._begin(kind, together, compilers) for kind in some]
+            try:
+                with _quiet(together):
+                    for contest in contests:
+                        self._finish(waiting[0], contest, together)
+                        waiting.popleft()
                         faults.clear()
                         if not has_time():
                             break
-                except KernelFault as fault:
-                    self._note(fault, faults)
-                    self._attempts += 1  # the old communicators may have failed
-        finally:
-            self._free_communicators(bootstrap)
-        for kind in waiting:
+            except KernelFault as fault:
+                self._note(fault, faults)
+                self._attempts += 1  # the old communicators may have failed
+        is_interrupted = together(lambda: ["interrupted"] * (self._deadline == -math.inf))
+        for kind in () if is_interrupted else waiting:
             reason = "the program's other calls took all the time"
-            self._remember(kind, Measurement({}, reason, self._program))
+            self._remember(self._own_key(kind), Measurement({}, reason))
 
-    def _measure_some(self, waiting: collections.deque[Kind], together: Together) -> Iterator[None]:
-        """Yields after each kind that it has taken off the queue."""
-        with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as compilers:
-            contests = [
-                self._begin(kind, together, compilers) for kind in [*waiting][:_KINDS_AT_ONCE]
-            ]
-        for contest in contests:
-            if contest:
-                times = contest.run(together)  # a set-up that has failed may work in a later run
-                self._remember(waiting[0], Measurement(times), lasting=bool(contest.trials))
-            else:
-                reason = "the devices have too little free memory"
-                self._remember(waiting[0], Measurement({}, reason), lasting=False)
-            waiting.popleft()
-            yield
-
-    def _begin(self, kind: Kind, together: Together, compilers: Any) -> Contest | None:
-        """The communicators are set up here, in an order that all processes share."""
+    def _begin(self, kind: Kind, together: Together, compilers: Any) -> Contest | str:
+        """Or why there is none. It sets up the communicators, in an order that processes share."""
         request, topology = kind.example, discovery.topology_of(self._devices)
-        if together(
-            lambda: ["full"] * (_free_bytes(self._devices) < _BUFFERS * request.whole_bytes)
-        ):
-            return None
+        needed = _BUFFERS * request.whole_bytes
+        if together(lambda: ["full"] * (_free_bytes(self._devices) < needed)):
+            return "the devices have too little free memory"
         name = f"trial {self._attempts} {self._topic}"
         timeout = min(_SECONDS_FOR_A_PEER, self._module.timeout())
         trials = []
         for kernel in kinds.contenders(request, topology):
-            with contextlib.suppress(SetupError):
+            try:
                 communicators.ensure(topology, f"{kernel.transport} {name}", request.groups)
                 trials.append(Trial(kernel, name, timeout))
+            except SetupError as error:
+                warn_once(f"jaxreduce can't time its transport '{kernel.transport}': {error}.")
+        if not trials:
+            return "no kernel can run it"
         return Contest(Programs(request, self._devices, self._flags), trials, compilers)
+
+    def _finish(self, kind: Kind, contest: Contest | str, together: Together) -> None:
+        if isinstance(contest, str):
+            self._remember(kind.key, Measurement({}, contest), lasting=False)
+        else:
+            self._remember(kind.key, Measurement(contest.run(together)))
 
     def _note(self, fault: KernelFault, faults: collections.Counter[str]) -> None:
         """A busy host can make a kernel late once, so it gets a second chance."""
@@ -177,6 +191,16 @@ class Session:
 
 def _together(bootstrap: Bootstrap | None) -> Together:
     return bootstrap.union if bootstrap else lambda work: work()
+
+
+@contextlib.contextmanager
+def _quiet(together: Together) -> Iterator[None]:
+    """Another thread's work would spoil the times, and its loading could stall a sound kernel."""
+    with loading.alone(_SECONDS_FOR_OTHERS / 2) as is_alone:
+        busy = [] if is_alone else ["another thread was compiling"]
+        if obstacles := together(lambda: busy or _wait_until_idle()):
+            raise RuntimeError(obstacles[0])
+        yield
 
 
 def _wait_until_idle() -> list[str]:
