@@ -89,6 +89,7 @@ class Worker:
         self.row, self._stage = row, "compiling"
         command = [sys.executable, __file__, *argv, f"--work={row.name}:{row.ranks}"]
         defaults = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        defaults["JAXREDUCE_TIMEOUT"] = str(options.limit / 4)  # so that a stall of ours says so
         if options.split:
             step, limit = row.step(options), OWN_KERNELS_WORK_UP_TO * (row.ranks <= 4)
             fits = isinstance(step, Inference) and step.bytes_in_a_sum <= limit

@@ -97,19 +97,21 @@ def test_what_turns_it_off(watch, tmp_path, monkeypatch):
     assert not watch.contests
 
 
-def test_every_collective_passes_its_test(watch):
+def test_every_collective_passes_its_test_in_interleaved_groups(watch, capfd):
     def program(x):
         tiled = {"axis_name": "i", "tiled": True}
         moved = lax.ppermute(lax.all_to_all(x, "i", 0, 0, tiled=True), "i", [(0, 1), (1, 0)])
         gathered = lax.all_gather(lax.psum_scatter(moved, **tiled), **tiled)
         return lax.pmax(gathered.astype(np.int32), "i")
 
-    mesh = make_mesh(data=2, i=2)
+    mesh = make_mesh(i=2, data=2)
     args = shard_rows(integers((4, 64), jnp.bfloat16), mesh)
     mapped = on_ranks(program, mesh, check_vma=False)
     compiled = compile_enabled(mapped, args)
     assert [bool(row.microseconds) for row in jr.explain(compiled)] == [True] * 5
     assert_same_bits(np.asarray(compiled(args)), np.asarray(jax.jit(mapped)(args)))
+    assert all("xla" in names for names in watch.contests)
+    assert "device assignment" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("fault", "deed"), [("wrong", "gave a wrong result"), ("stuck", "failed")])

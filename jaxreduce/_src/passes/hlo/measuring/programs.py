@@ -25,7 +25,7 @@ from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.planning.plans import Trial
 from jaxreduce._src.planning.request import Request
 
-_AXIS, _SPEC = "ranks", P(("groups", "ranks"))
+_AXIS, _SPEC = "devices", P("devices")
 # A run has enough calls that its start hardly counts. XLA compiles only one turn of their loop.
 _MOST_CALLS, _CALLS_IN_A_TURN, _BYTES_IN_A_RUN = 256, 16, 128 << 20
 # XLA has combined the real call's arrays, so it has to combine these.
@@ -39,9 +39,10 @@ class Programs:
     """`flags` are the compiler options of the program that has the real call."""
 
     def __init__(self, request: Request, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
-        by_id = {device.id: device for device in devices}
-        rows = [[by_id[id] for id in group] for group in request.groups]
-        self._mesh, self._request = Mesh(np.array(rows), ("groups", _AXIS)), request
+        self._mesh, self._request = Mesh(np.array(devices), (_AXIS,)), request
+        # The devices keep the program's order, because XLA supports no other on GPUs.
+        position = {device.id: i for i, device in enumerate(devices)}
+        self._groups = [[position[id] for id in group] for group in request.groups]
         self._flags = {**flags, **_COMBINING} if devices[0].platform == "gpu" else flags
         wanted = min(max(_BYTES_IN_A_RUN // request.whole_bytes, 1), _MOST_CALLS)
         self._unrolled = min(wanted, _CALLS_IN_A_TURN)
@@ -50,7 +51,7 @@ class Programs:
 
     def compile_fill(self) -> Any:
         """From a seed to the operands."""
-        return self._compile(lambda seed: self._values(seed, lax.axis_index(_AXIS)), self._seed)
+        return self._compile(lambda seed: self._values(seed, self._rank()), self._seed)
 
     def compile_check(self) -> Any:
         """From that seed and the results, to whether each rank's are right."""
@@ -60,7 +61,7 @@ class Programs:
             every_rank = jax.vmap(functools.partial(self._values, seed))(jnp.arange(ranks))
             for stacked, result in zip(every_rank, results, strict=True):
                 expected = self._request.spec.reference(stacked[..., None])
-                own = expected[lax.axis_index(_AXIS) % len(expected)]
+                own = expected[self._rank() % len(expected)]
                 is_right &= (own.ravel().astype(result.dtype) == result).all()
             return is_right
 
@@ -114,8 +115,14 @@ class Programs:
 
     def _call(self, xs: list[jax.Array]) -> list[jax.Array]:
         spec = self._request.spec
-        function = getattr(lax, spec.function)
-        return function(xs, _AXIS, **spec.example_arguments(self._request.ranks))
+        arguments = spec.example_arguments(self._request.ranks)
+        if perm := arguments.get("perm"):
+            return lax.ppermute(xs, _AXIS, [(g[a], g[b]) for g in self._groups for a, b in perm])
+        return getattr(lax, spec.function)(xs, _AXIS, axis_index_groups=self._groups, **arguments)
+
+    def _rank(self) -> jax.Array:
+        ranks = np.argsort(np.ravel(self._groups)) % self._request.ranks
+        return jnp.asarray(ranks, np.int32)[lax.axis_index(_AXIS)]
 
     def _values(self, seed: jax.Array, rank: jax.Array) -> list[jax.Array]:
         """Small integers, whose sums are exact in any order."""
