@@ -64,7 +64,7 @@ def test_other_calls_are_left_alone(tune):
     untuned = chosen(jr.psum, 2**18, ranks=2)
     tune()
     assert chosen(jr.psum, 2**18, ranks=2) == untuned
-    assert chosen(jr.psum, 2**18, **NATIVE) == ("native", "direct" if ON_CUDA else "two_shot")
+    assert chosen(jr.psum, 2**20, **NATIVE) == ("native", "direct" if ON_CUDA else "two_shot")
     for options in ({"algorithm": "two_shot"}, {"compression": "q8"}):
         assert chosen(jr.psum, 2**18, **options) == ("native", "two_shot")
 

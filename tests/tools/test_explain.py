@@ -79,7 +79,7 @@ def test_each_operation(function, expected):
 
 
 def test_the_default_algorithm_is_the_back_ends():
-    small, large = explain(lambda x: [jr.psum(x[:8], "i"), jr.psum(x, "i")], normal((4, 2**18)))
+    small, large = explain(lambda x: [jr.psum(x[:8], "i"), jr.psum(x, "i")], normal((4, 2**20)))
     assert (small.algorithm, large.algorithm) == (
         ("one_shot", "direct") if ON_CUDA else ("two_shot", "two_shot")
     )
