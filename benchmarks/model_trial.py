@@ -68,8 +68,7 @@ class Trial:
         announce("the compilation under enable")
         measuring = self.compile_ours()
         verdict = self.check(announce)
-        announce("the timed loops")
-        seconds = self._seconds()
+        seconds = self._seconds(announce)
         jr.check()
         uses = "threads" if self._platform == "cpu" else what_xla_uses(self.versions[XLA])
         share = jr.explain(self.versions[OURS]).share
@@ -110,19 +109,16 @@ class Trial:
         after = {"state": self._sample_state(state), "output": self._sample_output(output)}
         return before, jax.device_get(after)
 
-    def _seconds(self) -> list[float]:
+    def _seconds(self, announce: Callable[[str], None]) -> list[float]:
         args = list(jax.block_until_ready(self._arguments()))
+        announce_once = functools.lru_cache(1)(announce)  # for each loop
 
-        def advance(version: Any) -> Any:
-            args[0], output = version(*args)
+        def advance(name: str) -> Any:
+            announce_once(f"a loop of {name}")
+            args[0], output = self.versions[name](*args)
             return output
 
-        return loops.seconds_in_a_loop(
-            [
-                functools.partial(advance, version)
-                for version in map(self.versions.get, (XLA, OURS, ALONE))
-            ]
-        )
+        return loops.seconds_in_a_loop([functools.partial(advance, x) for x in (XLA, OURS, ALONE)])
 
 
 def what_xla_uses(compiled: Any) -> str:

@@ -99,7 +99,7 @@ def train(
 
 
 def count_collectives(program: str) -> dict[str, int]:
-    ours = r'custom_call_target="(jaxreduce_(?!gate)\w+)"'
+    ours = r'custom_call_target="(jaxreduce_(?!prologue)\w+)"'
     xlas = r" (all-reduce|all-gather|all-to-all|reduce-scatter)(?:-start)?\("
     return dict(collections.Counter(re.findall(ours, program) + re.findall(xlas, program)))
 

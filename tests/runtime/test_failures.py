@@ -83,6 +83,8 @@ def test_a_peer_that_never_calls_is_named(warm):
             return [lax.cond(calls, chain, lambda x: x, jr.pmean(x, "i"))]
 
         blamed = r"rank 1 \\(device 1\\) did not arrive within JAXREDUCE_TIMEOUT"
+        if ON_GPU and not {warm}:  # rank 1 then waits at the barrier after the branch
+            blamed += "|was in a different call"
         everyone = np.array([True, True])
         for operation in operations:
             step = compiled(functools.partial(program, operation))

@@ -13,7 +13,7 @@ from harness import ON_CUDA, make_mesh, needs_xla_collectives
 
 import jaxreduce as jr
 from jaxreduce._src.runtime import tuning
-from jaxreduce._src.tools.cli import cases
+from jaxreduce._src.tools.cli import bug_report, cases
 from jaxreduce._src.tools.cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -71,6 +71,19 @@ def test_bench_covers_every_operation(capsys, tmp_path):
         4096,
     ]
     assert (tmp_path / "times.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.kernels
+def test_bench_times_an_operation_on_one_device(capsys):
+    assert main(["bench", "--quick", "--sizes", "4K", "--operations", "quantize_fp8"]) == 0
+    assert re.search("quantize_fp8 .* native", capsys.readouterr().out)
+
+
+def test_a_bug_report_names_the_copy_of_a_package_that_python_imports(tmp_path, monkeypatch):
+    (tmp_path / "jax-9.dist-info").mkdir()
+    (tmp_path / "jax-9.dist-info/METADATA").write_text("Name: jax\nVersion: 9\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert bug_report.facts()["versions"]["jax"] == "9"
 
 
 def test_save_adds_to_a_tuning_file(tmp_path):

@@ -41,4 +41,4 @@ def link(transport: str | None, groups: Sequence[DeviceGroup], topology: Topolog
 def _are_far_apart(groups: Sequence[DeviceGroup], topology: Topology) -> bool:
     """NCCL goes through host memory there too, unless NCCL_P2P_LEVEL allows the distance."""
     distances = (topology.distance(*pair) for group in groups for pair in topology.pairs(group))
-    return not topology.peer_limit and max(distances) > Distance.PXB
+    return not topology.peer_limit and any(distance > Distance.PXB for distance in distances)

@@ -22,6 +22,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 import jaxreduce as jr
+from jaxreduce._src.passes.hlo import compiling
 from jaxreduce._src.runtime import loading
 from jaxreduce._src.runtime.tuning import Entry, Tuning
 
@@ -101,6 +102,15 @@ def test_the_persistent_cache_has_an_entry_for_each_setting_and_mesh(from_disk):
         assert from_disk(other, jr.enable()) == (hit, "native", None)
         assert from_disk(mesh, jr.disable()) == (hit, "xla", None)
         assert from_disk(mesh, jr.enable(compression="q8")) == (hit, "native", "q8")
+
+
+def test_a_gpu_program_with_only_api_calls_is_stored_too(from_disk, events, monkeypatch):
+    monkeypatch.setattr(compiling, "_is_cuda", lambda _: True)  # so that it gets the pass
+    mesh = make_mesh(i=2)
+    for hit in (False, True):
+        events.clear()
+        jax.jit(on_ranks(lambda x: jr.psum(x, "i"), mesh)).lower(XS).compile()
+        assert ("cache_hits" in events) == hit
 
 
 def test_a_function_is_asked_again_for_a_stored_program(from_disk):

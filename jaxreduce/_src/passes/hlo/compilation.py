@@ -90,7 +90,8 @@ class Compilation:
         return digest(self.decisions)
 
     def _decide(self, collectives: Sequence[Collective]) -> list[Decision]:
-        assert self.decider
+        if not self.decider:  # a stored program with only API calls
+            return []
         try:
             decisions = self.decider.decide(collectives)
         except Exception as error:

@@ -17,7 +17,8 @@ _PACKAGES = ("jax", "nvidia-", "flax")
 
 
 def facts() -> dict[str, Any]:
-    installed = {x.name: x.version for x in importlib.metadata.distributions() if x.name}
+    # Of two copies, Python imports the first.
+    installed = {x.name: x.version for x in [*importlib.metadata.distributions()][::-1] if x.name}
     found: dict[str, Any] = {
         "versions": {k: v for k, v in sorted(installed.items()) if k.startswith(_PACKAGES)}
         | {"jaxreduce": __version__, "python": platform.python_version()},
