@@ -22,7 +22,7 @@ def test_each_choice_is_printed_once(setup):
     make_mesh(i=2)
     printed = run_python(f"    {setup}\n{PROGRAM}", JAXREDUCE_DEBUG="1").stderr
     native, fallback = re.findall("jaxreduce: ?psum in .*?: (.*)", printed)
-    assert re.match(r"native algorithm='two_shot' codec='q8' .*groups=\(\(0, 1\),\)", native)
+    assert re.match(r"native algorithm='two_shot' .*codec='q8' .*groups=\(\(0, 1\),\)", native)
     assert re.match("xla .*not int8", fallback)
 
 
