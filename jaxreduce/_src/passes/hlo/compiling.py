@@ -132,7 +132,7 @@ def _attempt(
     is_gpu = platform == "gpu"
     sharers = discovery.most_on_one_gpu(devices) if is_gpu else 1
     if sharers > 1:
-        flags.use_no_branches_in_graphs(options)
+        flags.serialize_graphs(options)
     compilation = Compilation(
         decider,
         module,

@@ -41,7 +41,7 @@ def use_no_graphs(options: Any) -> None:
     compiler_compat.set_xla_flag(options, "xla_gpu_enable_command_buffer", "")
 
 
-def use_no_branches_in_graphs(options: Any) -> None:
+def serialize_graphs(options: Any) -> None:
     """From jax 0.12, a graph runs a call beside its window, and ranks that share a GPU stall."""
     compiler_compat.default_xla_flag(options, "xla_gpu_command_buffer_scheduling_mode", "SERIALIZE")
 

@@ -29,8 +29,7 @@ def facts() -> dict[str, Any]:
             {"id": d.id, "kind": d.device_kind, "process": d.process_index} for d in jax.devices()
         ],
     }
-    with contextlib.suppress(
-        backends.UnavailableError, RuntimeError, ValueError
-    ):  # a check says so
+    # One of the checks reports such an error.
+    with contextlib.suppress(backends.UnavailableError, RuntimeError, ValueError):
         found["topology"] = dataclasses.asdict(discovery.topology_of(jax.local_devices()))
     return found | {"measurements": measurements.stored()}
