@@ -59,7 +59,7 @@ def for_collective(
     request = Request(spec, tuple(groups.devices(context.mesh)), operands, form)
     chooser = Planner(context.devices, context.dry_run)
     # Shards are planned while XLA compiles, and a cache may skip that in some processes.
-    measured = {} if context.automatic_axes else chooser.recall(request, options, "api")
+    measured = {} if context.automatic_axes else chooser.recall(request, options)
     return chooser.plan(request, options, measured)
 
 

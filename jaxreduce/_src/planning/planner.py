@@ -91,10 +91,10 @@ class Planner:
             return None
         return kinds.of(request, self.topology, options)
 
-    def recall(self, request: Request, options: Options, purpose: str) -> Mapping[str, float]:
+    def recall(self, request: Request, options: Options) -> Mapping[str, float]:
         """The times that `enable` has measured on this machine. Nothing is measured now."""
         kind = self.kind_to_time(request, options)
-        found = kind and measurements.recall(kind.key, self.topology, purpose)
+        found = kind and measurements.recall(kind.key, self.topology, "api")
         return kind.estimate(found.microseconds) if kind and found else {}
 
 

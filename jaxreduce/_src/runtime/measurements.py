@@ -6,7 +6,6 @@ that can't be read counts as absent. Where none can be written, the facts last u
 
 import contextlib
 import dataclasses
-import functools
 import json
 import math
 import os
@@ -45,15 +44,21 @@ def folder() -> Path:
     return Path(base, "jaxreduce", "measurements")
 
 
-def recall(kind: Any, topology: Topology, purpose: str) -> Measurement | None:
+def recall(
+    kind: Any, topology: Topology, purpose: str, default: Measurement | None = None
+) -> Measurement | None:
     """With several processes, the first that asks for a purpose answers for all of them."""
     name = _name(kind, topology)
+
+    def load() -> Measurement | None:
+        return _parse(_read(name)) or default
+
     if len(processes := topology.processes([*topology.devices])) == 1:
-        return _known.get((name, str(processes))) or _parse(_read(name))
+        return _known.get((name, str(processes))) or load()
     if purpose != "api" and (known := _known.get((name, str(processes)))):
         return known
     topic = digest(kind, sorted(topology.devices), purpose)
-    return _parse(bootstrap.first_answer(topic, functools.partial(_read, name)))
+    return _parse(bootstrap.first_answer(topic, lambda: json.dumps(load(), default=vars)))
 
 
 def remember(kind: Any, topology: Topology, found: Measurement, *, lasting: bool) -> None:

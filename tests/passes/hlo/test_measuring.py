@@ -28,8 +28,9 @@ from measuring import SMALL, TWO_TRIPS, Stopwatch, sabotage
 
 import jaxreduce as jr
 from jaxreduce._src.passes.hlo import compiling
+from jaxreduce._src.passes.hlo.late import deciding
 from jaxreduce._src.passes.hlo.measuring import contest, session
-from jaxreduce._src.runtime import backends, loading, measurements
+from jaxreduce._src.runtime import backends, loading
 from jaxreduce._src.runtime.tuning import Entry, Tuning
 from jaxreduce._src.tools.cli import bug_report, doctor
 
@@ -211,8 +212,9 @@ def test_full_devices_take_the_default_for_now(watch, monkeypatch):
     with monkeypatch.context() as full:
         full.setattr(session, "_free_bytes", lambda _: 1000)
         row = summed()
-    assert (row.algorithm, measurements.stored()) == ("one_shot", {})
-    assert "too little free memory" in row.reason
+    assert row.algorithm == "one_shot" and "too little free memory" in row.reason
+    watch.restart()
+    assert summed().microseconds
 
 
 def test_a_running_program_is_not_waited_for(watch, monkeypatch):
@@ -227,22 +229,40 @@ def test_a_running_program_is_not_waited_for(watch, monkeypatch):
     assert "other programs were still running" in row.reason
 
 
-def test_xla_gets_its_own_flags_back_if_it_keeps_the_large_sums(watch, monkeypatch):
-    attempts, attempt = [], compiling._attempt
+def links_of_attempts(watch, monkeypatch):
+    """The list that gets the link for which each compilation sets its flags.
+
+    XLA wins, against the default, and a sum of XS counts as large.
+    """
+    links, attempt = [], compiling._attempt
 
     def note(*arguments):
         if not arguments[-1].settings.trial:
-            attempts.append(arguments[-1].link_for_large_sums())
+            links.append(arguments[-1].link_for_large_sums())
         return attempt(*arguments)
 
     monkeypatch.setattr(compiling, "_attempt", note)
-    monkeypatch.setattr("jaxreduce._src.passes.hlo.late.deciding._COMBINED_BYTES", 8192)
-    monkeypatch.setattr("jaxreduce._src.passes.hlo.late.deciding._LARGE_BYTES", 4096)
+    monkeypatch.setattr(deciding, "_COMBINED_BYTES", 8192)
+    monkeypatch.setattr(deciding, "_LARGE_BYTES", XS[0].nbytes)
     watch.seconds["xla"] = 0.5
+    return links
+
+
+def test_xla_gets_its_own_flags_back_if_it_keeps_the_large_sums(watch, monkeypatch):
+    links = links_of_attempts(watch, monkeypatch)
     assert summed().implementation == "xla"
     watch.restart()
     assert summed().implementation == "xla"
-    assert attempts == ["nvlink", None, None]
+    assert links == ["nvlink", None, None]
+
+
+def test_a_program_keeps_its_flags_when_another_measures_the_large_sums(watch, monkeypatch):
+    links = links_of_attempts(watch, monkeypatch)
+    summed(XS[:, :64]), summed()
+    assert links == ["nvlink", "nvlink", None]
+    watch.restart()
+    summed(XS[:, :64]), summed(), summed(XS[:, :32])
+    assert links[3:] == ["nvlink", None, None] and not watch.contests
 
 
 def test_debug_shows_the_times_and_the_choice(watch, caplog):
@@ -276,7 +296,7 @@ def test_processes_choose_alike_whatever_each_has_timed_or_stored(tmp_path):
     assert summed().algorithm == "two_shot" and len(watch.contests) == 1
     """
     in_two_processes(tmp_path, code)
-    (stored,) = tmp_path.glob("1/**/*.json")
+    (stored,) = (path for path in tmp_path.glob("1/**/*.json") if TWO_TRIPS in path.read_text())
     stored.write_text(stored.read_text().replace(TWO_TRIPS, "another"))
     first, second = in_two_processes(tmp_path, "print(summed(), watch.contests)")
     assert first.stdout.splitlines()[-1] == second.stdout.splitlines()[-1]
@@ -294,3 +314,23 @@ def test_a_process_that_compiles_late_makes_all_take_the_default(tmp_path):
     assert row.algorithm == "one_shot" and "not all processes" in row.reason, row
     """
     in_two_processes(tmp_path, code)
+
+
+def test_a_process_that_compiles_a_program_later_gives_it_the_same_flags(tmp_path):
+    code = """
+    from passes.hlo.test_measuring import links_of_attempts
+
+    links = links_of_attempts(watch, pytest.MonkeyPatch())
+
+    def compile_without_sums():
+        compile_enabled(lambda x: x + 1, args)
+        print("flags for", links[-1])
+
+    if jax.process_index() == 0:
+        compile_without_sums()
+    assert summed().implementation == "xla" and links[-1] is None
+    if jax.process_index() == 1:
+        compile_without_sums()
+    """
+    first, second = in_two_processes(tmp_path, code)
+    assert "flags for nvlink" in first.stdout and "flags for nvlink" in second.stdout

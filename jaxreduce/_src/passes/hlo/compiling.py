@@ -106,7 +106,7 @@ def _compile_with_pass(
         devices,
         flags.obstacle(options),
         padding.find(module, options) if codecs.lossy(chosen.options.compression) else (),
-        Session(devices, options.env_option_overrides).measure if chosen.tune else None,
+        Session(devices, options.env_option_overrides, _signature(module)) if chosen.tune else None,
     )
 
     def attempt(link: str | None) -> Any:
@@ -161,6 +161,14 @@ def _report_failure(failure: str, chosen: settings.Settings | None) -> None:
     else:
         without = f", without {given}" if (given := chosen.options.given()) else ""
         warn_once(f"jaxreduce leaves a program's collectives to XLA{without}, because {failure}.")
+
+
+def _signature(module: ir.Module) -> str:
+    """It tells most programs apart, and is the same in all processes and runs."""
+    main = ir.SymbolTable(module.operation)["main"]
+    return digest(
+        str(module.operation.attributes["sym_name"]), str(main.attributes["function_type"])
+    )
 
 
 def _identity(module: ir.Module, devices: Sequence[Any], chosen: settings.Settings | None) -> str:

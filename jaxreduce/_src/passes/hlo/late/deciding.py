@@ -7,7 +7,7 @@ That is plain data, so the persistent cache can store it and ask again.
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,7 @@ from jaxreduce._src.core.topology import DeviceGroup
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes import where
 from jaxreduce._src.passes.hlo.late.padding import Padding
+from jaxreduce._src.passes.hlo.measuring.session import Session
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.passes.where import Role, Transfer
 from jaxreduce._src.planning.kinds import Kind
@@ -38,9 +39,6 @@ from jaxreduce._src.runtime.measurements import Measurement
 _KIB, _MIB = 1 << 10, 1 << 20
 _COMBINED_BYTES = 30 * _MIB  # XLA combines sums up to this size
 _LARGE_BYTES = _MIB  # a program with such a sum may have more, which XLA's flags pack or divide
-
-# Gives the measurement of each kind of call. The most important kinds come first.
-Measure = Callable[[Sequence[Kind]], Mapping[Kind, Measurement]]
 
 
 class Operand(NamedTuple):
@@ -111,7 +109,7 @@ class Decider:
     devices: Sequence[Any]  # the program's, in the order of its partitions
     obstacle: str | None = None  # why the kernels can't be put into this program
     paddings: Sequence[Padding] = ()  # the program's, if the codec is lossy
-    measure: Measure | None = None
+    session: Session | None = None  # without one, no measurement counts
 
     def decide(self, collectives: Sequence[Collective]) -> list[Decision]:
         """Also sets up the communicators that it needs, together with the other processes."""
@@ -120,7 +118,7 @@ class Decider:
         wanted = _by_importance(kinds)
         if any(k.example.spec is ALL_REDUCE and k.example.nbytes >= _LARGE_BYTES for k in wanted):
             wanted = [*dict.fromkeys(filter(None, [*wanted, self._kind_to_time(self._large_sum)]))]
-        measured = self.measure(wanted) if self.measure and wanted else {}
+        measured = self.session.measure(wanted) if self.session and wanted else {}
         informed = Planner(self.devices, trial=self.settings.trial)  # of any new faults
         decisions = []
         for collective, question, kind in zip(collectives, questions, kinds, strict=True):
@@ -139,9 +137,11 @@ class Decider:
         """Which one our kernels would sum gradients over, as far as is known. None if XLA would."""
         if self._refusal:
             return None
-        planner, (request, options, _, _) = Planner(self.devices), self._large_sum
-        measured = planner.recall(request, options, "enable") if self.measure else None
-        selected = planner.choose(request, options, measured).selection
+        request, options, _, _ = self._large_sum
+        measured = None
+        if self.session and (kind := self._kind_to_time(self._large_sum)):
+            measured = kind.estimate(self.session.assume(kind).microseconds)
+        selected = Planner(self.devices).choose(request, options, measured).selection
         return selected.link if isinstance(selected, Native) else None
 
     @property
@@ -192,7 +192,7 @@ class Decider:
         )
 
     def _kind_to_time(self, question: _Question | Launch) -> Kind | None:
-        if isinstance(question, Launch) or not self.measure:
+        if isinstance(question, Launch) or not self.session:
             return None
         return self._planner.kind_to_time(question.request, question.options)
 

@@ -6,6 +6,7 @@ Whatever goes wrong, the program still compiles: such a kind takes the default.
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import math
 import os
@@ -18,6 +19,7 @@ import jax
 
 from jaxreduce._src.core.digests import digest
 from jaxreduce._src.core.log import logger, warn_once
+from jaxreduce._src.core.topology import Topology
 from jaxreduce._src.passes.hlo.measuring.contest import Contest, KernelFault, Together
 from jaxreduce._src.passes.hlo.measuring.programs import Programs
 from jaxreduce._src.planning import kinds
@@ -40,15 +42,30 @@ _lock = threading.Lock()
 class Session:
     """For one compilation. Make it in the thread that asks for that."""
 
-    def __init__(self, devices: Sequence[Any], flags: Sequence[tuple[str, Any]]) -> None:
-        self._devices, self._flags = devices, dict(flags)
+    def __init__(
+        self, devices: Sequence[Any], flags: Sequence[tuple[str, Any]], signature: str
+    ) -> None:
+        self._devices, self._flags, self._signature = devices, dict(flags), signature
+        self._assumed: set[Kind] = set()  # without a measurement
         self._thread = threading.current_thread()
         self._processes = frozenset(device.process_index for device in devices)
         self._topic, self._attempts, self._deadline = "", 0, math.inf
 
+    def assume(self, kind: Kind) -> Measurement:
+        """What the program's flags rest on, which are set before its calls are known.
+
+        Another program's later measurement does not count. A process that compiles this one late,
+        or a later run, would then give it other flags.
+        """
+        known = measurements.recall(kind.key, self._topology, "enable") or Measurement({})
+        own = measurements.recall((kind.key, self._signature), self._topology, "enable", known)
+        if own and own.microseconds:
+            return own
+        self._assumed.add(kind)
+        return Measurement({})
+
     def measure(self, wanted: Sequence[Kind]) -> dict[Kind, Measurement]:
         """The most important kinds come first."""
-        self._topology = discovery.topology_of(self._devices)
         self._program = digest([kind.key for kind in wanted])
         with contextlib.ExitStack() as locked, loading.paused(self._thread):
             locked.enter_context(_lock)  # the next to get it must find this compilation resumed
@@ -60,7 +77,17 @@ class Session:
                     # Another program may try again, unless processes could disagree about that.
                     key = self._own_key(kind) if len(self._processes) == 1 else kind.key
                     self._remember(key, Measurement({}, reason), lasting=False)
-            return {kind: self._recall(kind) or Measurement({}) for kind in wanted}
+            found = {kind: self._recall(kind) or Measurement({}) for kind in wanted}
+            for kind in self._assumed:
+                own = found.get(kind, Measurement({}))
+                measurements.remember(
+                    (kind.key, self._signature), self._topology, own, lasting=True
+                )
+            return found
+
+    @functools.cached_property
+    def _topology(self) -> Topology:
+        return discovery.topology_of(self._devices)
 
     def _own_key(self, kind: Kind) -> Any:
         """A program that has gone without a measurement always does, so that it chooses alike."""
