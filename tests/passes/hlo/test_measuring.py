@@ -155,10 +155,15 @@ def test_a_program_that_has_no_time_left_keeps_its_choice(watch, monkeypatch):
 
 def test_nothing_is_timed_while_another_thread_compiles(watch, monkeypatch):
     monkeypatch.setattr(session, "_SECONDS_FOR_OTHERS", 0.2)
+    mesh = make_mesh(i=2)
+    program, args = on_ranks(lambda x: lax.psum(x, "i"), mesh), shard_rows(XS, mesh)
     with ThreadPoolExecutor() as pool:
         pool.submit(int).result()  # so that there is a second thread
-        with loading.compiling(jax.devices()):
-            assert "another thread was compiling" in pool.submit(summed).result().reason
+        with loading.compiling(jax.devices()):  # a run would wait for its end
+            compiled = pool.submit(compile_enabled, program, args).result()
+    assert_same_bits(np.asarray(compiled(args)), oracle.psum(XS))
+    (row,) = jr.explain(compiled)
+    assert "another thread was compiling" in row.reason and native_calls(compiled)
 
 
 def test_a_new_compilation_waits_until_the_timing_has_ended(watch):
