@@ -54,13 +54,6 @@ uint32_t* DecodeCounts(const Words& counts) {
   return counts.typed_data();
 }
 
-// Returns the device's GPU.
-int RequireSm90(int ordinal) {
-  const int gpu = GpuOfOrdinal(ordinal);
-  if (!IsSm90(gpu)) throw Error("a program with sm_90 matmuls runs on another kind of GPU");
-  return gpu;
-}
-
 ffi::Error AllGatherMatmul(GpuCallSite* site, ffi::RunId run, int32_t device,
                            ffi::Dictionary attributes, Stream stream, Buffer chunk, Buffer b,
                            ffi::RemainingArgs rest, Result d, Result gathered,
@@ -134,6 +127,12 @@ XLA_FFI_DEFINE_HANDLER(kCopyWhenRaised, CopyWhenRaised,
                        BindStream().Arg<Buffer>().Arg<Words>().Ret<Buffer>());
 
 }  // namespace
+
+int RequireSm90(int ordinal) {
+  const int gpu = GpuOfOrdinal(ordinal);
+  if (!IsSm90(gpu)) throw Error("a program with sm_90 matmuls runs on another kind of GPU");
+  return gpu;
+}
 
 void AddMatmuls(std::vector<Target>& targets) {
   targets.insert(targets.end(), {{"jaxreduce_all_gather_matmul", kAllGatherMatmul},

@@ -7,6 +7,9 @@
 
 namespace jaxreduce::gpu {
 
+// Returns the device's GPU.
+int RequireSm90(int ordinal);
+
 void AddMatmuls(std::vector<Target>& targets);
 
 }  // namespace jaxreduce::gpu

@@ -6,6 +6,7 @@
 #include "ffi/gpu/communicators.h"
 #include "ffi/gpu/exchanges.h"
 #include "ffi/gpu/matmul.h"
+#include "ffi/gpu/ragged_dot.h"
 #include "gpu/collectives/arrays.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/collective_matmul.h"
@@ -122,6 +123,7 @@ NB_MODULE(_cuda, module) {
     return kHandler;
   });
   AddMatmuls(targets);
+  AddRaggedDot(targets);
   HandlersOfExchanges().AddTo(targets);
   Export<GpuCallSite>(module, kInstantiate, targets);
   module.attr("run_type") = StateType<RunState>();

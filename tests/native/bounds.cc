@@ -173,6 +173,21 @@ void Quantizers() {
   }
 }
 
+void ExpertWeights() {
+  const int32_t sizes[] = {1, 0, 5};
+  const Buffers on_gpu(1, sizeof(sizes));
+  Check(cudaMemcpy(on_gpu.At(), sizes, sizeof(sizes), cudaMemcpyHostToDevice), "a copy failed");
+  for (Dtype dtype : kFloatDtypes) {
+    for (auto [k, n] : {std::array{8, 8}, {144, 40}, {4112, 24}}) {
+      const Buffers weights(1, 3 * k * n * SizeOf(dtype)), codes(1, 3 * k * n), scales(1, 12 * n);
+      LaunchQuantize({dtype, 3, k, n, on_gpu.At<int32_t>(), weights.At(), codes.At<uint8_t>(),
+                      scales.At<float>()},
+                     nullptr);
+      Finish();
+    }
+  }
+}
+
 struct Matrices {
   Matrices(int ranks, int m, int n, int k)
       : m(m), n(n), k(k), a(ranks, 2L * m * k), b(ranks, 2L * k * n), d(ranks, 2L * m * n) {}
@@ -228,6 +243,51 @@ void CollectiveMatmuls() {
   }
 }
 
+void GroupedMatmul(int m, int n, int k, const std::vector<int32_t>& sizes) {
+  using enum sm90::GroupedProduct;
+  const int groups = sizes.size();
+  const int64_t x = int64_t{m} * k, y = int64_t{m} * n, w = int64_t{groups} * k * n;
+  const Buffers on_gpu(1, 4 * groups), scratch(1, 4), rows(1, 4 * m), columns(1, 4 * groups * n);
+  Check(cudaMemcpy(on_gpu.At(), sizes.data(), 4 * groups, cudaMemcpyHostToDevice), "a copy failed");
+  auto run = [&](sm90::GroupedProduct product, int lhs_bytes, int rhs_bytes, int result_bytes) {
+    const bool is_gradient = product == kWeightsGradient, is_fp8 = lhs_bytes == 1;
+    const Buffers lhs(1, x * lhs_bytes), rhs(1, (is_gradient ? y : w) * rhs_bytes),
+        result(1, (is_gradient ? w : y) * result_bytes);
+    const sm90::GroupedArgs args{product,
+                                 kHalf,
+                                 m,
+                                 n,
+                                 k * lhs_bytes / 2,
+                                 groups,
+                                 on_gpu.At<int32_t>(),
+                                 lhs.At(),
+                                 rhs.At(),
+                                 result.At(),
+                                 result_bytes == 4,
+                                 rhs_bytes < lhs_bytes,
+                                 is_fp8 ? rows.At<float>() : nullptr,
+                                 is_fp8 ? columns.At<float>() : nullptr};
+    Fill(scratch.At(), 0, 4);
+    LaunchGemm(PlanGroupedMatmul(args, SmCount(0), scratch.At<uint32_t>()), nullptr);
+    Finish();
+  };
+  for (int result_bytes : {2, 4}) {
+    for (auto product : {kForward, kTransposed, kWeightsGradient}) run(product, 2, 2, result_bytes);
+    run(kForward, 2, 1, result_bytes);
+    run(kTransposed, 1, 1, result_bytes);
+  }
+}
+
+void GroupedMatmuls() {
+  if (!IsSm90(0)) return;
+  LoadKernelTable(0);
+  for (auto [m, n, k] : {std::array{1, 16, 16}, {333, 272, 80}, {2501, 4112, 1040}}) {
+    GroupedMatmul(m, n, k, {m / 3, 0, 1, m / 2});
+    GroupedMatmul(m, n, k, {-m, m - 1, INT32_MAX, INT32_MAX, INT32_MIN});
+  }
+  GroupedMatmul(100, 48, 32, std::vector<int32_t>(70, 3));
+}
+
 }  // namespace
 }  // namespace jaxreduce::gpu
 
@@ -245,6 +305,8 @@ int main(int argc, char** argv) {
                    {"exchanges", Exchanges},
                    {"norms", Norms},
                    {"quantizers", Quantizers},
+                   {"expert_weights", ExpertWeights},
                    {"async_inputs", AsyncInputs},
-                   {"collective_matmuls", CollectiveMatmuls}});
+                   {"collective_matmuls", CollectiveMatmuls},
+                   {"grouped_matmuls", GroupedMatmuls}});
 }

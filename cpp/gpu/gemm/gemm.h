@@ -1,4 +1,5 @@
-// A persistent GEMM for sm_90 that starts on each row of A as it arrives. This header needs no
+// A persistent GEMM for sm_90, with two schedules. The dense one starts on each row of A as it
+// arrives, and the grouped one gives each group of rows its own weights. This header needs no
 // CUTLASS.
 #pragma once
 
@@ -62,9 +63,47 @@ struct Gemm {
   Progress departure;  // of the schedule's items; each block is a worker
 };
 
+// `m` rows fall into `groups` consecutive groups. X is [m, k], Y is [m, n] and W is [groups, k, n].
+enum class GroupedProduct {
+  kForward,          // Y = X W
+  kTransposed,       // the same, with W stored as [groups, n, k]
+  kWeightsGradient,  // W = X' Y
+};
+
+// All arrays are row-major, and their rows start at multiples of 16 bytes. A negative size counts
+// as zero, and a group ends at row `m` at the latest. Rows of Y after the last group become zero.
+struct GroupedArgs {
+  GroupedProduct product;
+  Dtype dtype;  // of the operands, or of the result if they are FP8
+  int m, n, k, groups;
+  const int32_t* sizes;  // in device memory
+  const void* lhs;       // X
+  const void* rhs;
+  void* result;
+  bool float32_result = false;
+  bool int8_weights = false;  // only with kForward
+  // As in GemmArgs, and only with kTransposed. Each group has its own scales for the columns.
+  const float* row_scales = nullptr;
+  const float* column_scales = nullptr;
+};
+
+// The grouped schedule computes transposed tiles, because only a wgmma's width can vary.
+inline constexpr int kGroupedColumns = 256;  // of the result, in the tiles of a cluster
+inline constexpr int kMostGroupedRows = 256;
+inline constexpr int kMostGroupedLength = 1 << 30;  // of m, n, k and groups
+
+struct GroupedGemm {
+  GroupedArgs args;
+  int tile_rows;  // of the result, at most; fewer leave room for a deeper pipeline
+  int band;       // see TileScheduler::band
+  int clusters;
+  uint32_t* claims;  // as in Gemm
+};
+
 // False in a build whose CUDA architectures do not include sm_90. LaunchGemm then throws.
 extern const bool kHasGemm;
 
 void LaunchGemm(const Gemm& gemm, Stream stream);
+void LaunchGemm(const GroupedGemm& gemm, Stream stream);
 
 }  // namespace jaxreduce::gpu::sm90

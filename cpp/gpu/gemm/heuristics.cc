@@ -12,6 +12,8 @@ using sm90::TileShape;
 
 // The GEMM's speed with the smallest tiles, relative to the largest.
 constexpr double kSmallTileEfficiency = 0.8;
+// From here on, balancing the clusters' work is worth the launch that resets their counter.
+constexpr double kFlopsForClaims = 2e10;
 
 Gemm WithShape(const GemmArgs& args, TileShape shape, int sms) {
   Gemm gemm{};
@@ -52,6 +54,24 @@ Gemm PlanAsyncInputMatmul(const GemmArgs& args, const sm90::Signals& signals, in
   // A band of more than a chunk would wait for the next chunk before it has finished this one.
   gemm.scheduler.band = std::clamp(signals.chunk_rows / (2 * tile_rows), 1, gemm.scheduler.band);
   return gemm;
+}
+
+sm90::GroupedGemm PlanGroupedMatmul(const sm90::GroupedArgs& args, int sms, uint32_t* scratch) {
+  using sm90::kMostGroupedRows;
+  const bool is_gradient = args.product == sm90::GroupedProduct::kWeightsGradient;
+  // Most groups fit in one tile if that has room for a half more than their mean.
+  const int64_t usual_rows = std::max<int64_t>(3 * CeilDiv(args.m, 2 * args.groups), 64);
+  const int64_t rows =
+      is_gradient ? RoundUp(args.k, 64) : RoundUp(std::min<int64_t>(args.m, usual_rows), 32);
+  const int tile_rows = std::min<int64_t>(rows, kMostGroupedRows);
+  const int64_t row_tiles = is_gradient
+                                ? args.groups * CeilDiv(args.k, tile_rows)
+                                : CeilDiv(args.m, tile_rows) + std::min(args.groups, args.m);
+  const int64_t most_items = row_tiles * CeilDiv(args.n, sm90::kGroupedColumns);
+  if (most_items > INT32_MAX / 2) throw Error("a grouped matmul has too many tiles");
+  const bool is_long = 2.0 * args.m * args.n * args.k > kFlopsForClaims;
+  return {args, tile_rows, kWidestBand, static_cast<int>(std::min<int64_t>(sms / 2, most_items)),
+          is_long ? scratch : nullptr};
 }
 
 }  // namespace jaxreduce::gpu

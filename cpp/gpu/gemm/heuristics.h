@@ -19,4 +19,7 @@ sm90::Gemm PlanMatmul(const GemmArgs& args, int sms, int most_rows = INT32_MAX);
 sm90::Gemm PlanAsyncInputMatmul(const GemmArgs& args, const sm90::Signals& signals, int pivot,
                                 int sms);
 
+// If the GEMM is long, its `claims` are `scratch`, which the caller must then set to zero.
+sm90::GroupedGemm PlanGroupedMatmul(const sm90::GroupedArgs& args, int sms, uint32_t* scratch);
+
 }  // namespace jaxreduce::gpu

@@ -25,6 +25,7 @@ from harness import (
 import jaxreduce as jr
 from jaxreduce._src.core.dot_config import DotConfig
 from jaxreduce._src.ops.matmul import support
+from jaxreduce._src.runtime import backends
 
 KERNEL = "async_input_matmul" if ON_HOPPER else "copy_when_raised"
 
@@ -157,7 +158,7 @@ def test_bad_arguments(change, error, message):
 def test_the_kernel_says_why_it_does_not_apply(monkeypatch):
     def reason(capability="9.0", k=64, rows=128, built=True):
         extension = types.SimpleNamespace(has_sm90_gemm=built)
-        monkeypatch.setattr(support.backends, "load", lambda _: extension)
+        monkeypatch.setattr(backends, "load", lambda _: extension)
         gpu = types.SimpleNamespace(compute_capability=capability, device_kind="A100")
         a, b = integers((rows, k)), integers((k, 8))
         return support.why_no_kernel([gpu], a, b, DotConfig(a.dtype), rows)

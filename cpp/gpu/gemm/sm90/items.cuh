@@ -4,16 +4,15 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "gpu/gemm/gemm.h"
 #include "platform/intrinsics.cuh"
 
 namespace jaxreduce::gpu::sm90 {
 
-// Every warp that loads or multiplies has its own, and all its threads call Next together.
+// The loading warp of each block has one, and all its threads call Next together.
 class Items {
  public:
-  // The cluster's latest claims. The warp that claims also loads, so it is at most one item for
-  // each stage of the pipeline ahead of the cluster's slowest warp.
+  // The cluster's latest claims. The block that claims is at most one item for each stage of the
+  // pipeline ahead of the other.
   struct Ring {
     static constexpr int kLength = 16;
 
@@ -25,23 +24,20 @@ class Items {
     volatile int items[kLength];
   };
 
-  __device__ Items(const Gemm& gemm, Ring& ring) : gemm_(gemm), ring_(ring) {}
+  __device__ Items(uint32_t* claims, Ring& ring) : claims_(claims), ring_(ring) {}
 
-  // False if there is none left.
-  __device__ bool Next() {
-    item_ = gemm_.claims ? Claimed() : blockIdx.x / 2 + taken_ * gemm_.clusters;
+  // They only grow, and go on beyond the schedule's end.
+  __device__ int Next() {
+    item_ = claims_ ? Claimed() : blockIdx.x / 2 + taken_ * (gridDim.x / 2);
     ++taken_;
-    return item_ < gemm_.scheduler.items();
+    return item_;
   }
-
-  __device__ int index() const { return item_; }
-  __device__ TileScheduler::Tile tile() const { return gemm_.scheduler.At(item_, blockIdx.x % 2); }
 
  private:
   __device__ int Claimed() const {
     volatile int* slot = ring_.items + taken_ % Ring::kLength;
     if (blockIdx.x % 2 == 0 && threadIdx.x == 0) {
-      const int claim = atomicAdd(gemm_.claims, 1);
+      const int claim = atomicAdd(claims_, 1);
       const uint32_t address = cute::cast_smem_ptr_to_uint(const_cast<int*>(slot));
       JR_UNROLL for (int block = 0; block < 2; ++block) {
         asm volatile("st.relaxed.cluster.shared::cluster.b32 [%0], %1;"
@@ -59,7 +55,7 @@ class Items {
     return claim;
   }
 
-  const Gemm& gemm_;
+  uint32_t* const claims_;
   Ring& ring_;
   int item_ = -1;
   uint32_t taken_ = 0;

@@ -1,84 +1,120 @@
-// CUTLASS's warp-specialized TMA and wgmma main loop, for a tile that one wgmma spans.
-//
-// CUTLASS's CollectiveBuilder would give the same code, and take twice as long to compile. It needs
-// every extended wgmma shape for the one that is 160 wide, and it instantiates all the loads again
-// for each dtype. Here, only the wgmma instruction depends on the dtype.
+// Loads a tile's operands step by step, and multiplies them.
 #pragma once
 
-#include <cute/tensor.hpp>
-#include <cutlass/gemm/collective/builders/sm90_common.inl>
-#include <cutlass/gemm/collective/collective_mma_decl.hpp>
-// These two need the headers above.
-#include <cute/arch/mma_sm90_gmma_ext.hpp>
-#include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
-
-#include "core/dtype.h"
+#include "gpu/gemm/sm90/pipeline.cuh"
+#include "gpu/gemm/sm90/wgmma.cuh"
 
 namespace jaxreduce::gpu::sm90 {
 
-using cute::GMMA::Major;
+// Tiles have up to kM x kN values. A tile with fewer of n takes a narrower instruction, down to
+// kLeastN. With kInt8A, A is int8 and contiguous in m.
+template <class Value, int kM, int kN, int kLeastN, Major kMajorA, Major kMajorB,
+          bool kInt8A = false>
+struct Mainloop {
+  using A = std::conditional_t<kInt8A, Operand<Major::MN, 128, 1>, Operand<kMajorA, kWgmmaM>>;
+  static constexpr int kBoxN = kMajorB == Major::MN ? (kN % 64 ? 32 : 64)
+                               : kLeastN < kN       ? 32
+                                                    : kN / 2;
+  using B = Operand<kMajorB, kBoxN>;
 
-struct E4M3 {};
+  static constexpr bool kIsScaled = std::is_same_v<Value, E4M3>, kIsInterleaved = kInt8A;
+  static constexpr int kParts = kM / (2 * kWgmmaM);  // each warp group has 64 rows of each
+  using Sums = float[kParts][kN / 2];
 
-// Stands for either 16-bit format, or for a pair of E4M3, wherever values are only moved.
-using Element = cutlass::bfloat16_t;
+  static constexpr int StageBytes(int most_n) { return A::BytesOf(kM) + B::BytesOf(most_n); }
 
-template <class Format, int kN, Major kB>
-auto SelectInstruction() {
-  using namespace cute::GMMA;
-  constexpr bool kHalf = std::is_same_v<Format, Float16>;
-  if constexpr (std::is_same_v<Format, E4M3>) {
-    static_assert(kB == Major::K);
-    return std::conditional_t<kN == 128, MMA_64x128x32_F32E4M3E4M3_SS_TN<>,
-                              std::conditional_t<kN == 160, MMA_64x160x32_F32E4M3E4M3_SS_TN<>,
-                                                 MMA_64x256x32_F32E4M3E4M3_SS_TN<>>>{};
-  } else if constexpr (kN == 128) {
-    return std::conditional_t<kHalf, MMA_64x128x16_F32F16F16_SS<Major::K, kB>,
-                              MMA_64x128x16_F32BF16BF16_SS<Major::K, kB>>{};
-  } else if constexpr (kN == 160) {
-    return std::conditional_t<kHalf, MMA_64x160x16_F32F16F16_SS<Major::K, kB>,
-                              MMA_64x160x16_F32BF16BF16_SS<Major::K, kB>>{};
-  } else {
-    static_assert(kN == 256);
-    return std::conditional_t<kHalf, MMA_64x256x16_F32F16F16_SS<Major::K, kB>,
-                              MMA_64x256x16_F32BF16BF16_SS<Major::K, kB>>{};
+  // For one thread. The blocks of a cluster take turns to load B's boxes for both.
+  __device__ static void Load(const Tile& tile, Pipeline& pipeline) {
+    const int m = tile.k.length ? tile.m.length : 0, n = tile.k.length ? tile.n.length : 0;
+#pragma unroll 1
+    for (int step = 0; step < Steps(tile); ++step, pipeline.Advance()) {
+      pipeline.AwaitFree();
+      if (step == 0) pipeline.tile() = tile;
+      uint64_t* barrier = pipeline.Expect(A::BytesOf(m) + B::BytesOf(n));
+      std::byte *a = pipeline.data(), *b = a + A::BytesOf(kM);
+      const int k = tile.k.first + step * kStepK;
+      JR_UNROLL for (int i = 0; i < kM; i += A::kLength) {
+        if (i < m)
+          tile.a.Load(A::box(), A::Corner(tile.m.first + i, k), a + A::BytesOf(i), barrier);
+      }
+      JR_UNROLL for (int pair = 0; pair < kN; pair += 2 * B::kLength) {
+        const int i = pair + blockIdx.x % 2 * B::kLength;
+        if (i >= n) break;
+        tile.b.Multicast(B::box(), B::Corner(tile.n.first + i, k), b + B::BytesOf(i), barrier);
+      }
+    }
   }
-}
 
-template <class Format, int kN, Major kMajorB>
-struct Wgmma : decltype(SelectInstruction<Format, kN, kMajorB>()) {};
+  // For all threads that multiply. Sums outside the tile are left undefined.
+  __device__ static void Multiply(const Tile& tile, Pipeline& pipeline, Sums& sums) {
+    if (tile.k.length && ConsumerGroup() * kWgmmaM < tile.m.length) {
+      return MultiplyAtLeast<kLeastN>(tile, pipeline, sums);
+    }
+    for (int step = 0; step < Steps(tile); ++step, pipeline.Advance()) {
+      pipeline.AwaitFull();
+      pipeline.Release(pipeline.stage());
+    }
+  }
 
-template <class Format, int kM, int kN, int kK, int kStages, bool kColumnMajorB>
-struct MainloopFor {
-  static constexpr Major kMajorB = kColumnMajorB ? Major::K : Major::MN;
+ private:
+  // Even a tile of zeros takes a stage, which tells the multiplying warps of it.
+  __device__ static int Steps(const Tile& tile) { return max(tile.k.length - 1, 0) / kStepK + 1; }
 
-  using Tile = cute::Shape<cute::Int<kM>, cute::Int<kN>, cute::Int<kK>>;
-  using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;  // two blocks share their tile of B
-  using Policy = cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<
-      kStages, Cluster, cutlass::gemm::KernelTmaWarpSpecializedCooperative>;
-  using TwoWarpGroups = cute::Layout<cute::Shape<cute::_2, cute::_1, cute::_1>>;
-  using TiledMma = decltype(cute::make_tiled_mma(Wgmma<Format, kN, kMajorB>{}, TwoWarpGroups{}));
-  using StrideA = cutlass::gemm::TagToStrideA_t<cutlass::layout::RowMajor>;
-  using StrideB = cutlass::gemm::TagToStrideB_t<
-      std::conditional_t<kColumnMajorB, cutlass::layout::ColumnMajor, cutlass::layout::RowMajor>>;
+  template <int kWidth>
+  __device__ static void MultiplyAtLeast(const Tile& tile, Pipeline& pipeline, Sums& sums) {
+    if constexpr (kWidth < kN) {
+      if (tile.n.length > kWidth) return MultiplyAtLeast<kWidth + kLeastN>(tile, pipeline, sums);
+    }
+    // A narrow tile waits for the memory, so it gains most from releasing each stage at once.
+    constexpr bool kStepsOverlap = !kInt8A && kWidth > kN - 96;
+    const int group = ConsumerGroup();
+    float own[kParts][kWidth / 2];  // ptxas serializes instructions of two widths on one array
+    int step = 0, previous = 0;
+#pragma unroll 1
+    do {
+      pipeline.AwaitFull();
+      IssueStep<kWidth>(pipeline.data(), group, step > 0, own);
+      cute::warpgroup_wait<kStepsOverlap>();
+      if (step > 0 || !kStepsOverlap) pipeline.Release(kStepsOverlap ? previous : pipeline.stage());
+      previous = pipeline.stage();
+      pipeline.Advance();
+    } while (++step < Steps(tile));
+    cute::warpgroup_wait<0>();
+    Pin(own);
+    if (kStepsOverlap) pipeline.Release(previous);
+    JR_UNROLL for (int part = 0; part < kParts; ++part) {
+      JR_UNROLL for (int i = 0; i < kWidth / 2; ++i) sums[part][i] = own[part][i];
+    }
+  }
 
-  template <Major kMajor, int kLength>
-  using SharedLayout = decltype(cutlass::gemm::collective::detail::ss_smem_selector<
-                                kMajor, Element, cute::Int<kLength>, cute::Int<kK>>());
+  template <int kWidth>
+  __device__ static void IssueStep(const std::byte* stage, int group, bool adds, auto& sums) {
+    using Table = Instructions<kWidth, kInt8A ? Major::K : kMajorA, kMajorB>;
+    uint32_t slices[4][4];
+    if constexpr (kInt8A) LoadInt8<Value>(stage, A::box(), slices);
+    Pin(sums);
+    cute::warpgroup_arrive();
+    JR_UNROLL for (int slice = 0; slice < 4; ++slice, adds = true) {
+      const uint64_t b = B::Describe(stage + A::BytesOf(kM), slice);
+      if constexpr (kInt8A) {
+        const auto [a0, a1, a2, a3] = slices[slice];
+        Issue<decltype(Table::InRegisters(Value{}))>(sums[0], adds, a0, a1, a2, a3, b);
+      } else {
+        JR_UNROLL for (int part = 0; part < kParts; ++part) {
+          const uint64_t a = A::Describe(stage + (2 * part + group) * A::box().bytes(), slice);
+          Issue<decltype(Table::For(Value{}))>(sums[part], adds, a, b);
+        }
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
 
-  using Type = cutlass::gemm::collective::CollectiveMma<
-      Policy, Tile, Element, StrideA, Element, StrideB, TiledMma, cute::SM90_TMA_LOAD,
-      SharedLayout<Major::K, kM>, void, cute::identity, cute::SM90_TMA_LOAD_MULTICAST,
-      SharedLayout<kMajorB, kN>, void, cute::identity>;
+  // The compiler does not know that wgmma is asynchronous. This keeps its uses on their side.
+  __device__ static void Pin(auto& sums) {
+    JR_UNROLL for (auto& part : sums) {
+      JR_UNROLL for (float& sum : part) cute::warpgroup_fence_operand(sum);
+    }
+  }
 };
 
 }  // namespace jaxreduce::gpu::sm90
-
-// The traits of the bfloat16 instruction that is 128 wide, with the width replaced.
-template <class Format, int kN, cute::GMMA::Major kMajorB>
-struct cute::MMA_Traits<jaxreduce::gpu::sm90::Wgmma<Format, kN, kMajorB>>
-    : MMA_Traits<GMMA::MMA_64x128x16_F32BF16BF16_SS<GMMA::Major::K, kMajorB>> {
-  using Shape_MNK = Shape<_64, Int<kN>, _16>;
-  using BLayout = GMMA::ABLayout<kN, 16>;
-  using CLayout = GMMA::CLayout_64xN<kN>;
-};
