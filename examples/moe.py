@@ -36,8 +36,8 @@ class Experts(nn.Module):
             return jnp.einsum("tkh,tkhw,tk->tw", hidden, down[experts], weights)
 
         tokens, routing = jr.moe_dispatch(x, experts, self.axis, num_experts=self.count)
-        hidden = nn.gelu(lax.ragged_dot(tokens, up, routing.group_sizes))
-        outputs = lax.ragged_dot(hidden, down, routing.group_sizes)
+        hidden = nn.gelu(jr.ragged_dot(tokens, up, routing.group_sizes))
+        outputs = jr.ragged_dot(hidden, down, routing.group_sizes)
         return jr.moe_combine(outputs, weights, routing, self.axis)
 
 

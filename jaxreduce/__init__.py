@@ -17,6 +17,7 @@ from jaxreduce._src.ops.matmul.api import all_gather_matmul, matmul_psum_scatter
 from jaxreduce._src.ops.matmul.async_input import async_input_matmul
 from jaxreduce._src.ops.matmul.dot_general import all_gather_dot_general, psum_dot_general
 from jaxreduce._src.ops.quantize.api import dequantize_fp8, quantize_fp8
+from jaxreduce._src.ops.ragged_dot.api import ragged_dot
 from jaxreduce._src.ops.rms_norm.api import psum_rms_norm
 from jaxreduce._src.passes.hlo.api import disable, enable
 from jaxreduce._src.passes.jaxpr.api import swap_psum
@@ -63,6 +64,7 @@ __all__ = [
     "quantization_error",
     "quantize_fp8",
     "ragged_all_to_all",
+    "ragged_dot",
     "release",
     "swap_psum",
 ]

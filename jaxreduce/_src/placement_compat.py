@@ -6,6 +6,8 @@ from typing import Any
 
 from jaxreduce._src.compat import _private
 
+ON_HOST = "it is under compute_on('device_host')"
+
 
 def is_on_host() -> bool:
     return _setting().value == "device_host"

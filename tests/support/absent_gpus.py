@@ -53,7 +53,7 @@ gpu_device_info {
 def _devices():
     """XLA wants a handler for each target, though none will run. Any handler will do."""
     targets = backends.load("cpu").targets
-    for name in {*targets, PROLOGUE}:
+    for name in {*targets, PROLOGUE, "jaxreduce_ragged_dot", "jaxreduce_quantize_weights"}:
         jax.ffi.register_ffi_target(name, targets["jaxreduce_all_reduce"]["execute"], "CUDA")
     return topologies.get_topology_desc(
         platform="cuda", target_config=_H100, topology="1x1x4"
@@ -67,5 +67,6 @@ def pretend(monkeypatch, transport="auto", **gpu):
     monkeypatch.setattr(backends, "platform_of", lambda c: c.platform.replace("gpu", "cuda"))
     monkeypatch.setattr(backends, "load", lambda _: extension)
     monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
+    monkeypatch.setattr(discovery, "why_no_gemm", lambda _: None)
     monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
     return Mesh(np.array(devices), ("i",))

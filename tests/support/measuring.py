@@ -6,7 +6,7 @@ import math
 import jax
 
 from jaxreduce._src.lowering import custom_calls
-from jaxreduce._src.passes.hlo.measuring import contest, programs, session
+from jaxreduce._src.passes.hlo.measuring import collectives, contest, session
 from jaxreduce._src.runtime import backends, measurements
 
 SMALL, TWO_TRIPS = "peer one_shot low_latency", "peer two_shot low_latency"
@@ -19,7 +19,7 @@ class Stopwatch:
         self.seconds, self.contests = {"xla": 2} | seconds, []
         monkeypatch.setenv("JAXREDUCE_MEASURE", "1")
         monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
-        monkeypatch.setattr(programs, "_MOST_CALLS", 1)
+        monkeypatch.setattr(collectives, "_MOST_CALLS", 1)
         monkeypatch.setattr(contest, "_ROUNDS", 2)
         monkeypatch.setattr(session, "SECONDS", 1000)
         time = contest.Contest._time

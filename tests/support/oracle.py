@@ -154,3 +154,22 @@ def moe_combine(outputs, weights, experts, num_experts):
     ):
         terms[tuple(rows.T)] = own[: len(rows)].astype(np.float32) * weights[tuple(rows.T)][:, None]
     return (total(np.moveaxis(terms, 2, 0)) + 0).astype(outputs.dtype)
+
+
+def group_rows(sizes, m):
+    ends = np.minimum(np.cumsum(np.maximum(sizes, 0), dtype=np.int64), m)
+    return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def ragged_dot(lhs, rhs, sizes):
+    """In float64, as are its gradients below."""
+    result = np.zeros((len(lhs), rhs.shape[2]))
+    for rows, weights in zip(group_rows(sizes, len(lhs)), rhs, strict=True):
+        result[rows] = lhs[rows].astype(float) @ weights.astype(float)
+    return result
+
+
+def ragged_dot_gradients(lhs, rhs, sizes, cotangent):
+    groups = group_rows(sizes, len(lhs))
+    of_rhs = [lhs[rows].astype(float).T @ cotangent[rows].astype(float) for rows in groups]
+    return ragged_dot(cotangent, rhs.swapaxes(1, 2), sizes), np.stack(of_rhs)

@@ -7,7 +7,10 @@ import sys
 import zipfile
 
 import pytest
+from enabling import compile_enabled
+from grouping import operands
 from harness import make_mesh
+from jax import lax
 
 import jaxreduce
 from jaxreduce._src.tools import explain_compiled
@@ -67,7 +70,7 @@ def test_a_program_keeps_its_settings_arguments_and_status(tmp_path, command, fi
         f"{2 - is_module} program(s), native kernels send 100% of a rank's {sent} bytes, "
         f"in {calls}.\n"
     )
-    assert ("the collectives of jit__lambda\nsource" in result.stderr) == is_module
+    assert ("the calls of jit__lambda\nsource" in result.stderr) == is_module
 
 
 def test_a_mistake_gets_one_line(capsys):
@@ -166,3 +169,10 @@ def test_a_fault_in_the_report_does_not_reach_the_program(fault, monkeypatch):
     counted = report.Report()
     counted.add(object())
     assert counted.summary() == "1 program(s) could not be counted"
+
+
+def test_the_report_counts_ragged_matmuls_apart_from_collectives():
+    counted, args = report.Report(), operands(4096, 64, 512, 512, "bfloat16")[:3]
+    for options in ({"tune": False}, {"implementation": "xla"}):
+        counted.add(compile_enabled(lax.ragged_dot, *args, **options).runtime_executable())
+    assert counted.summary() == "jaxreduce runs 1 of 2 ragged matmul(s)"

@@ -1,7 +1,7 @@
 """How a matmul is to be computed."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ class DotConfig:
     dtype: np.dtype  # of the result
     precision: Any = None
     column_major: bool = False  # the layout in which the right operand is expected to be at hand
+    quantizes: ClassVar[bool] = False
 
     def __call__(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         """XLA's matmul."""

@@ -85,6 +85,12 @@ def carries(loop: JaxprEqn, body: Any) -> slice:
     return slice(end - (len(body.outvars) - count_stacked(loop.outvars, body.outvars)), end)
 
 
+def repeated(count: int | None, around: JaxprEqn) -> int | None:
+    """A count within an equation's body, as one outside it. None if it depends on the data."""
+    times = None if around.primitive.name in ("while", "cond") else around.params.get("length", 1)
+    return count * times if isinstance(times, int) and count is not None else None
+
+
 def mesh_of(eqn: JaxprEqn) -> jax.sharding.AbstractMesh:
     with compat.context_of(eqn):
         return jax.sharding.get_abstract_mesh()

@@ -76,7 +76,7 @@ class LoweringContext:
 def _why_misplaced() -> str | None:
     """On a stream that the user chose, only the pass keeps two calls from running at once."""
     if placement_compat.is_on_host():
-        return "it is under compute_on('device_host')"
+        return placement_compat.ON_HOST
     is_shared = jax.config.values["jax_share_binary_between_hosts"]
     has_pass = jax.__version_info__ >= (0, 11) and not is_shared
     if placement_compat.is_on_chosen_stream() and not has_pass:

@@ -41,6 +41,11 @@ def pad(x: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
 
 
+def describe(xs: Sequence[Any]) -> str:
+    shapes = [f"{x.dtype}{list(x.shape)}".replace(" ", "") for x in xs]
+    return ", ".join(shapes) if len(xs) <= 3 else f"{shapes[0]} and {len(xs) - 1} more"
+
+
 def nbytes(xs: Iterable[Any]) -> int:
     """The total size of arrays, or of their types."""
     return sum(x.size * x.dtype.itemsize for x in xs)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,13 @@ _SMALL_BYTES = 16 << 10  # no protocol with fences can win up to here
 _STEPS_IN_A_DOUBLING = 2
 _MOST_ARRAYS = 4
 
+Call = TypeVar("Call")
+
 
 @dataclasses.dataclass(frozen=True)
-class Kind:
+class Kind(Generic[Call]):
     key: tuple[Any, ...]
-    example: Request = dataclasses.field(compare=False)
+    example: Call = dataclasses.field(compare=False)
     scale: float = dataclasses.field(compare=False)  # the request's size over the example's
 
     def estimate(self, microseconds: Mapping[str, float]) -> dict[str, float]:
@@ -37,7 +39,7 @@ class Kind:
         return {name: round(time * self.scale, 2) for name, time in microseconds.items()}
 
 
-def of(request: Request, topology: Topology, options: Options) -> Kind | None:
+def of(request: Request, topology: Topology, options: Options) -> Kind[Request] | None:
     """None if the request can't be timed, or no kernel can run it."""
     sizes = {len(group) for group in request.groups}
     covers = sum(map(len, request.groups)) == len(topology.devices)

@@ -23,7 +23,8 @@ from jaxreduce._src.planning.transports import Route
 from jaxreduce._src.runtime.tuning import parse_choice
 
 # A kernel has to gain this share of the time to replace XLA, or to replace the default kernel.
-_LEAST_GAIN = 0.03
+LEAST_GAIN = 0.03
+XLA_WINS = Fallback("XLA was measured to be as fast or faster")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -228,11 +229,11 @@ class _Choice:
             return Fallback("no kernel has passed its test for such a call")
         if not timed or (usual not in timed and not self.request.replaces_xla):
             return None
-        best = min(timed, key=lambda k: times[k.name] * (1 - _LEAST_GAIN * (k == usual)))
+        best = min(timed, key=lambda k: times[k.name] * (1 - LEAST_GAIN * (k == usual)))
         if self.request.promises_bits:  # a timing must not decide between XLA's bits and ours
             return None if isinstance(self._default, Fallback) else best
-        if self._allows_xla and times[best.name] > times.get(XLA, float("inf")) * (1 - _LEAST_GAIN):
-            return Fallback("XLA was measured to be as fast or faster")
+        if self._allows_xla and times[best.name] > times.get(XLA, float("inf")) * (1 - LEAST_GAIN):
+            return XLA_WINS
         return best
 
 

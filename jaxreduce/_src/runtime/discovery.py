@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -94,7 +94,7 @@ def why_no_kernels(platform: str, devices: Sequence[Any] | None = None) -> str |
     """
     if not PLATFORMS[platform].has_communicators:
         return None
-    for device in _local_devices(platform) if devices is None else devices:
+    for device in local_devices(platform) if devices is None else devices:
         client = device.client
         if backends.platform_of(client) == platform and device in client.local_devices():
             backends.ensure_started(client)
@@ -105,7 +105,16 @@ def why_no_kernels(platform: str, devices: Sequence[Any] | None = None) -> str |
     return None
 
 
-def _local_devices(platform: str) -> Sequence[Any]:
+def why_no_gemm(devices: Iterable[Any]) -> str | None:
+    for device in devices:
+        if getattr(device, "compute_capability", None) != "9.0":
+            return f"the kernel is for sm_90, not for {device.device_kind}"
+    if not backends.load("cuda").has_sm90_gemm:
+        return "jaxreduce was built without sm_90 among its CUDA architectures"
+    return None
+
+
+def local_devices(platform: str) -> Sequence[Any]:
     try:
         return jax.local_devices(backend=platform)
     except RuntimeError:

@@ -100,8 +100,8 @@ def compare(
     The other arguments are those of `enable`.
 
     Raises:
-      ValueError: if both versions are the same, because `fn` is compiled, or has no collective
-        but jaxreduce's own. With a single device, the latter gives only a warning.
+      ValueError: if both versions are the same, because `fn` is compiled, or has nothing for
+        `enable` to replace. With a single device, the latter gives only a warning.
     """
     options = Options(
         compression=compression,
@@ -155,8 +155,8 @@ def _judge(step: "_Step", chosen: Settings) -> agreement.Verdict:
             "jaxreduce.compare: the step holds a program that is already compiled, which would be "
             "compared with itself. Pass the jitted function, without .lower(...).compile()."
         )
-    if verdict.leaf is None and not any(map(explain_compiled.had_xlas_collectives, executables)):
-        problem = "jaxreduce.compare: the step has no collective of XLA's for enable to replace"
+    if verdict.leaf is None and not any(map(explain_compiled.had_calls_to_replace, executables)):
+        problem = "jaxreduce.compare: the step has no collective of XLA's and no lax.ragged_dot"
         if jax.device_count() > 1:
             raise ValueError(
                 f"{problem}, so it would be compared with itself. Pass a jitted function without "

@@ -2,14 +2,15 @@
 
 import dataclasses
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 from jax.sharding import Mesh
 
+from jaxreduce._src.core import jaxprs
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.passes.hlo import settings
 from jaxreduce._src.passes.jaxpr import branches, layouts, nnx_state
@@ -40,8 +41,11 @@ class Explanation(tuple[Row, ...]):
         return self.native_bytes / (self.total_bytes or 1)
 
     def summary(self) -> str:
-        """The total and the share, in words."""
-        return describe_share(self.native_bytes, self.total_bytes)
+        """The total and the share, in words, and how many of the ragged matmuls are ours."""
+        ours, total = count_ragged_dots(self)
+        parts = [describe_share(self.native_bytes, self.total_bytes)]
+        parts = parts if self.total_bytes or not total else []
+        return ", and ".join(parts + [describe_ragged_dots(ours, total)] * bool(total))
 
     def __repr__(self) -> str:
         if not self:
@@ -67,6 +71,16 @@ def describe_share(native_bytes: int, total_bytes: int) -> str:
     return f"native kernels send {share} of a rank's {total_bytes:,} bytes"
 
 
+def count_ragged_dots(rows: Sequence[Row]) -> tuple[int, int]:
+    """Ours and all, in a run. Only ours have an algorithm."""
+    found = [row for row in rows if row.operation == "ragged_dot"]
+    return sum(runs(row) for row in found if row.algorithm), sum(map(runs, found))
+
+
+def describe_ragged_dots(ours: int, total: int) -> str:
+    return f"jaxreduce runs {ours:,} of {total:,} ragged matmul(s)"
+
+
 def percent(part: int, whole: int) -> str:
     """It rounds down, so that 100% means all."""
     return f"{part * 1000 // (whole or 1) / 10:g}%"
@@ -76,9 +90,9 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Lists each call in `fn(*args, **kwargs)` with the kernel that will run, or why none will.
 
     The list has jaxreduce's calls, including those that autodiff adds, and the remaining `lax`
-    collectives. `fn` is traced but not run, so a `jax.ShapeDtypeStruct` can replace an array. If
-    `fn` has static numbers among its arguments, pass it jitted. It can also come from `pmap`,
-    `nnx.jit` or `eqx.filter_jit`, and can update NNX arguments in place.
+    collectives and ragged matmuls. `fn` is traced but not run, so a `jax.ShapeDtypeStruct` can
+    replace an array. If `fn` has static numbers among its arguments, pass it jitted. It can also
+    come from `pmap`, `nnx.jit` or `eqx.filter_jit`, and can update NNX arguments in place.
 
     `explain(fn.lower(*args).compile())` lists every collective of the compiled program, including
     those that XLA has inserted. Use that form to see what `enable` has done.
@@ -139,13 +153,8 @@ def _walk(jaxpr: Jaxpr, context: LoweringContext) -> Iterator[Row]:
         yield from explain_rows.describe(eqn, context)
         inside = _enter(eqn.params, context) if eqn.primitive.name == "shard_map" else context
         for inner in jaxprs_in_params(eqn.params):
-            yield from (_repeated(row, eqn) for row in _walk(inner, inside))
-
-
-def _repeated(row: Row, around: JaxprEqn) -> Row:
-    times = None if around.primitive.name in ("while", "cond") else around.params.get("length", 1)
-    count = row.count * times if isinstance(times, int) and row.count is not None else None
-    return dataclasses.replace(row, count=count)
+            for row in _walk(inner, inside):
+                yield dataclasses.replace(row, count=jaxprs.repeated(row.count, eqn))
 
 
 def _enter(params: dict[str, Any], context: LoweringContext) -> LoweringContext:

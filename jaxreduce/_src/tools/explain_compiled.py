@@ -1,6 +1,7 @@
 """The rows of `explain` for a compiled program. They are read from its optimized HLO."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
 from jaxreduce._src.passes.hlo.late.rewriting import PLAN
-from jaxreduce._src.tools.explain_rows import Row, describe_types
+from jaxreduce._src.passes.hlo.ragged_dots.replacing import SCOPE, WITHOUT_KERNELS
+from jaxreduce._src.tools.explain_rows import Row
 
 # By target, where the function has another name.
 _FUNCTIONS = {
@@ -26,20 +28,31 @@ _FUNCTIONS = {
 
 def rows(executable: Any) -> Iterator[Row]:
     module = Module(compiler_compat.serialized_hlo(executable))
+    ragged_dots = json.loads(module.proto.frontend_attributes.map.get(WITHOUT_KERNELS, "{}"))
     for computation, instruction, count in _walk(module.entry, 1):
-        if (
-            finding.communicates(instruction)
-            and instruction.custom_call_target != f"{PREFIX}barrier"
+        for scope in (
+            re.findall(rf"{SCOPE}\d+", instruction.metadata.op_name) if ragged_dots else ()
         ):
+            if scope in ragged_dots and (source := module.source(instruction.metadata)) != "?":
+                yield from _without_kernel(source, ragged_dots.pop(scope))
+        target = instruction.custom_call_target.removeprefix(PREFIX)
+        if target == "ragged_dot" or (finding.communicates(instruction) and target != "barrier"):
             yield _native(computation, instruction, count)
         elif (opcode := instruction.opcode.removesuffix("-start")) in finding.OPCODES:
             yield _of_xla(computation, instruction, count, opcode)
+    for rest in ragged_dots.values():  # XLA has not kept their names
+        yield from _without_kernel("?", rest)
 
 
-def had_xlas_collectives(executable: Any) -> bool:
-    """Whether XLA still runs one, or the pass has replaced one."""
+def had_calls_to_replace(executable: Any) -> bool:
+    """Whether XLA still runs a collective, or the pass has replaced one or met a ragged matmul."""
     serialized = compiler_compat.serialized_hlo(executable)
-    return finding.REPLACES.encode() in serialized or bool(finding.sites(Module(serialized)))
+    is_marked = any(mark.encode() in serialized for mark in (finding.REPLACES, WITHOUT_KERNELS))
+    return is_marked or bool(finding.sites(Module(serialized)))
+
+
+def _without_kernel(source: str, notes: Sequence[Any]) -> Iterator[Row]:
+    return (Row(source, "ragged_dot", group=None, implementation="xla", **note) for note in notes)
 
 
 def _walk(
@@ -88,7 +101,7 @@ def _of_xla(computation: Computation, collective: Message, count: int | None, op
     return Row(
         module.source(collective.metadata),
         operation,
-        describe_types(xs),
+        packing.describe(xs),
         _describe_groups([len(group) for group in members]),
         "xla",
         bytes_sent=round(sent),
@@ -104,7 +117,8 @@ def _native(computation: Computation, call: Message, count: int | None) -> Row:
     attributes = module.attributes(call)
     plan, sizes = json.loads(attributes["plan"]), attributes["group_sizes"]
     has_many = any(name == spec.name for spec in COLLECTIVES)
-    operands = computation.operands(call)[: len(shapes.parts(call.shape)) if has_many else 1]
+    shown = len(shapes.parts(call.shape)) if has_many else 2 if name == "ragged_dot" else 1
+    operands = computation.operands(call)[:shown]
     if "sources" in attributes:
         ranks = (rank for group in sizes for rank in range(group))
         if all(x in (-1, rank) for x, rank in zip(attributes["sources"], ranks, strict=True)):
@@ -113,7 +127,7 @@ def _native(computation: Computation, call: Message, count: int | None) -> Row:
     return Row(
         module.source(call.metadata),
         f"p{reduction}" if reduction else _FUNCTIONS.get(name, name),
-        describe_types([shapes.type_of(operand.shape) for operand in operands]),
+        packing.describe([shapes.type_of(operand.shape) for operand in operands]),
         _describe_groups(sizes),
         "native",
         count=count,

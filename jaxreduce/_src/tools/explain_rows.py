@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 from jaxreduce._src import compat
 from jaxreduce._src.core import jaxprs, packing, primitives
 from jaxreduce._src.core.lowering_context import LoweringContext
+from jaxreduce._src.passes.hlo.ragged_dots import finding
 from jaxreduce._src.passes.jaxpr import lax_collectives
 
 
@@ -19,7 +20,7 @@ class Row:
 
     Attributes:
       source: the caller's file and line.
-      operation: the function's name.
+      operation: the function's name. The gradients of a ragged matmul are "ragged_dot" too.
       shape: the types of one rank's operands.
       group: the mesh axes, and the number of ranks in a group. In a compiled program, it is the
         number of groups times the number of ranks in each.
@@ -34,7 +35,7 @@ class Row:
       bytes_between_hosts: the part of `bytes_sent` that XLA sends for a hierarchical call.
       microseconds: the measured time of such a call with its kernel. If XLA runs the call, it is
         that of the fastest kernel. None if it has not been measured.
-      xla_microseconds: the same for XLA's collective.
+      xla_microseconds: the same for XLA's call.
     """
 
     source: str
@@ -55,6 +56,10 @@ class Row:
 def describe(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
     if eqn.primitive.name in lax_collectives.SPECS:
         yield _lax(eqn)
+    elif finding.is_ragged_dot(eqn):
+        types = packing.describe([x.aval for x in eqn.invars[:2]])
+        reason = "it is lax's own; enable can replace it"
+        yield Row(compat.source_line(eqn), "ragged_dot", types, None, "lax", reason=reason)
     elif eqn.primitive in primitives.PLANNERS:
         yield from _ours(eqn, context)
 
@@ -66,7 +71,7 @@ def _ours(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
         yield Row(
             compat.source_line(eqn),
             "pmean" if eqn.params.get("mean") else eqn.primitive.name.removeprefix("jaxreduce_"),
-            describe_types([xs[i] for i in plan.shown or launch.operands]),
+            packing.describe([xs[i] for i in plan.shown or launch.operands]),
             groups and _group(groups.axes, groups.sizes),
             plan.implementation(launch),
             launch.algorithm,
@@ -84,7 +89,7 @@ def _lax(eqn: JaxprEqn) -> Row:
     xs = [operand.aval for operand in eqn.invars[: len(eqn.outvars)]]
     reason = lax_collectives.why_left(eqn) or "it is lax's own; swap_psum can replace it"
     row = Row(
-        compat.source_line(eqn), spec.function, describe_types(xs), None, "lax", reason=reason
+        compat.source_line(eqn), spec.function, packing.describe(xs), None, "lax", reason=reason
     )
     if not axes or not isinstance(packing.nbytes(xs), int):
         return row
@@ -98,11 +103,6 @@ def _is_idle_permute(eqn: JaxprEqn) -> bool:
     if "sources" in eqn.params:
         return all(source in (-1, rank) for rank, source in enumerate(eqn.params["sources"]))
     return "perm" in eqn.params and all(source == target for source, target in eqn.params["perm"])
-
-
-def describe_types(xs: Sequence[Any]) -> str:
-    shapes = [f"{x.dtype}{list(x.shape)}".replace(" ", "") for x in xs]
-    return ", ".join(shapes) if len(xs) <= 3 else f"{shapes[0]} and {len(xs) - 1} more"
 
 
 def _group(axes: Sequence[Any], sizes: set[int]) -> str:

@@ -1,5 +1,7 @@
 """What the pass makes of the programs of XLA's GPU compiler. They are compiled, and not run."""
 
+import collections
+import functools
 import re
 
 import absent_gpus
@@ -367,3 +369,31 @@ def test_a_call_that_no_kernel_can_safely_take_there_is_xlas(mesh, place, has_pa
         assert not native_calls(compile_on_rows(function, mesh))
     finally:
         jax.config.update("jax_share_binary_between_hosts", False)
+
+
+def experts(mesh, multiply):
+    """The gradients of a tensor-parallel MLP of 16 experts, and their arguments."""
+
+    @jax.shard_map(
+        mesh=mesh, in_specs=(WHOLE, P(None, None, "i"), P(None, "i"), WHOLE), out_specs=WHOLE
+    )
+    def layer(x, up, down, sizes):
+        return lax.psum(multiply(jnp.tanh(multiply(x, up, sizes)), down, sizes), "i")
+
+    up, down = (array(mesh, spec, 16, WIDTH, WIDTH) for spec in (P(None, None, "i"), P(None, "i")))
+    sizes = jax.ShapeDtypeStruct((16,), np.int32, sharding=NamedSharding(mesh, WHOLE))
+    gradient = jax.grad(lambda *args: jnp.sum(layer(*args) ** 2), (0, 1, 2))
+    return gradient, array(mesh, WHOLE, 256, WIDTH), up, down, sizes
+
+
+def test_no_dense_form_of_a_ragged_matmul_is_left(mesh):
+    compiled = compile_enabled(*experts(mesh, lax.ragged_dot))
+    assert sorted(native_calls(compiled)) == ["all_reduce"] * 2 + ["ragged_dot"] * 6
+    assert not re.search(r" dot\(|cublas", compiled.as_text())
+    assert jr.explain(compiled).summary().endswith("jaxreduce runs 6 of 6 ragged matmul(s)")
+
+
+def test_fp8_quantizes_only_for_the_forward_pass(mesh):
+    gradient, *args = experts(mesh, functools.partial(jr.ragged_dot, fp8=True))
+    calls = collections.Counter(native_calls(jax.jit(gradient).lower(*args).compile()))
+    assert calls == {"ragged_dot": 6, "quantize_fp8": 2, "quantize_weights": 2, "all_reduce": 1}

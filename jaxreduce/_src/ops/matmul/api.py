@@ -1,10 +1,12 @@
 """`all_gather_matmul` and `matmul_psum_scatter`: their arguments, and the shapes around them."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxreduce._src.core.dot_config import DotConfig
@@ -63,7 +65,7 @@ def all_gather_matmul(
     )
     groups = ReplicaGroups.over("all_gather_matmul", axis_name)
     lhs, rhs, d = _prepare("all_gather_matmul", lhs, rhs, ("axis", axis), groups, options)
-    dot = _describe(lhs, precision, preferred_element_type, fp8, options)
+    dot = describe_dot(lhs.dtype, rhs.dtype, precision, preferred_element_type, fp8, options)
     if not groups.axes:
         return dot(lhs, rhs)
     gather = gather_then_multiply if _leaves_explicit_axes() else gather_matmul_p.bind
@@ -107,7 +109,7 @@ def matmul_psum_scatter(
     groups = ReplicaGroups.over("matmul_psum_scatter", axis_name)
     dimension = ("scatter_dimension", scatter_dimension)
     lhs, rhs, d = _prepare("matmul_psum_scatter", lhs, rhs, dimension, groups, options)
-    dot = _describe(lhs, precision, preferred_element_type, fp8, options)
+    dot = describe_dot(lhs.dtype, rhs.dtype, precision, preferred_element_type, fp8, options)
     options.check_operands("matmul_psum_scatter", [np.zeros((), dot.dtype)])
     if not groups.axes:
         return dot(lhs, rhs)
@@ -148,26 +150,26 @@ def _prepare(
     return lhs, rhs, d
 
 
-def _describe(
-    lhs: jax.Array,
+def describe_dot(
+    lhs: np.dtype,
+    rhs: np.dtype,
     precision: Any,
     preferred_element_type: DTypeLike | None,
     fp8: bool,
     options: Options,
 ) -> DotConfig:
-    # JAX checks the arguments, and decides on the result's type.
-    result = jax.eval_shape(
-        lambda x: jnp.matmul(
-            x, x, precision=precision, preferred_element_type=preferred_element_type
-        ),
-        jax.ShapeDtypeStruct((1, 1), lhs.dtype),
+    """JAX checks the arguments, and decides on the precision and the result's type."""
+    dot = functools.partial(
+        lax.dot, precision=precision, preferred_element_type=preferred_element_type
     )
-    precision = tuple(precision) if isinstance(precision, list) else precision
+    traced = jax.make_jaxpr(dot)(*(jax.ShapeDtypeStruct((1, 1), dtype) for dtype in (lhs, rhs)))
+    (result,), precision = traced.out_avals, traced.eqns[-1].params["precision"]
     require("fp8", fp8, (False, True))
     if not fp8:
         return DotConfig(result.dtype, precision)
-    if lhs.dtype not in NATIVE_DTYPES:
-        raise TypeError(
-            f"jaxreduce: fp8=True quantizes float32, float16 or bfloat16 operands, not {lhs.dtype}."
-        )
+    for dtype in (lhs, rhs):
+        if dtype not in NATIVE_DTYPES:
+            raise TypeError(
+                f"jaxreduce: fp8=True quantizes float32, float16 or bfloat16 operands, not {dtype}."
+            )
     return Fp8Dot(result.dtype, precision, implementation=options.lenient().implementation)

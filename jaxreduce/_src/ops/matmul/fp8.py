@@ -1,7 +1,7 @@
 """The matmul of `fp8=True`: e4m3 operands, with a scale for each token and for each column."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ class Fp8Dot(DotConfig):
     """Its derivative is that of the matmul without quantization."""
 
     implementation: Implementation | None = None  # of the quantization
+    quantizes: ClassVar[bool] = True
 
     def __call__(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         product = self.multiply(*self.quantize(*lax.stop_gradient((lhs, rhs))))
@@ -39,11 +40,10 @@ class Fp8Dot(DotConfig):
         return DotConfig(self.dtype, self.precision, self.column_major)
 
     def quantize(self, lhs: jax.Array, rhs: jax.Array) -> tuple[Rows, Rows]:
-        tokens, columns = (
-            Rows(*quantize_fp8(x, axis=-1, implementation=self.implementation))
-            for x in (lhs, rhs.T)
-        )
-        return tokens, columns
+        return self.quantize_rows(lhs), self.quantize_rows(rhs.mT)
+
+    def quantize_rows(self, x: jax.Array) -> Rows:
+        return Rows(*quantize_fp8(x, axis=-1, implementation=self.implementation))
 
     def multiply(self, tokens: Rows, columns: Rows) -> jax.Array:
         contracted = ((tokens.codes.ndim - 1,), (1,)), ((), ())

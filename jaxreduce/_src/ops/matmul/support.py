@@ -11,7 +11,7 @@ from jax import lax
 from jaxreduce._src.core.constants import CHUNK_ROW_MULTIPLE
 from jaxreduce._src.core.dot_config import DotConfig
 from jaxreduce._src.ops.matmul.fp8 import Fp8Dot
-from jaxreduce._src.runtime import backends
+from jaxreduce._src.runtime import discovery
 
 
 def check_operands(function: str, lhs: jax.Array, rhs: jax.Array) -> None:
@@ -31,11 +31,8 @@ def why_no_kernel(
     devices: Iterable[Any], lhs: Any, rhs: Any, dot: DotConfig, chunk_rows: int | None = None
 ) -> str | None:
     """Why the overlapping kernel cannot compute this matmul. None if it can."""
-    for device in devices:
-        if getattr(device, "compute_capability", None) != "9.0":
-            return f"the kernel is for sm_90, not for {device.device_kind}"
-    if not backends.load("cuda").has_sm90_gemm:
-        return "jaxreduce was built without sm_90 among its CUDA architectures"
+    if reason := discovery.why_no_gemm(devices):
+        return reason
     if lhs.dtype not in (jnp.bfloat16, jnp.float16) or {rhs.dtype, dot.dtype} != {lhs.dtype}:
         return "the kernel's operands and result are all bfloat16 or all float16"
     if isinstance(dot.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):

@@ -26,9 +26,10 @@ def enable(
     """Gives jaxreduce's kernels to every program that is compiled from now on.
 
     They replace the reductions, gathers and exchanges in the compiled program, whether XLA
-    inserted them or the program called `lax`. A collective stays XLA's if the kernels can't run it,
-    or would be slower. `explain` gives the reason. Functions that were jitted before are compiled
-    again at their next call.
+    inserted them or the program called `lax`. They also replace `lax.ragged_dot` and its gradients,
+    on one device or in a `shard_map`. A call stays XLA's if the kernels can't run it, or would be
+    slower. `explain` gives the reason. Functions that were jitted before are compiled again at
+    their next call.
 
     The settings hold for all threads, and replace earlier ones. `with jr.enable():` restores the
     earlier ones at the end of the block. With several processes, call it in each. It does not start

@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.late import padding
 from jaxreduce._src.passes.hlo.late.deciding import Decider
 from jaxreduce._src.passes.hlo.measuring.session import Session
+from jaxreduce._src.passes.hlo.ragged_dots import replacing as ragged_dots
 from jaxreduce._src.planning.plans import Fallback, Launch
 from jaxreduce._src.runtime import backends, discovery, loading
 from jaxreduce._src.version import __version__
@@ -62,21 +63,25 @@ def was_enabled(module: Module) -> bool:
 def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: Any) -> Any:
     with settings.of_this_compilation() as chosen, loading.compiling(devices):
         client, has_calls = devices[0].client, module in programs.modules
-        chosen = chosen if len(devices) > 1 else None
         if has_calls and client.platform == "cpu":
             flags.recompute_late(options)
-        if not (chosen or (has_calls and _is_cuda(client))):
-            return compile(module)
-        if backends.platform_of(client) not in PLATFORMS:
+        if chosen and backends.platform_of(client) in PLATFORMS:
+            return _compile_enabled(module, devices, options, compile, chosen)
+        if chosen and len(devices) > 1:
             kind = devices[0].device_kind
             warn_once(f"jaxreduce.enable has no kernels for these devices: {kind}.")
-            return compile(module)
-        if not (reason := why_no_hook(client.platform)):
-            return _compile_with_pass(module, devices, options, compile, chosen)
-        if chosen:
-            raise RuntimeError(reason)
+        return _compile_with_guards(module, devices, options, compile, has_calls)
+
+
+def _compile_with_guards(
+    module: ir.Module, devices: Sequence[Any], options: Any, compile: Any, has_calls: bool
+) -> Any:
+    """For a program whose collectives are not to be replaced."""
+    if has_calls and _is_cuda(client := devices[0].client):
+        if not why_no_hook(client.platform):
+            return _attempt(module, devices, options, compile, None)
         _guard_without_pass(devices, options)
-        return compile(module)
+    return compile(module)
 
 
 def _is_cuda(client: Any) -> bool:
@@ -91,22 +96,42 @@ def _guard_without_pass(devices: Sequence[Any], options: Any) -> None:
             backends.load_gpu("cuda").keep_cold()
 
 
+def _compile_enabled(
+    module: ir.Module, devices: Sequence[Any], options: Any, compile: Any, chosen: settings.Settings
+) -> Any:
+    has_calls, is_parallel = module in programs.modules, len(devices) > 1
+    if is_parallel and (reason := why_no_hook(devices[0].client.platform)):
+        raise RuntimeError(reason)
+    session = (
+        Session(devices, options.env_option_overrides, _signature(module)) if chosen.tune else None
+    )
+    replaced = ragged_dots.replace(module, devices, chosen.options, session)
+    module = replaced.lowered.module if replaced else module
+    module = ragged_gradients.corrected(module) if is_parallel else module
+    module = _with_attributes(module, replaced.attributes) if replaced else module
+    if is_parallel:
+        executable = _compile_with_pass(module, devices, options, compile, chosen, session)
+    else:
+        executable = _compile_with_guards(module, devices, options, compile, has_calls)
+    for observe in observers if (is_parallel or replaced) and not chosen.trial else ():
+        observe(executable)
+    return executable
+
+
 def _compile_with_pass(
     module: ir.Module,
     devices: Sequence[Any],
     options: Any,
     compile: Any,
-    chosen: settings.Settings | None,
+    chosen: settings.Settings,
+    session: Session | None,
 ) -> Any:
-    if not chosen:
-        return _attempt(module, devices, options, compile, None)
-    module = ragged_gradients.corrected(module)
     decider = Decider(
         chosen,
         devices,
         flags.obstacle(options),
         padding.find(module, options) if codecs.lossy(chosen.options.compression) else (),
-        Session(devices, options.env_option_overrides, _signature(module)) if chosen.tune else None,
+        session,
     )
 
     def attempt(link: str | None) -> Any:
@@ -120,8 +145,6 @@ def _compile_with_pass(
     executable = attempt(guess := decider.link_for_large_sums())
     if (link := decider.link_for_large_sums()) != guess:  # the pass has just measured them
         executable = attempt(link)
-    for observe in observers:
-        observe(executable)
     return executable
 
 
@@ -145,7 +168,7 @@ def _attempt(
     for stage in compilation.edits():
         _register(stage, platform)
     with _registered(compilation, _identity(module, devices, chosen)) as token:
-        executable = compile(_with_token(module, token))
+        executable = compile(_with_attributes(module, {_TOKEN: token}))
     if compilation.error:
         raise compilation.error
     if compilation.failure:
@@ -194,7 +217,7 @@ def _registered(compilation: Compilation, identity: str) -> Iterator[str]:
         del _by_token[token]
 
 
-def _with_token(module: ir.Module, token: str) -> ir.Module:
+def _with_attributes(module: ir.Module, added: Mapping[str, str]) -> ir.Module:
     """A copy, because JAX keeps the module and may compile it again."""
     with module.context, module.operation.location:
         copy, attributes = ir.Module.create(), module.operation.attributes
@@ -206,7 +229,7 @@ def _with_token(module: ir.Module, token: str) -> ir.Module:
         present: Any = attributes[name] if name in attributes else ()  # noqa: SIM401, it has no get
         others = {x.name: x.attr for x in present}
         copy.operation.attributes[name] = ir.DictAttr.get(
-            others | {_TOKEN: ir.StringAttr.get(token)}
+            others | {key: ir.StringAttr.get(value) for key, value in added.items()}
         )
         return copy
 
@@ -259,6 +282,8 @@ def _write(key: str, notes: Any, write: Callable[[str], None]) -> None:
         notes.put(key, compilation.note())
 
 
+# As the outermost hook, it lowers again through those of programs.py and ragged_gradients.py.
+compiler_compat.around_lowering(ragged_dots.lower_and_remember)
 compiler_compat.around_compiling(_compile)
 compiler_compat.around_persistent_cache(_read, _write)
 compiler_compat.recompile_when_changed(settings.of_this_compilation)

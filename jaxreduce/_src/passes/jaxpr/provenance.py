@@ -14,7 +14,7 @@ from jaxreduce._src.passes.where import Role
 
 _MATMULS = {
     *("dot_general", "ragged_dot_general", "conv_general_dilated", "scaled_matmul_wrapper"),
-    *("jaxreduce_all_gather_matmul", "jaxreduce_async_input_matmul"),
+    *("jaxreduce_all_gather_matmul", "jaxreduce_async_input_matmul", "jaxreduce_ragged_dot"),
 }
 _REDUCTIONS = {
     *("reduce", "reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "cumsum", "cumlogsumexp"),

@@ -28,6 +28,7 @@ from jaxreduce._src.numerics.codecs import CODECS, LOSSLESS
 
 AXIS = "ranks"
 DTYPE = np.dtype(jnp.bfloat16)
+_EXPERTS = 8  # on each rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,19 +49,21 @@ class Case:
     bus_bytes: Callable[[int, int], float] | None = None  # from a rank's bytes and the ranks
     collective: bool = True
     multiplies: bool = False  # it takes a matrix too
+    experts: int = 0  # it takes that many matrices instead
     scatters: bool = False
 
 
 def operands(case: Case, ranks: int, size: int) -> list[np.ndarray]:
-    """About `size` bytes per rank. A matmul also gets a matrix that rotates the columns by one."""
+    """About `size` bytes per rank. A matmul's matrix i rotates the columns by i + 1."""
     width = 4096 if size >= 1 << 20 and jax.default_backend() == "gpu" else 256
     step = ranks if case.scatters else 1
     rows = max(size // DTYPE.itemsize // width // step, 1) * step
     values = np.random.default_rng(0).integers(-3, 4, (ranks, rows, width), np.int8).astype(DTYPE)
     if not case.multiplies:
         return [values]
-    shift = np.roll(np.eye(width, dtype=DTYPE), 1, 1)
-    return [values, np.broadcast_to(shift, (ranks, width, width))]
+    shifts = [np.roll(np.eye(width, dtype=DTYPE), i + 1, 1) for i in range(case.experts or 1)]
+    matrices = np.stack(shifts) if case.experts else shifts[0]
+    return [values, np.broadcast_to(matrices, (ranks, *matrices.shape))]
 
 
 def _unit(x: Any) -> Any:
@@ -90,12 +93,27 @@ def _ragged(x: jax.Array, **options: Any) -> jax.Array:
 
 
 def _experts(x: jax.Array, **options: Any) -> jax.Array:
-    """Sends each token to two of eight experts a rank. Those of rank r multiply it by r + 1."""
-    count = 8 * lax.axis_size(AXIS)
+    """Sends each token to two experts. Those of rank r multiply it by r + 1."""
+    count = _EXPERTS * lax.axis_size(AXIS)
     chosen = jnp.arange(2 * len(x)).reshape(2, -1).T % count
     tokens, routing = jr.moe_dispatch(x, chosen, AXIS, num_experts=count, **options)
     outputs = tokens * (lax.axis_index(AXIS) + 1).astype(x.dtype)
-    return jr.moe_combine(outputs, 0.5 / (chosen // 8 + 1).astype(float), routing, AXIS, **options)
+    weights = 0.5 / (chosen // _EXPERTS + 1).astype(float)
+    return jr.moe_combine(outputs, weights, routing, AXIS, **options)
+
+
+def _of_experts(rows: int) -> np.ndarray:
+    """The expert of each row. The later ones get more."""
+    return (np.sqrt(np.arange(rows) / rows) * _EXPERTS).astype(np.int32)
+
+
+def _group_sizes(x: jax.Array) -> np.ndarray:
+    return np.bincount(_of_experts(len(x)), minlength=_EXPERTS).astype(np.int32)
+
+
+def _rotated_by_experts(xs: np.ndarray) -> np.ndarray:
+    experts = _of_experts(xs.shape[1])
+    return np.hstack([np.roll(xs[:, experts == i], i + 1, -1) for i in range(_EXPERTS)])
 
 
 def _collective(spec: CollectiveSpec) -> Case:
@@ -181,6 +199,15 @@ CASES = [
         lambda xs: np.roll(xs, 1, -1),
         collective=False,
         multiplies=True,
+    ),
+    Case(
+        "ragged_dot",
+        lambda x, w, **options: jr.ragged_dot(x, w, _group_sizes(x), **options),
+        lambda x, w: lax.ragged_dot(x, w, _group_sizes(x)),
+        _rotated_by_experts,
+        collective=False,
+        multiplies=True,
+        experts=_EXPERTS,
     ),
     Case(
         "psum_rms_norm",

@@ -9,7 +9,14 @@ from typing import Any
 
 from jaxreduce._src.core.log import logger
 from jaxreduce._src.tools import explain_compiled
-from jaxreduce._src.tools.explain import Explanation, describe_share, percent, runs
+from jaxreduce._src.tools.explain import (
+    Explanation,
+    count_ragged_dots,
+    describe_ragged_dots,
+    describe_share,
+    percent,
+    runs,
+)
 from jaxreduce._src.tools.explain_rows import Row
 
 _FIRST_SECONDS, _SHARE_OF_TIME = 1.0, 0.01  # what reading the programs may cost
@@ -26,6 +33,8 @@ class Report:
     total_bytes: int = 0
     native_calls: int = 0
     total_calls: int = 0
+    our_ragged_dots: int = 0
+    ragged_dots: int = 0
     bytes_by_reason: collections.Counter[str] = dataclasses.field(
         default_factory=collections.Counter
     )
@@ -40,7 +49,7 @@ class Report:
             self._count(rows)
             if rows and self.prints_tables:
                 name = executable.hlo_modules()[0].name
-                print(f"jaxreduce: the collectives of {name}\n{rows}", file=sys.stderr, flush=True)
+                print(f"jaxreduce: the calls of {name}\n{rows}", file=sys.stderr, flush=True)
         except Exception as error:
             logger.debug("run can't count a program's collectives: %r", error)
             self.unread += 1
@@ -57,9 +66,15 @@ class Report:
                 f"over one run of each of {self.programs} program(s), {bytes_sent}, in {calls}"
             )
         parts += [f"most of the rest: {why}" for why, _ in self.bytes_by_reason.most_common(1)]
-        return "; ".join(parts) or "no compiled program had a collective"
+        if self.ragged_dots:
+            parts.append(describe_ragged_dots(self.our_ragged_dots, self.ragged_dots))
+        return "; ".join(parts) or "no compiled program had a collective or a ragged matmul"
 
     def _count(self, rows: Explanation) -> None:
+        ours, total = count_ragged_dots(rows)
+        self.our_ragged_dots += ours
+        self.ragged_dots += total
+        rows = Explanation(row for row in rows if row.operation != "ragged_dot")
         self.programs += bool(rows)
         self.native_bytes += rows.native_bytes
         self.total_bytes += rows.total_bytes

@@ -24,7 +24,10 @@ _TARGETS = {PREFIX + spec.name for spec in COLLECTIVES}
 # These involve no other rank.
 LOCAL_TARGETS = {
     f"{PREFIX}{name}"
-    for name in ("quantize_fp8", "async_input_matmul", "copy_when_raised", "moe_route")
+    for name in (
+        *("quantize_fp8", "quantize_weights", "moe_route", "ragged_dot"),
+        *("async_input_matmul", "copy_when_raised"),
+    )
 }
 CONTROL_FLOW = ("while", "conditional", "call")
 

@@ -72,7 +72,7 @@ def _makes(instruction: Message, operands: Sequence[Message]) -> Origin | None:
     if opcode in ("reduce", "reduce-window") or name.endswith(("scatter-add", "scatter_add")):
         return Origin.REDUCTION
     target = instruction.custom_call_target
-    is_matmul = target.startswith(_MATMUL_LIBRARIES) or target.endswith("_matmul")
+    is_matmul = target.startswith(_MATMUL_LIBRARIES) or target.endswith(("_matmul", "_ragged_dot"))
     return Origin.MATMUL if is_matmul or opcode in ("convolution", "ragged-dot") else None
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
@@ -14,7 +14,6 @@ import numpy as np
 from jaxreduce._src.core.log import logger
 from jaxreduce._src.passes.hlo.measuring.programs import Programs
 from jaxreduce._src.planning.implementations import XLA
-from jaxreduce._src.planning.plans import Trial
 
 _WARM_UP_RUNS = 2  # XLA builds its CUDA graphs in the second
 _ROUNDS, _FEWEST_ROUNDS, _SECONDS_IN_ALL_ROUNDS = 7, 2, 0.2  # the last is for each contender
@@ -35,7 +34,7 @@ class Contest:
     """Making one begins its compilations."""
 
     programs: Programs
-    trials: Sequence[Trial]
+    contenders: Mapping[str, Any]  # by name, except for XLA
     compilers: Executor
 
     def __post_init__(self) -> None:
@@ -43,7 +42,7 @@ class Contest:
         submit, chain = self.compilers.submit, self.programs.compile_chain
         self._fill = submit(self.programs.compile_fill)
         self._check = submit(self.programs.compile_check)
-        self._chains = {trial.kernel.name: submit(chain, trial) for trial in self.trials}
+        self._chains = {name: submit(chain, x) for name, x in self.contenders.items()}
         self._chains[XLA] = submit(chain, None)
 
     def run(self, together: Together) -> dict[str, float]:
@@ -76,7 +75,7 @@ class Contest:
             return True
         if name != XLA:
             raise KernelFault(name, findings[0])
-        logger.debug("XLA's collective can't be timed, because it %s", findings[0])
+        logger.debug("XLA's call can't be timed, because it %s", findings[0])
         return False
 
     def _examine(self, name: str, chain: Any) -> list[str]:

@@ -1,82 +1,44 @@
-"""The programs that time and check one kind of call. They are plain JAX.
+"""What the programs that time and check a kind of call have in common."""
 
-The pass puts a kernel into them as it does into any program, so the call has the aliasing, the
-stream and the graphs that it will have in use.
-"""
-
+import abc
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxreduce._src import compiler_compat
-from jaxreduce._src.core.options import Options
 from jaxreduce._src.passes.hlo import settings
-from jaxreduce._src.passes.hlo.ir.module import Module
-from jaxreduce._src.passes.hlo.late import finding
 from jaxreduce._src.passes.hlo.settings import Settings
-from jaxreduce._src.planning.plans import Trial
-from jaxreduce._src.planning.request import Request
 
-_AXIS, _SPEC = "devices", P("devices")
-# A run has enough calls that its start hardly counts. XLA compiles only one turn of their loop.
-_MOST_CALLS, _CALLS_IN_A_TURN, _BYTES_IN_A_RUN = 256, 16, 128 << 20
-# XLA has combined the real call's arrays, so it has to combine these.
-_COMBINING = {
-    f"xla_gpu_{name}_combine_threshold_bytes": 1 << 30
-    for name in ("all_reduce", "all_gather", "reduce_scatter")
-}
+AXIS, _SPEC = "devices", P("devices")
 
 
-class Programs:
+class Programs(abc.ABC):
     """`flags` are the compiler options of the program that has the real call."""
 
-    def __init__(self, request: Request, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
-        self._mesh, self._request = Mesh(np.array(devices), (_AXIS,)), request
-        # The devices keep the program's order, because XLA supports no other on GPUs.
-        position = {device.id: i for i, device in enumerate(devices)}
-        self._groups = [[position[id] for id in group] for group in request.groups]
-        self._flags = {**flags, **_COMBINING} if devices[0].platform == "gpu" else flags
-        wanted = min(max(_BYTES_IN_A_RUN // request.whole_bytes, 1), _MOST_CALLS)
-        self._unrolled = min(wanted, _CALLS_IN_A_TURN)
-        self._turns = wanted // self._unrolled
-        self.calls = 1 + self._turns * self._unrolled
+    calls: int  # in a chain
 
+    def __init__(self, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
+        self._mesh, self._flags = Mesh(np.array(devices), (AXIS,)), flags
+
+    @abc.abstractmethod
     def compile_fill(self) -> Any:
         """From a seed to the operands."""
-        return self._compile(lambda seed: self._values(seed, self._rank()), self._seed)
 
+    @abc.abstractmethod
     def compile_check(self) -> Any:
-        """From that seed and the results, to whether each rank's are right."""
+        """From that seed and the results, to whether each device's are right."""
 
-        def check(seed: jax.Array, results: Sequence[jax.Array]) -> jax.Array:
-            ranks, is_right = self._request.ranks, jnp.ones(1, bool)
-            every_rank = jax.vmap(functools.partial(self._values, seed))(jnp.arange(ranks))
-            for stacked, result in zip(every_rank, results, strict=True):
-                expected = self._request.spec.reference(stacked[..., None])
-                own = expected[self._rank() % len(expected)]
-                is_right &= (own.ravel().astype(result.dtype) == result).all()
-            return is_right
+    @abc.abstractmethod
+    def compile_chain(self, contender: Any, /) -> Any:
+        """From the operands to the results, in many calls. XLA runs them if not `contender`.
 
-        return self._compile(check, self._seed, self._types(self._result_length))
-
-    def compile_chain(self, trial: Trial | None) -> Any:
-        """From the operands to the results, and then many more calls. XLA runs them if not `trial`.
-
-        Those end in a few values, which are NaN only if a kernel has given up.
-        None if the pass has not put that kernel everywhere.
+        It also returns a few values, which are NaN only if a kernel has given up.
         """
-        chosen = trial and Settings(Options(), None, "", trial=trial)
-        compiled = self._compile(self._chain, self._types(lambda length: length), chosen=chosen)
-        program = Module(compiler_compat.serialized_hlo(compiled.runtime_executable()))
-        return None if trial and finding.sites(program) else compiled
 
     def seed(self, number: int) -> jax.Array:
         seeds = np.full(self._mesh.size, number, np.uint32)
@@ -96,58 +58,14 @@ class Programs:
         ):
             yield
 
-    def _chain(self, xs: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-        def follow(xs: list[jax.Array], ys: list[jax.Array]) -> list[jax.Array]:
-            """The next operands come from a small kernel that needs the results."""
-            ys = lax.optimization_barrier(ys)
-            pairs = zip(ys if ys[0].shape == xs[0].shape else xs, ys, strict=True)
-            return [x.at[0].set(jnp.sign(y[0])) for x, y in pairs]
-
-        first = self._call(xs)
-        last = lax.fori_loop(
-            0,
-            self.calls - 1,
-            lambda _, xs: follow(xs, self._call(xs)),
-            follow(xs, first),
-            unroll=self._unrolled,
-        )
-        return first, [x[:1] for x in last]
-
-    def _call(self, xs: list[jax.Array]) -> list[jax.Array]:
-        spec = self._request.spec
-        arguments = spec.example_arguments(self._request.ranks)
-        if perm := arguments.get("perm"):
-            return lax.ppermute(xs, _AXIS, [(g[a], g[b]) for g in self._groups for a, b in perm])
-        return getattr(lax, spec.function)(xs, _AXIS, axis_index_groups=self._groups, **arguments)
-
-    def _rank(self) -> jax.Array:
-        ranks = np.argsort(np.ravel(self._groups)) % self._request.ranks
-        return jnp.asarray(ranks, np.int32)[lax.axis_index(_AXIS)]
-
-    def _values(self, seed: jax.Array, rank: jax.Array) -> list[jax.Array]:
-        """Small integers, whose sums are exact in any order."""
-        values = []
-        for number, x in enumerate(self._request.operands):
-            start = (seed * 64 + 8 * number + rank.astype(np.uint32)) * np.uint32(0x632BE5AB)
-            bits = (start + jnp.arange(x.size, dtype=np.uint32)) * np.uint32(0x9E3779B1)
-            bits = (bits ^ bits >> 15) * np.uint32(0x85EBCA6B)
-            values.append(((bits >> 28).astype(np.int32) - 8).astype(x.dtype))
-        return values
-
-    def _result_length(self, length: int) -> int:
-        spec, ranks = self._request.spec, self._request.ranks
-        return length * ranks**spec.result_has_ranks // ranks**spec.operand_has_ranks
-
-    def _types(self, length: Callable[[int], int]) -> list[jax.ShapeDtypeStruct]:
-        return [self._type(length(x.size), x.dtype) for x in self._request.operands]
-
     @property
     def _seed(self) -> jax.ShapeDtypeStruct:
-        return self._type(1, np.uint32)
+        return self._on_each(jax.ShapeDtypeStruct((1,), np.uint32))
 
-    def _type(self, length: int, dtype: Any) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(self._mesh, _SPEC)
-        return jax.ShapeDtypeStruct((self._mesh.size * length,), dtype, sharding=sharding)
+    def _on_each(self, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        """The type of an array that gives each device one like `x`."""
+        shape = (self._mesh.size * x.shape[0], *x.shape[1:])
+        return jax.ShapeDtypeStruct(shape, x.dtype, sharding=NamedSharding(self._mesh, _SPEC))
 
     def _compile(self, function: Any, *types: Any, chosen: Settings | None = None) -> Any:
         mapped = jax.shard_map(
@@ -155,3 +73,11 @@ class Programs:
         )
         with self.in_use(), settings.in_this_thread(chosen):
             return jax.jit(mapped).lower(*types).compile(dict(self._flags))
+
+
+def small_integers(x: jax.ShapeDtypeStruct, seed: jax.Array) -> jax.Array:
+    """Their sums are exact in any order."""
+    start = seed * np.uint32(0x632BE5AB)
+    bits = (start + jnp.arange(x.size, dtype=np.uint32)) * np.uint32(0x9E3779B1)
+    bits = (bits ^ bits >> 15) * np.uint32(0x85EBCA6B)
+    return ((bits >> 28).astype(np.int32) - 8).astype(x.dtype).reshape(x.shape)

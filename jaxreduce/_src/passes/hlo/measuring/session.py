@@ -20,11 +20,13 @@ import jax
 from jaxreduce._src.core.digests import digest
 from jaxreduce._src.core.log import logger, warn_once
 from jaxreduce._src.core.topology import Topology
+from jaxreduce._src.passes.hlo.measuring.collectives import CollectivePrograms
 from jaxreduce._src.passes.hlo.measuring.contest import Contest, KernelFault, Together
-from jaxreduce._src.passes.hlo.measuring.programs import Programs
-from jaxreduce._src.planning import kinds
+from jaxreduce._src.passes.hlo.measuring.ragged_dots import RaggedDotPrograms
+from jaxreduce._src.planning import kinds, ragged_dots
 from jaxreduce._src.planning.kinds import Kind
 from jaxreduce._src.planning.plans import Trial
+from jaxreduce._src.planning.request import Request
 from jaxreduce._src.runtime import backends, communicators, discovery, loading, measurements
 from jaxreduce._src.runtime.bootstrap import Bootstrap, SetupError
 from jaxreduce._src.runtime.measurements import Measurement
@@ -165,23 +167,33 @@ class Session:
             self._remember(self._own_key(kind), Measurement({}, reason))
 
     def _begin(self, kind: Kind, together: Together, compilers: Any) -> Contest | str:
-        """Or why there is none. It sets up the communicators, in an order that processes share."""
-        request, topology = kind.example, discovery.topology_of(self._devices)
-        needed = _BUFFERS * request.whole_bytes
+        """Or why there is none."""
+        example = kind.example
+        needed = _BUFFERS * example.whole_bytes
         if together(lambda: ["full"] * (_free_bytes(self._devices) < needed)):
             return "the devices have too little free memory"
+        if isinstance(example, ragged_dots.Example):
+            name = str(example.ours.algorithm)
+            programs = RaggedDotPrograms(example.call, self._devices, self._flags)
+            fault = measurements.faults(self._topology).get(name)
+            return fault or Contest(programs, {name: example.ours}, compilers)
+        if not (trials := self._trials(example)):
+            return "no kernel can run it"
+        return Contest(CollectivePrograms(example, self._devices, self._flags), trials, compilers)
+
+    def _trials(self, request: Request) -> dict[str, Trial]:
+        """It sets up their communicators, in an order that processes share."""
+        topology = discovery.topology_of(self._devices)
         name = f"trial {self._attempts} {self._topic}"
         timeout = min(_SECONDS_FOR_A_PEER, self._module.timeout())
-        trials = []
+        trials = {}
         for kernel in kinds.contenders(request, topology):
             try:
                 communicators.ensure(topology, f"{kernel.transport} {name}", request.groups)
-                trials.append(Trial(kernel, name, timeout))
+                trials[kernel.name] = Trial(kernel, name, timeout)
             except SetupError as error:
                 warn_once(f"jaxreduce can't time its transport '{kernel.transport}': {error}.")
-        if not trials:
-            return "no kernel can run it"
-        return Contest(Programs(request, self._devices, self._flags), trials, compilers)
+        return trials
 
     def _finish(self, kind: Kind, contest: Contest | str, together: Together) -> None:
         if isinstance(contest, str):

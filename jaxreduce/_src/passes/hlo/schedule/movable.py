@@ -28,7 +28,7 @@ _OPCODES = {
 _TARGETS = (
     *("__cublas$", "__cudnn$", "__cub$", "xla.gpu.ext.cub_", "__gpu$TopK", "__gpu$xla.gpu.triton"),
     *("AllocateBuffer", "cu_threefry2x32", "cusolver_"),
-    *(PROLOGUE, f"{PREFIX}quantize_fp8", f"{PREFIX}moe_route"),
+    *(PROLOGUE, f"{PREFIX}quantize_", f"{PREFIX}moe_route", f"{PREFIX}ragged_dot"),
 )
 _HOST_MEMORY = 5
 
