@@ -107,9 +107,10 @@ def gated_mlp(x: jax.Array, up: jax.Array, down: jax.Array, dot: Any) -> jax.Arr
     return dot(jax.nn.silu(gate) * value, down)
 
 
-def ragged(rows: jax.Array, sizes: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
-    """On a GPU, XLA multiplies every row with all of the rank's experts."""
-    return gated_mlp(rows, up, down, functools.partial(lax.ragged_dot, group_sizes=sizes))
+def ragged(
+    module: Any, rows: jax.Array, sizes: jax.Array, up: jax.Array, down: jax.Array
+) -> jax.Array:
+    return gated_mlp(rows, up, down, functools.partial(module.ragged_dot, group_sizes=sizes))
 
 
 def batched(rows: jax.Array, sizes: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
@@ -121,48 +122,48 @@ def batched(rows: jax.Array, sizes: jax.Array, up: jax.Array, down: jax.Array) -
     return jnp.zeros_like(rows).at[index].set(outputs, mode="drop", unique_indices=True)
 
 
-def training_step(mlps: Any, tokens: int, width: int, hidden: int, expected: Any = None) -> Any:
-    """A router, and the top 8 of 64 gated MLPs: the gradients of the weights and of the input."""
+def training_step(tokens: int, width: int, hidden: int) -> None:
+    """A router, and the top 8 of 64 gated MLPs: the gradients of the weights and of the input.
+
+    The smaller capacity drops no token with this routing, and the larger one with any.
+    """
     ranks, count, top_k = jax.device_count(), 64, 8
-
-    def layer(form: Form, params: Any, x: jax.Array) -> jax.Array:
-        router, up, down = params
-        scores, experts = lax.top_k(jnp.dot(x, router, preferred_element_type=jnp.float32), top_k)
-        rows, sizes, combine = form(x, experts, count, tokens * top_k * 5 // 4)
-        return x + combine(mlps(rows, sizes, up, down), jax.nn.softmax(scores))
-
-    def gradients(form: Form, params: Any, x: jax.Array) -> Any:
-        def body(params: Any, x: jax.Array) -> jax.Array:
-            router = jr.pvary(params[0], AXIS) if form is ours else params[0]
-            return layer(form, (router, *params[1:]), x)
-
-        mapped = on_ranks(body, ((jax.P(), ROWS, ROWS), ROWS))
-        return jax.grad(lambda *args: (mapped(*args).astype(jnp.float32) ** 2).sum(), (0, 1))(
-            params, x
-        )
-
+    small, large = tokens * top_k * 5 // 4, ranks * tokens * top_k
     params = (
         normal(1, width, count, spec=jax.P()) / width**0.5,
         normal(2, count, width, 2 * hidden) / width**0.5,
         normal(3, count, hidden, width) / hidden**0.5,
     )
     x = normal(0, ranks * tokens, width)
-    lowered = {
-        name: jax.jit(functools.partial(gradients, f)).lower(params, x) for name, f in FORMS.items()
+
+    def compile(form: Form, mlps: Any, capacity: int) -> Any:
+        def layer(params: Any, x: jax.Array) -> jax.Array:
+            router = jr.pvary(params[0], AXIS) if form is ours else params[0]
+            logits = jnp.dot(x, router, preferred_element_type=jnp.float32)
+            scores, experts = lax.top_k(logits, top_k)
+            rows, sizes, combine = form(x, experts, count, capacity)
+            return x + combine(mlps(rows, sizes, *params[1:]), jax.nn.softmax(scores))
+
+        mapped = on_ranks(layer, ((jax.P(), ROWS, ROWS), ROWS))
+        gradients = jax.grad(lambda *args: (mapped(*args).astype(jnp.float32) ** 2).sum(), (0, 1))
+        return jax.jit(gradients).lower(params, x).compile()
+
+    with_jr, with_lax = (functools.partial(ragged, module) for module in (jr, lax))
+    programs = {
+        ("gather", "padded", small): compile(by_gather, batched, small),
+        ("gather", "lax.ragged_dot", small): compile(by_gather, with_lax, small),
+        **{("jaxreduce", "jr.ragged_dot", n): compile(ours, with_jr, n) for n in (small, large)},
     }
-    programs = {name: program.compile() for name, program in lowered.items()}
     with jr.enable():
-        programs["all-to-all, enabled"] = lowered["all-to-all"].compile()
-    expected = expected or programs["gather"](params, x)
-    for program in programs.values():
-        assert_close(program(params, x), expected)
+        programs["gather", "lax.ragged_dot, enabled", small] = compile(by_gather, with_lax, small)
+    expected, *others = (jax.block_until_ready(step(params, x)) for step in programs.values())
+    for actual in others:
+        assert_close(actual, expected)
     times = microseconds([*programs.values()], params, x, runs=4)
     rows = [
-        [name, round(time), min(times[1:3]) / time, jr.explain(program).share]
-        for (name, program), time in zip(programs.items(), times, strict=True)
+        [*name, round(time), times[0] / time] for name, time in zip(programs, times, strict=True)
     ]
-    print(format_table([f"{mlps.__name__} layer", "us", "over the best plain form", "share"], rows))
-    return expected
+    print(format_table(["exchange", "matmul", "capacity", "us", "speedup"], rows))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -181,8 +182,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ]
         print(format_table(["tokens", "capacity", *FORMS, "speedup", "of the limit"], rows))
         if not args.no_layer:
-            sizes = 4096 // args.shrink, 2048 // args.shrink, 768 // args.shrink
-            training_step(batched, *sizes, expected=training_step(ragged, *sizes))
+            training_step(*(length // args.shrink for length in (4096, 2048, 768)))
 
 
 if __name__ == "__main__":
