@@ -69,12 +69,12 @@ def against_lax(
     """Only for a program that called `lax`, whose form lets a NaN in one group reach the others."""
     if ours.options.requirements.must_be_xla:
         return stays(XLA_REQUESTED.reason)
-    if ours.algorithm in faults:
-        return stays(faults[ours.algorithm])
+    if fault := faults.get(str(ours.algorithm)):
+        return stays(fault)
     if not (found and (of_xla := found.microseconds.get(XLA))):
         if isinstance(ours.selection, Fallback) and not _tiles_may_win(call, platform):
             ours = stays(f"{ours.selection.reason}, and tiles in plain JAX would save too little")
-        return dataclasses.replace(ours, why_unmeasured=found and found.why_none)
+        return dataclasses.replace(ours, why_unmeasured=found.why_none if found else None)
     of_ours = found.microseconds.get(str(ours.algorithm))
     if not of_ours or of_ours > of_xla * (1 - policy.LEAST_GAIN):
         ours = stays(policy.XLA_WINS.reason)

@@ -107,8 +107,8 @@ def _of_experts(rows: int) -> np.ndarray:
     return (np.sqrt(np.arange(rows) / rows) * _EXPERTS).astype(np.int32)
 
 
-def _group_sizes(x: jax.Array) -> np.ndarray:
-    return np.bincount(_of_experts(len(x)), minlength=_EXPERTS).astype(np.int32)
+def _group_sizes(x: jax.Array) -> jax.Array:
+    return jnp.array(np.bincount(_of_experts(len(x)), minlength=_EXPERTS), np.int32)
 
 
 def _rotated_by_experts(xs: np.ndarray) -> np.ndarray:
