@@ -98,7 +98,7 @@ bench-gpu: $(VENV)/gpu-programs
 	for ranks in 2 4; do for name in nccl experts fp8_matmul; do \
 	  NCCL_MAX_CTAS=32 tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/$$name.py || exit; \
 	done; done
-	@echo "With PyTorch on the GPU installed, also run: $(BIN)/python benchmarks/matmul.py"
+	@echo "With PyTorch on the GPU installed, also run benchmarks/matmul.py and benchmarks/ragged_dot.py."
 
 # Compiles all the CUDA code, which needs no GPU.
 gpu-programs: $(VENV)/gpu-programs

@@ -23,7 +23,7 @@ SECTIONS = {
     "Collectives": "psum pmean pvary pmax pmin psum_scatter all_gather barrier",
     "Exchanges": "all_to_all ragged_all_to_all ppermute moe_dispatch moe_combine Routing",
     "Error feedback": "psum_with_feedback quantization_error error_feedback FeedbackState",
-    "Matmuls": "all_gather_matmul matmul_psum_scatter async_input_matmul",
+    "Matmuls": "all_gather_matmul matmul_psum_scatter async_input_matmul ragged_dot",
     "Layers": "psum_dot_general all_gather_dot_general psum_rms_norm",
     "FP8": "quantize_fp8 dequantize_fp8",
     "Failures and memory": "check release",

@@ -17,13 +17,16 @@ _TOLERANCE = 2**-6  # of the largest value; XLA may round the parts of a split s
 
 
 class RaggedDotPrograms(Programs):
-    """The first groups have equally many rows, so a batched matmul gives the right result."""
+    """The first groups have equally many rows, so a batched matmul gives the right result.
+
+    They are as many as a random routing would reach, because ours skips the others' weights.
+    """
 
     calls = 8
 
     def __init__(self, call: RaggedDot, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
         super().__init__(devices, flags)
-        self._call, self._used = call, min(call.groups, call.m)
+        self._call, self._used = call, round(call.groups * (1 - (1 - 1 / call.groups) ** call.m))
         self._rows = call.m // self._used
 
     def compile_fill(self) -> Any:
