@@ -12,8 +12,9 @@ import shlex
 import threading
 import traceback
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any, ParamSpec
@@ -64,8 +65,10 @@ def _wrap(owner: Any, name: str, hook: Callable[..., Any], *parameters: str) -> 
         call.apply_defaults()
 
         def go_on(**changes: Any) -> Any:
-            call.arguments.update(changes)
-            return function(*call.args, **call.kwargs)
+            """It may be kept and called again, in any thread. It forgets the replaced values."""
+            nonlocal call
+            call = own = inspect.BoundArguments(signature, OrderedDict(call.arguments | changes))
+            return function(*own.args, **own.kwargs)
 
         return hook(go_on, *(call.arguments[parameter] for parameter in parameters))
 
@@ -111,15 +114,38 @@ def around_lowering(hook: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
     _wrap(mlir, "lower_jaxpr_to_module", lower, "jaxpr")
 
 
+def present_options() -> Callable[[], AbstractContextManager[object]]:
+    """Returns what gives any thread the values that JAX's options now have in this one."""
+    from jax._src import config
+
+    values = [(x, x.value) for x in vars(config).values() if isinstance(x, config.State)]
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with ExitStack() as stack:
+            for option, value in values:
+                if option.value != value:
+                    stack.enter_context(option(value))
+            yield
+
+    return restored
+
+
 @_on_first_use
 def around_compiling(hook: Callable[..., Any]) -> None:
-    """`hook` gets a module, its devices, its options, and a function that compiles a module."""
+    """`hook` gets a module, its devices, its options, and a function that compiles a module.
+
+    A module from another lowering needs that one's `callbacks`, because it names them by position.
+    """
     from jax._src import compiler
 
-    def compile(go_on: Any, module: Any, devices: Any, options: Any) -> Any:
-        return hook(module, list(devices), options, lambda edited: go_on(computation=edited))
+    def compile(go_on: Any, module: Any, devices: Any, options: Any, callbacks: Any) -> Any:
+        def compile_edited(edited: Any, callbacks: Any = callbacks) -> Any:
+            return go_on(computation=edited, host_callbacks=callbacks)
 
-    parameters = "computation", "executable_devices", "compile_options"
+        return hook(module, list(devices), options, compile_edited)
+
+    parameters = "computation", "executable_devices", "compile_options", "host_callbacks"
     _wrap(compiler, "compile_or_get_cached", compile, *parameters)
 
 

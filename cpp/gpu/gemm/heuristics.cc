@@ -60,7 +60,7 @@ sm90::GroupedGemm PlanGroupedMatmul(const sm90::GroupedArgs& args, int sms, uint
   using sm90::kMostGroupedRows;
   const bool is_gradient = args.product == sm90::GroupedProduct::kWeightsGradient;
   // Most groups fit in one tile if that has room for a half more than their mean.
-  const int64_t usual_rows = std::max<int64_t>(3 * CeilDiv(args.m, 2 * args.groups), 64);
+  const int64_t usual_rows = std::max<int64_t>(3 * CeilDiv(args.m, int64_t{2} * args.groups), 64);
   const int64_t rows =
       is_gradient ? RoundUp(args.k, 64) : RoundUp(std::min<int64_t>(args.m, usual_rows), 32);
   const int tile_rows = std::min<int64_t>(rows, kMostGroupedRows);

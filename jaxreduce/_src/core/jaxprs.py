@@ -66,8 +66,10 @@ def map_bodies(function: Callable[[Any], Any], eqn: JaxprEqn) -> JaxprEqn:
 def map_equations(function: Callable[[JaxprEqn], list[JaxprEqn]], jaxpr: Any) -> Any:
     """The same for a jaxpr's own equations, whose types and effects have to stay."""
     eqns = [new for eqn in jaxpr.eqns for new in function(eqn)]
-    if eqns == jaxpr.eqns:
-        return jaxpr
+    return jaxpr if eqns == jaxpr.eqns else with_equations(jaxpr, eqns)
+
+
+def with_equations(jaxpr: Any, eqns: list[JaxprEqn]) -> Any:
     if isinstance(jaxpr, Jaxpr):
         return jaxpr.replace(eqns=eqns)
     return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns), jaxpr.consts)

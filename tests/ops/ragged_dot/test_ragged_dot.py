@@ -185,6 +185,14 @@ def test_a_float32_operand_keeps_more_bits_than_tf32():
     assert np.linalg.norm(error) < 2**-14 * np.linalg.norm(expected)
 
 
+@every_form
+def test_infinities_survive_the_split_of_a_float32_operand(form):
+    lhs, rhs, sizes = np.ones((4, 8), F32), np.ones((2, 8, 8), BF16), np.array([2, 2], np.int32)
+    lhs[0, 0], rhs[1, 0, 0] = -np.inf, np.inf
+    compiled = compile_form(form, (lhs, rhs, sizes), lambda f: f, kernels=2)
+    np.testing.assert_array_equal(compiled(lhs, rhs, sizes)[:, 0], [-np.inf, 8, np.inf, np.inf])
+
+
 @pytest.mark.parametrize("dtype", [F32, jnp.int32])
 def test_other_dtypes_and_odd_widths(dtype):
     lhs, rhs, sizes, _ = operands(60, 20, 5, 3, dtype)

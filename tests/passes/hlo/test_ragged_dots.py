@@ -1,8 +1,10 @@
 """Under `enable`, `lax.ragged_dot` and its gradients become ours."""
 
 import functools
+import gc
 import itertools
 import math
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -152,6 +154,7 @@ def test_any_order_of_the_dimensions(left, right):
     general = functools.partial(lax.ragged_dot_general, ragged_dot_dimension_numbers=numbers)
     compiled = compile_enabled(general, lhs, rhs, sizes)
     assert_ours(compiled, 1)
+    assert jr.explain(compiled)[0].count == (2 if batch else 1)
     ends, rows = sizes.cumsum(-1)[..., None], np.arange(96)
     member = (ends - sizes[..., None] <= rows) & (rows < ends)
     result = f"{batch}mn" if "g" in right else f"g{batch}kn"
@@ -204,16 +207,56 @@ def test_sharded_operands_stay():
     np.testing.assert_array_equal(compiled(*args).astype(float), oracle.ragged_dot(lhs, rhs, sizes))
 
 
-def test_a_callback_survives_the_second_lowering():
-    def program(*args):
-        jax.debug.callback(lambda x: seen.append(int(x)), args[2].sum())
-        return multiply(*args)
+def test_each_callback_keeps_its_function():
+    """The body that stays in the composite is lowered apart, so the later callbacks move."""
 
-    seen, args = [], operands(*SHAPE, BF16)[:3]
+    def on_host(function, x):
+        return jax.pure_callback(function, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    def program(*args):
+        layer = jax.jit(lambda *xs: on_host(lambda y: y + 1, multiply(*xs)))
+        total = on_host(lambda y: 4 * y, layer(*args) + lax.composite(layer, "my.layer")(*args))
+        return lax.cond(args[2][0] < 0, lambda: on_host(np.zeros_like, total), lambda: total)
+
+    args = operands(*SHAPE, np.float32)[:3]
+    compiled = compile_enabled(program, *args)
+    gc.collect()
+    assert sorted(forms(compiled), key=str) == [("xla", "tiled"), LAX]
+    np.testing.assert_array_equal(compiled(*args), 8 * (oracle.ragged_dot(*args) + 1))
+
+
+def test_a_dropped_function_is_freed():
+    def run_once(lhs, rhs, sizes):
+        jax.jit(lambda x: multiply(x, rhs, sizes))(lhs).block_until_ready()
+        return weakref.ref(rhs)
+
     with jr.enable():
-        jax.block_until_ready(jax.jit(program)(*args))
-    jax.effects_barrier()
-    assert seen == [SHAPE[0]]
+        weights = run_once(*map(jnp.array, operands(*SHAPE, BF16)[:3]))
+    for _ in range(3):  # each frees a link of a chain of weak dictionaries
+        gc.collect()
+    assert weights() is None
+
+
+def test_it_is_lowered_again_under_the_options_of_the_first_time():
+    lhs, rhs, sizes, _ = operands(*SHAPE, np.float32)
+    lhs[:, [0, -1]], rhs[:, -1] = 1e9, -rhs[:, 0]  # a float32 sum would lose the other terms
+    wide = functools.partial(lax.ragged_dot, preferred_element_type=np.float64)
+    with jax.enable_x64(True), jr.enable():
+        lowered = jax.jit(lambda *xs: wide(*xs).astype(np.float32)).lower(lhs, rhs, sizes)
+    with jax.enable_x64(False), jax.no_tracing(True), jr.enable():
+        compiled = lowered.compile()
+    assert forms(compiled) == [("xla", "tiled")]
+    np.testing.assert_array_equal(compiled(lhs, rhs, sizes), oracle.ragged_dot(lhs, rhs, sizes))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float4_e2m1fn, jnp.float8_e5m2])
+def test_narrow_floats(dtype):
+    lhs, rhs, sizes, _ = operands(*SHAPE, np.float32)
+    args = np.sign(lhs).astype(dtype), (np.sign(rhs) / 2).astype(dtype), sizes
+    compiled = compile_enabled(multiply, *args)
+    assert forms(compiled) == [("xla", "tiled")]
+    expected = oracle.ragged_dot(*args).astype(dtype).astype(float)
+    np.testing.assert_array_equal(np.asarray(compiled(*args)).astype(float), expected)
 
 
 def test_compare_takes_a_step_without_collectives():

@@ -43,12 +43,14 @@ class Dense {
   __device__ cuda::std::optional<Tile> Find(int item) const {
     if (item >= g_.scheduler.items()) return {};
     const auto [row, column] = g_.scheduler.At(item, blockIdx.x % 2);
-    const Part own{&params_.own_chunk, 0, false,
-                   g_.scheduler.first * g_.scheduler.chunk_rows() * kM};
+    Part a{&params_.a, 0};
+    if (IsOwnChunk(row)) {
+      a = {&params_.own_chunk, 0, false, g_.scheduler.first * g_.scheduler.chunk_rows() * kM};
+    }
     return Tile{.m = {row * kM, max(min(g_.args.m - row * kM, kM), 0)},
                 .n = {column * kN, min(g_.args.n - column * kN, kN)},
                 .k = {0, g_.args.k},
-                .a = IsOwnChunk(row) ? own : Part{&params_.a, 0},
+                .a = a,
                 .b = {&params_.b, 0},
                 .c = {&params_.d, 0}};
   }

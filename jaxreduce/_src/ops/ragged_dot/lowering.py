@@ -1,8 +1,6 @@
 """Plans and emits a ragged matmul."""
 
-import functools
 import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +19,8 @@ from jaxreduce._src.ops.ragged_dot.tiles import Tiles
 from jaxreduce._src.planning import ragged_dots
 from jaxreduce._src.planning.plans import EMPTY, Fallback, Launch, Native, Plan
 from jaxreduce._src.runtime import discovery
+
+_FLOAT4 = jnp.float4_e2m1fn
 
 
 def plan(
@@ -54,12 +54,18 @@ def lower(
     sizes = _as_int32(sizes)
     if launch.accept():
         return [(_in_fp8 if dot.quantizes else _in_halves)(call, launch, lhs, rhs, sizes)]
-    tiles = Tiles.of(call, sizes, context.platforms[0])
-    if call.contracts_rows:
-        return [tiles.sum_by_group(lhs, rhs)]
-    if isinstance(dot, Fp8Dot):
-        return [tiles.map_rows(dot.multiply, *dot.quantize(lhs, rhs))]
-    return [tiles.map_rows(call.of_a_group, lhs, rhs)]
+    # XLA's CPU compiler fails on a gather of float4.
+    lhs, rhs = (x.astype(jnp.bfloat16) if x.dtype == _FLOAT4 else x for x in (lhs, rhs))
+    call = call.into(np.float32) if dot.dtype == _FLOAT4 else call
+    return [_in_tiles(Tiles.of(call, sizes, context.platforms[0]), lhs, rhs).astype(dot.dtype)]
+
+
+def _in_tiles(tiles: Tiles, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    if tiles.call.contracts_rows:
+        return tiles.sum_by_group(lhs, rhs)
+    if isinstance(dot := tiles.call.dot, Fp8Dot):
+        return tiles.map_rows(dot.multiply, *dot.quantize(lhs, rhs))
+    return tiles.map_rows(tiles.call.of_a_group, lhs, rhs)
 
 
 def _as_int32(sizes: jax.Array) -> jax.Array:
@@ -109,8 +115,10 @@ def _in_halves(
     del pairs[3:]  # the product of two remainders is smaller than their rounding
     is_final = len(pairs) == 1 and call.dot.dtype == half
     result = (call if is_final else call.into(np.float32)).result
-    terms = (_native(launch, call.product, result, *pair, sizes) for pair in pairs)
-    return functools.reduce(operator.add, terms).astype(call.dot.dtype)
+    total, *others = (_native(launch, call.product, result, *pair, sizes) for pair in pairs)
+    for term in others:  # an infinity has made it NaN, if a remainder is zero
+        total = jnp.where(jnp.isinf(total), total, total + term)
+    return total.astype(call.dot.dtype)
 
 
 def _split(x: jax.Array, half: Any) -> Arrays:
@@ -119,4 +127,4 @@ def _split(x: jax.Array, half: Any) -> Arrays:
         return [x.astype(half)]
     x = x.astype(np.float32)
     high = (x.view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
-    return [high.astype(half), jnp.where(jnp.isinf(x), 0, x - high).astype(half)]
+    return [jnp.where(jnp.isnan(x), x, high).astype(half), (x - high).astype(half)]

@@ -105,8 +105,9 @@ def _compile_enabled(
     session = (
         Session(devices, options.env_option_overrides, _signature(module)) if chosen.tune else None
     )
-    replaced = ragged_dots.replace(module, devices, chosen.options, session)
-    module = replaced.lowered.module if replaced else module
+    if replaced := ragged_dots.replace(module, devices, chosen.options, session):
+        module = replaced.lowered.module
+        compile = functools.partial(compile, callbacks=replaced.lowered.host_callbacks)
     module = ragged_gradients.corrected(module) if is_parallel else module
     module = _with_attributes(module, replaced.attributes) if replaced else module
     if is_parallel:

@@ -10,11 +10,14 @@ import json
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 from jax.extend.mlir import ir
 
+from jaxreduce._src import compiler_compat
 from jaxreduce._src.core import jaxprs, packing
 from jaxreduce._src.core.log import logger
 from jaxreduce._src.core.options import Options
@@ -32,13 +35,24 @@ from jaxreduce._src.runtime import backends, discovery, measurements
 # the name of a scope around its instructions. Their source lines would change the cache's key.
 WITHOUT_KERNELS, SCOPE = "jaxreduce_ragged_dots", "ragged_dot#"  # a number follows
 
-_sources = weakref.WeakKeyDictionary[ir.Module, tuple[Any, Callable[[Any], Any]]]()
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    jaxpr: Any
+    lower: Callable[[Any], Any]
+    as_when_lowered: Callable[[], AbstractContextManager[object]]  # x64, for example
+
+
+_sources = weakref.WeakKeyDictionary[ir.Module, _Source]()
 
 
 def lower_and_remember(jaxpr: Any, lower: Callable[[Any], Any]) -> Any:
-    lowered = lower(jaxpr)
-    if finding.uses(jaxpr):
-        _sources[lowered.module] = jaxpr, lower
+    if not finding.uses(jaxpr):
+        return lower(jaxpr)
+    # JAX keeps the module while the original lives, so holding that would keep both forever.
+    copy = jaxprs.with_equations(jaxpr, jaxpr.eqns)
+    lowered = lower(copy)
+    _sources[lowered.module] = _Source(copy, lower, compiler_compat.present_options())
     return lowered
 
 
@@ -52,32 +66,42 @@ def replace(
     module: ir.Module, devices: Sequence[Any], options: Options, session: Session | None
 ) -> Replaced | None:
     """None if the program has no `lax.ragged_dot`."""
-    if module not in _sources:
+    if not (source := _sources.get(module)):
         return None
-    jaxpr, lower = _sources[module]
-    readings = [(use, finding.read(use, len(devices))) for use in finding.uses(jaxpr)]
+    readings = [(use, finding.read(use, len(devices))) for use in finding.uses(source.jaxpr)]
     calls = [*dict.fromkeys(x.call for _, x in readings if isinstance(x, Reading))]
     plans = _plan(calls, devices, options, session)
     scopes, replacements, notes = dict[JaxprEqn, str](), {}, dict[str, list[Any]]()
-    for use, reading in readings:
-        launch = ragged_dots.stays(reading) if isinstance(reading, str) else plans[reading.call]
-        logger.debug("ragged_dot of %s under enable: %s", _operands(use), Plan([launch]))
-        scope = scopes.setdefault(use.eqn, f"{SCOPE}{len(scopes)}")
-        if not use.within and use.eqn not in replacements:
-            replacements[use.eqn] = _replacement(use.eqn, reading, launch, scope)
-        if isinstance(launch.selection, Fallback):
-            row = {"shape": _operands(use), "count": use.count, **json.loads(launch.to_json())}
-            notes.setdefault(scope, []).append(row)
+    with source.as_when_lowered(), jax.no_tracing(False):
+        for use, reading in readings:
+            launch = ragged_dots.stays(reading) if isinstance(reading, str) else plans[reading.call]
+            logger.debug("ragged_dot of %s under enable: %s", _operands(use), Plan([launch]))
+            scope = scopes.setdefault(use.eqn, f"{SCOPE}{len(scopes)}")
+            if not use.within and use.eqn not in replacements:
+                replacements[use.eqn] = _replacement(use.eqn, reading, launch, scope)
+            if isinstance(launch.selection, Fallback):
+                notes.setdefault(scope, []).append(_note(use, reading, launch))
+        lowered = source.lower(_edited(source.jaxpr, replacements))
+    return Replaced(lowered, {WITHOUT_KERNELS: json.dumps(notes)})
+
+
+def _edited(jaxpr: Any, replacements: Mapping[JaxprEqn, list[JaxprEqn]]) -> Any:
+    def of_equation(eqn: JaxprEqn) -> list[JaxprEqn]:
+        inner = jaxprs.map_bodies(edit, eqn) if finding.is_ordinary(eqn) else eqn
+        return replacements.get(eqn, [inner])
 
     @functools.cache
     def edit(body: Any) -> Any:
-        def of_equation(eqn: JaxprEqn) -> list[JaxprEqn]:
-            inner = jaxprs.map_bodies(edit, eqn) if finding.is_ordinary(eqn) else eqn
-            return replacements.get(eqn, [inner])
-
         return jaxprs.map_equations(of_equation, body) if finding.uses(body) else body
 
-    return Replaced(lower(edit(jaxpr)), {WITHOUT_KERNELS: json.dumps(notes)})
+    return edit(jaxpr)
+
+
+def _note(use: Use, reading: Reading | str, launch: Launch) -> dict[str, Any]:
+    """Part of a row of `explain`. Ours takes a batch one call at a time."""
+    calls = math.prod(reading.batch) if isinstance(reading, Reading) and launch.algorithm else 1
+    count = use.count and use.count * calls
+    return {"shape": _operands(use), "count": count, **json.loads(launch.to_json())}
 
 
 def _operands(use: Use) -> str:
