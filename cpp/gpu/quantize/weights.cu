@@ -9,7 +9,7 @@
 namespace jaxreduce::gpu {
 namespace {
 
-constexpr int kStripVectors = 2;  // a sector of memory
+constexpr int kStripVectors = 8;  // a line of the cache
 
 // As many rows as a vector has values. A thread transposes them in its registers.
 template <class Format>
@@ -44,16 +44,19 @@ template <int kSide>
 __device__ const float* ScalesOf(const float (&maxima)[kSide]) {
   constexpr int kColumns = kStripVectors * kSide;
   __shared__ float of_warps[kMaxThreads / kWarp][kColumns], scales[kColumns];
-  JR_UNROLL for (int i = 0; i < kColumns; ++i) {
-    const bool is_own = threadIdx.x % kStripVectors == i / kSide;
-    const float largest = LargestInWarp(is_own ? maxima[i % kSide] : 0);
-    if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp][i] = largest;
+  const int lane = threadIdx.x % kWarp;
+  JR_UNROLL for (int i = 0; i < kSide; ++i) {
+    float largest = maxima[i];
+    JR_UNROLL for (int lanes = kStripVectors; lanes < kWarp; lanes *= 2) {
+      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, lanes));
+    }
+    if (lane < kStripVectors) of_warps[threadIdx.x / kWarp][lane * kSide + i] = largest;
   }
   __syncthreads();
-  if (threadIdx.x < kColumns) {
+  for (unsigned column = threadIdx.x; column < kColumns; column += blockDim.x) {
     float amax = 0;
-    for (unsigned i = 0; i < blockDim.x / kWarp; ++i) amax = fmaxf(amax, of_warps[i][threadIdx.x]);
-    scales[threadIdx.x] = DynamicScale(Fp8::kE4M3Fn, Scaling::kPerToken, amax, INFINITY);
+    for (unsigned i = 0; i < blockDim.x / kWarp; ++i) amax = fmaxf(amax, of_warps[i][column]);
+    scales[column] = DynamicScale(Fp8::kE4M3Fn, Scaling::kPerToken, amax, INFINITY);
   }
   __syncthreads();
   return scales + threadIdx.x % kStripVectors * kSide;

@@ -52,6 +52,7 @@ class Session:
         self._thread = threading.current_thread()
         self._processes = frozenset(device.process_index for device in devices)
         self._topic, self._attempts, self._deadline = "", 0, math.inf
+        self._seconds = SECONDS
 
     def assume(self, kind: Kind) -> Measurement:
         """What the program's flags rest on, which are set before its calls are known.
@@ -65,6 +66,13 @@ class Session:
             return own
         self._assumed.add(kind)
         return Measurement({})
+
+    def measure_early(self, wanted: Sequence[Kind]) -> dict[Kind, Measurement]:
+        """For calls that are decided before the collectives. They get up to half of the time."""
+        start, self._seconds = time.monotonic(), SECONDS / 2
+        found = self.measure(wanted)
+        self._seconds = max(SECONDS - (time.monotonic() - start), SECONDS / 2)
+        return found
 
     def measure(self, wanted: Sequence[Kind]) -> dict[Kind, Measurement]:
         """The most important kinds come first."""
@@ -112,7 +120,7 @@ class Session:
             return "this process has none of the devices"
         if len(self._processes) > 1 and self._thread is not threading.main_thread():
             return "with several processes, only the main thread measures"
-        self._deadline = time.monotonic() + SECONDS
+        self._deadline = time.monotonic() + self._seconds
         try:
             # XLA calls the pass in the middle of whatever JAX has set up in that thread.
             with concurrent.futures.ThreadPoolExecutor(1) as fresh:

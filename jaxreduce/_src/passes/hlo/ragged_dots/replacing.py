@@ -138,7 +138,7 @@ def _plan(
     if session and topology and PLATFORMS[platform].has_communicators and is_open:
         by_work = sorted(calls, key=lambda x: -math.prod((x.m, x.k, x.n, x.groups)))
         kinds = {call: ragged_dots.kind_of(call, best(call)) for call in by_work}
-        measured = session.measure([*dict.fromkeys(kinds.values())]) if kinds else {}
+        measured = session.measure_early([*dict.fromkeys(kinds.values())]) if kinds else {}
         found = {call: measured[kind] for call, kind in kinds.items()}
     if topology:
         faults = measurements.faults(topology)  # with any that the measuring has found
