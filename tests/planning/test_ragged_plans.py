@@ -73,6 +73,12 @@ def test_a_measurement_decides_and_a_tie_is_xlas(times, algorithm):
     assert under_enable(call(), **times).algorithm == algorithm
 
 
+def test_a_tiny_call_stays_unless_the_user_insists():
+    tiny = call(m=8, groups=8, k=256, n=256)
+    assert under_enable(tiny).algorithm is None
+    assert ragged_dots.against_lax(tiny, ours(tiny), "cuda", None, {}, insists=True).algorithm
+
+
 def test_a_measurement_outranks_the_estimate():
     assert under_enable(call(m=64), "8.0", tiled=50, xla=100).algorithm == "tiled"
 

@@ -65,8 +65,12 @@ def against_lax(
     platform: str,
     found: Measurement | None,
     faults: Mapping[str, str],
+    insists: bool = False,
 ) -> Launch:
-    """Only for a program that called `lax`, whose form lets a NaN in one group reach the others."""
+    """Only for a program that called `lax`, whose form lets a NaN in one group reach the others.
+
+    With `insists`, the user wants the kernel even where it is slower.
+    """
     if ours.options.requirements.must_be_xla:
         return stays(XLA_REQUESTED.reason)
     if fault := faults.get(str(ours.algorithm)):
@@ -74,6 +78,8 @@ def against_lax(
     if not (found and (of_xla := found.microseconds.get(XLA))):
         if isinstance(ours.selection, Fallback) and not _tiles_may_win(call, platform):
             ours = stays(f"{ours.selection.reason}, and tiles in plain JAX would save too little")
+        elif isinstance(ours.selection, Native) and _is_tiny(call) and not insists:
+            ours = stays("it is so small that XLA's form is likely to be as fast")
         return dataclasses.replace(ours, why_unmeasured=found.why_none if found else None)
     of_ours = found.microseconds.get(str(ours.algorithm))
     if not of_ours or of_ours > of_xla * (1 - policy.LEAST_GAIN):
@@ -116,6 +122,10 @@ def _shrunk(call: RaggedDot) -> RaggedDot:
     most_rows = max(values // (groups * max(call.k, call.n)), 8 * groups)
     rows = min(math.ceil(call.m * groups / call.groups), most_rows)
     return dataclasses.replace(call, m=rows, groups=groups)
+
+
+def _is_tiny(call: RaggedDot) -> bool:
+    return _cost(call, None, "cuda") < 2 * _GPU.operation
 
 
 def _tiles_may_win(call: RaggedDot, platform: str) -> bool:

@@ -383,7 +383,7 @@ def experts(mesh, multiply):
     up, down = (array(mesh, spec, 16, WIDTH, WIDTH) for spec in (P(None, None, "i"), P(None, "i")))
     sizes = jax.ShapeDtypeStruct((16,), np.int32, sharding=NamedSharding(mesh, WHOLE))
     gradient = jax.grad(lambda *args: jnp.sum(layer(*args) ** 2), (0, 1, 2))
-    return gradient, array(mesh, WHOLE, 256, WIDTH), up, down, sizes
+    return gradient, array(mesh, WHOLE, 4096, WIDTH), up, down, sizes
 
 
 def test_no_dense_form_of_a_ragged_matmul_is_left(mesh):

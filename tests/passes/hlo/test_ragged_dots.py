@@ -243,10 +243,12 @@ def test_it_is_lowered_again_under_the_options_of_the_first_time():
     wide = functools.partial(lax.ragged_dot, preferred_element_type=np.float64)
     with jax.enable_x64(True), jr.enable():
         lowered = jax.jit(lambda *xs: wide(*xs).astype(np.float32)).lower(lhs, rhs, sizes)
-    with jax.enable_x64(False), jax.no_tracing(True), jr.enable():
+        expected = lowered.compile()(lhs, rhs, sizes)
+    with jax.enable_x64(False), jax.no_tracing(True), jr.enable(tune=False):
         compiled = lowered.compile()
     assert forms(compiled) == [("xla", "tiled")]
-    np.testing.assert_array_equal(compiled(lhs, rhs, sizes), oracle.ragged_dot(lhs, rhs, sizes))
+    assert "f64[" in compiled.as_text()
+    np.testing.assert_array_equal(compiled(lhs, rhs, sizes), expected)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float4_e2m1fn, jnp.float8_e5m2])

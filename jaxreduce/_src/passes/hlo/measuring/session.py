@@ -143,7 +143,8 @@ class Session:
             try:
                 self._measure_all(missing, _together(bootstrap))
             finally:
-                self._free_communicators(bootstrap)
+                gc.collect()  # its programs hold communicators, and must not be unloaded in a run
+                communicators.discard(self._module, self._topic, bootstrap)
 
     def _measure_all(self, missing: Sequence[Kind], together: Together) -> None:
         waiting, faults = collections.deque(missing), collections.Counter[str]()
@@ -219,12 +220,6 @@ class Session:
                 f"jaxreduce will not use its kernel '{kernel}' on these GPUs again, because in a "
                 f"test it {deed.rstrip('.')}. Run `python -m jaxreduce doctor`."
             )
-
-    def _free_communicators(self, bootstrap: Bootstrap | None) -> None:
-        held = (key for key, in_use, _ in self._module.communicators() if in_use)
-        if any(name.endswith(self._topic) for name, _ in held):
-            gc.collect()
-        communicators.discard(self._module, self._topic, bootstrap)
 
     @contextlib.contextmanager
     def _meeting(self, purpose: str, timeout: float) -> Iterator[Bootstrap | None]:

@@ -142,4 +142,8 @@ def _plan(
         found = {call: measured[kind] for call, kind in kinds.items()}
     if topology:
         faults = measurements.faults(topology)  # with any that the measuring has found
-    return {x: ragged_dots.against_lax(x, best(x), platform, found.get(x), faults) for x in calls}
+    insists = options.requirements.must_be_native
+    return {
+        x: ragged_dots.against_lax(x, best(x), platform, found.get(x), faults, insists)
+        for x in calls
+    }
