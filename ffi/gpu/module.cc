@@ -133,6 +133,7 @@ NB_MODULE(_cuda, module) {
   const nb::object constants = module.attr("constants");
   constants["VECTOR_BYTES"] = kVectorBytes;
   constants["CHUNK_ROW_MULTIPLE"] = kChunkRowMultiple;
+  constants["MAX_GROUPED_LENGTH"] = sm90::kMostGroupedLength;
   constants["MAX_PROGRESS_COUNTS"] = kMaxProgressCounts;
   constants["MAX_PARTIAL_MAXIMA"] = kMaxPartialMaxima;
   module.attr("has_sm90_gemm") = sm90::kHasGemm;

@@ -106,7 +106,7 @@ def test_one_device(refusal, measured, monkeypatch, capsys):
         assert re.search("nothing to measure.*two devices", refusal(f"bench {flags}", 1))
     assert main(["bench", "--sizes", "4K"]) == 0
     assert "nothing to measure for" in capsys.readouterr().err
-    assert [name for name, _, _ in measured] == ["async_input_matmul", "quantize_fp8"]
+    assert [name for name, _, _ in measured] == ["async_input_matmul", "ragged_dot", "quantize_fp8"]
 
 
 def test_a_damaged_tuning_file(refusal, monkeypatch):

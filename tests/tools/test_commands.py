@@ -9,7 +9,7 @@ import sys
 import jax
 import pytest
 from cluster import on_hosts, run_processes
-from harness import ON_CUDA, make_mesh, needs_xla_collectives
+from harness import ON_CUDA, ON_HOPPER, make_mesh, needs_xla_collectives
 
 import jaxreduce as jr
 from jaxreduce._src.runtime import tuning
@@ -30,7 +30,8 @@ def test_doctor():
     command = [sys.executable, "-m", "jaxreduce", "doctor"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
     for case in cases.CASES:
-        assert re.search(rf"^ok +{case.name} .*native", result.stdout, re.MULTILINE)
+        outcome = "for sm_90" if case.name == "ragged_dot" and not ON_HOPPER else "native"
+        assert re.search(rf"^ok +{case.name} .*{outcome}", result.stdout, re.MULTILINE)
     for name in ("matmul, psum, matmul", "psum in a scan", "psum on a 2-D mesh", "enable"):
         assert re.search(rf"^(ok +{name} +native|skip {name} +needs)", result.stdout, re.MULTILINE)
     assert "All checks passed" in result.stdout

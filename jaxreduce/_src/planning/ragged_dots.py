@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxreduce._src.core.constants import MAX_GROUPED_LENGTH
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.ragged_dots import RaggedDot
 from jaxreduce._src.planning import kinds, policy
@@ -20,7 +21,6 @@ GROUPED, TILED = "grouped", "tiled"  # the algorithms, and their names in measur
 
 NOT_LOCAL = "its operands may be sharded, because no shard_map around it covers the whole mesh"
 HALVES = (jnp.bfloat16, jnp.float16)
-_MOST_LENGTH = 1 << 30  # as in cpp/gpu/gemm/gemm.h
 _EXAMPLE_BYTES = 256 << 20  # of its weights, and of the copies of its rows that XLA makes
 
 
@@ -146,7 +146,7 @@ def _cost(call: RaggedDot, rows: int | None, platform: str) -> float:
 def _why_not_for_the_gemm(call: RaggedDot) -> str | None:
     lengths, floats = (call.m, call.k, call.n, call.groups), (*HALVES, jnp.float32)
     (lhs, rhs), result, precision = call.dtypes, call.dot.dtype, call.dot.precision
-    if not all(isinstance(length, int) and length <= _MOST_LENGTH for length in lengths):
+    if not all(isinstance(length, int) and length <= MAX_GROUPED_LENGTH for length in lengths):
         return "a dimension is symbolic, or longer than 2^30"
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return "the precision names an algorithm"

@@ -289,7 +289,7 @@ def test_a_jitted_function_cannot_change_the_settings():
 @pytest.mark.parametrize("fault", ["did not run", "failed with KeyError"])
 def test_without_the_pass_a_program_is_xlas_and_says_so(fault, monkeypatch):
     if fault == "did not run":
-        monkeypatch.setattr(compiling, "_with_token", lambda module, _: module)
+        monkeypatch.setattr(compiling, "_with_attributes", lambda module, _: module)
     else:
         monkeypatch.setattr(shapes, "why_not_plain", lambda shape: {}[shape.element_type])
     product, x, w = product_of_shards(make_mesh(i=2))
