@@ -1,5 +1,6 @@
 """What runs a ragged matmul. No device is involved."""
 
+import dataclasses
 import types
 
 import jax.numpy as jnp
@@ -71,6 +72,12 @@ def test_lax_stays_where_tiles_would_move_or_multiply_as_much(changes):
 )
 def test_a_measurement_decides_and_a_tie_is_xlas(times, algorithm):
     assert under_enable(call(), **times).algorithm == algorithm
+
+
+def test_a_cpu_sums_a_gradient_of_few_rows_densely():
+    """In tiles it took four times as long."""
+    gradient = dataclasses.replace(call(128, 32, 1024, 256), product="weights_gradient")
+    assert ragged_dots.tile_rows(gradient, "cpu") is None
 
 
 def test_a_tiny_call_stays_unless_the_user_insists():

@@ -5,6 +5,14 @@ import numpy as np
 import oracle
 from harness import integers, native_calls
 
+from jaxreduce._src.planning import ragged_dots
+
+
+def let_small_tiles_win(monkeypatch):
+    """Only the arithmetic counts then, so a test's shapes get tiles if they have many groups."""
+    for name in ("_CPU", "_GPU"):
+        monkeypatch.setattr(ragged_dots, name, ragged_dots._Costs(value=0, operation=0))
+
 
 def routings(m, groups, seed=0):
     """The sizes of the groups, by name."""

@@ -76,7 +76,7 @@ def against_lax(
     if fault := faults.get(str(ours.algorithm)):
         return stays(fault)
     if not (found and (of_xla := found.microseconds.get(XLA))):
-        if isinstance(ours.selection, Fallback) and not _tiles_may_win(call, platform):
+        if isinstance(ours.selection, Fallback) and not tile_rows(call, platform):
             ours = stays(f"{ours.selection.reason}, and tiles in plain JAX would save too little")
         elif isinstance(ours.selection, Native) and _is_tiny(call) and not insists:
             ours = stays("it is so small that XLA's form is likely to be as fast")
@@ -94,12 +94,16 @@ def stays(reason: str) -> Launch:
 
 
 def tile_rows(call: RaggedDot, platform: str) -> int | None:
-    """For the form in plain JAX. None gives each group one tile, with room for all the rows."""
+    """For the form in plain JAX. None gives each group one tile, with room for all the rows.
+
+    That has the arithmetic of `lax`'s form. The estimates are rough, so tiles need a margin.
+    """
     if not isinstance(call.m, int):
         return None
     mean = math.ceil(call.m / call.groups)
     rows = mean if mean < 8 else math.ceil(mean / 8) * 8
-    return min(None, rows, key=lambda rows: _cost(call, rows, platform))
+    margin = 4 if call.contracts_rows else 2
+    return rows if margin * _cost(call, rows, platform) < _cost(call, None, platform) else None
 
 
 def most_tiles(call: RaggedDot, rows: int) -> int:
@@ -126,11 +130,6 @@ def _shrunk(call: RaggedDot) -> RaggedDot:
 
 def _is_tiny(call: RaggedDot) -> bool:
     return _cost(call, None, "cuda") < 2 * _GPU.operation
-
-
-def _tiles_may_win(call: RaggedDot, platform: str) -> bool:
-    """`lax`'s form costs as much as one tile for each group. The estimates are rough."""
-    return 1.5 * _cost(call, tile_rows(call, platform), platform) < _cost(call, None, platform)
 
 
 def _cost(call: RaggedDot, rows: int | None, platform: str) -> float:

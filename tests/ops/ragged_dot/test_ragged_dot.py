@@ -7,7 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from grouping import assert_exact, kernels_in, operands, routings, with_gradients
+from grouping import (
+    assert_exact,
+    kernels_in,
+    let_small_tiles_win,
+    operands,
+    routings,
+    with_gradients,
+)
 from harness import ON_HOPPER, assert_same_bits, integers, needs_cuda, needs_hopper, normal
 
 import jaxreduce as jr
@@ -17,6 +24,11 @@ from jaxreduce._src.runtime import backends
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 every_form = pytest.mark.parametrize("form", [pytest.param("native", marks=needs_hopper), "xla"])
+
+
+@pytest.fixture(autouse=True)
+def small_tiles_win(monkeypatch):
+    let_small_tiles_win(monkeypatch)
 
 
 def compile_form(form, args, around=with_gradients, kernels=3, **options):

@@ -12,14 +12,20 @@ import numpy as np
 import oracle
 import pytest
 from enabling import assert_all_taken, compile_enabled, place
-from grouping import assert_exact, kernels_in, operands, routings, with_gradients
+from grouping import (
+    assert_exact,
+    kernels_in,
+    let_small_tiles_win,
+    operands,
+    routings,
+    with_gradients,
+)
 from harness import ON_HOPPER, integers, make_mesh, needs_cuda, on_ranks, shard_rows
 from jax import lax
 from measuring import Stopwatch
 
 import jaxreduce as jr
 from jaxreduce._src.ops.ragged_dot import rules
-from jaxreduce._src.planning import ragged_dots
 
 BF16 = jnp.bfloat16
 SHAPE = 96, 12, 16, 24
@@ -29,8 +35,7 @@ LAX = "xla", None
 
 @pytest.fixture(autouse=True)
 def small_tiles_win(monkeypatch):
-    for name in ("_CPU", "_GPU"):
-        monkeypatch.setattr(ragged_dots, name, ragged_dots._Costs(value=0, operation=0))
+    let_small_tiles_win(monkeypatch)
     jax.clear_caches()
 
 
