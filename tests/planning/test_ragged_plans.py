@@ -35,9 +35,10 @@ def ours(call, capability="9.0"):
     return ragged_dots.plan(call, Native("cuda"), [device], Options())
 
 
-def under_enable(call, capability="9.0", **microseconds):
+def under_enable(call, capability="9.0", implementation=None, **microseconds):
     found = Measurement(microseconds) if microseconds else None
-    return ragged_dots.against_lax(call, ours(call, capability), "cuda", found, {})
+    options = Options(implementation=implementation)
+    return ragged_dots.against_lax(call, ours(call, capability), "cuda", options, found, {})
 
 
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (BF16, INT8), (F32, BF16)])
@@ -83,7 +84,7 @@ def test_a_cpu_sums_a_gradient_of_few_rows_densely():
 def test_a_tiny_call_stays_unless_the_user_insists():
     tiny = call(m=8, groups=8, k=256, n=256)
     assert under_enable(tiny).algorithm is None
-    assert ragged_dots.against_lax(tiny, ours(tiny), "cuda", None, {}, insists=True).algorithm
+    assert under_enable(tiny, implementation="native").algorithm
 
 
 def test_a_measurement_outranks_the_estimate():

@@ -63,22 +63,20 @@ def against_lax(
     call: RaggedDot,
     ours: Launch,
     platform: str,
+    options: Options,
     found: Measurement | None,
     faults: Mapping[str, str],
-    insists: bool = False,
 ) -> Launch:
-    """Only for a program that called `lax`, whose form lets a NaN in one group reach the others.
-
-    With `insists`, the user wants the kernel even where it is slower.
-    """
-    if ours.options.requirements.must_be_xla:
+    """Only for a program that called `lax`, whose form lets a NaN in one group reach the others."""
+    wanted = options.requirements
+    if wanted.must_be_xla:
         return stays(XLA_REQUESTED.reason)
     if fault := faults.get(str(ours.algorithm)):
         return stays(fault)
     if not (found and (of_xla := found.microseconds.get(XLA))):
         if isinstance(ours.selection, Fallback) and not tile_rows(call, platform):
             ours = stays(f"{ours.selection.reason}, and tiles in plain JAX would save too little")
-        elif isinstance(ours.selection, Native) and _is_tiny(call) and not insists:
+        elif isinstance(ours.selection, Native) and _is_tiny(call) and not wanted.must_be_native:
             ours = stays("it is so small that XLA's form is likely to be as fast")
         return dataclasses.replace(ours, why_unmeasured=found.why_none if found else None)
     of_ours = found.microseconds.get(str(ours.algorithm))

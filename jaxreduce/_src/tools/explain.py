@@ -43,9 +43,11 @@ class Explanation(tuple[Row, ...]):
     def summary(self) -> str:
         """The total and the share, in words, and how many of the ragged matmuls are ours."""
         ours, total = count_ragged_dots(self)
-        parts = [describe_share(self.native_bytes, self.total_bytes)]
-        parts = parts if self.total_bytes or not total else []
-        return ", and ".join(parts + [describe_ragged_dots(ours, total)] * bool(total))
+        share = describe_share(self.native_bytes, self.total_bytes)
+        if not total:
+            return share
+        matmuls = describe_ragged_dots(ours, total)
+        return f"{share}, and {matmuls}" if self.total_bytes else matmuls
 
     def __repr__(self) -> str:
         if not self:

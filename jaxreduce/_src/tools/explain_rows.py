@@ -57,7 +57,7 @@ def describe(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:
     if eqn.primitive.name in lax_collectives.SPECS:
         yield _lax(eqn)
     elif finding.is_ragged_dot(eqn):
-        types = packing.describe([x.aval for x in eqn.invars[:2]])
+        types = finding.describe_operands(eqn)
         reason = "it is lax's own; enable can replace it"
         yield Row(compat.source_line(eqn), "ragged_dot", types, None, "lax", reason=reason)
     elif eqn.primitive in primitives.PLANNERS:

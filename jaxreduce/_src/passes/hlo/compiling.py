@@ -63,6 +63,7 @@ def was_enabled(module: Module) -> bool:
 def _compile(module: ir.Module, devices: Sequence[Any], options: Any, compile: Any) -> Any:
     with settings.of_this_compilation() as chosen, loading.compiling(devices):
         client, has_calls = devices[0].client, module in programs.modules
+        chosen = chosen if len(devices) > 1 or ragged_dots.are_in(module) else None
         if has_calls and client.platform == "cpu":
             flags.recompute_late(options)
         if chosen and backends.platform_of(client) in PLATFORMS:
@@ -114,7 +115,7 @@ def _compile_enabled(
         executable = _compile_with_pass(module, devices, options, compile, chosen, session)
     else:
         executable = _compile_with_guards(module, devices, options, compile, has_calls)
-    for observe in observers if (is_parallel or replaced) and not chosen.trial else ():
+    for observe in () if chosen.trial else observers:
         observe(executable)
     return executable
 

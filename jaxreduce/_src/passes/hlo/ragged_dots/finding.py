@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxreduce._src import compat, placement_compat
-from jaxreduce._src.core import jaxprs
+from jaxreduce._src.core import jaxprs, packing
 from jaxreduce._src.core.dot_config import DotConfig
 from jaxreduce._src.core.ragged_dots import Product, RaggedDot
 from jaxreduce._src.planning.ragged_dots import NOT_LOCAL
@@ -26,6 +26,10 @@ _KNOWN = {"ragged_dot_dimension_numbers", "precision", "preferred_element_type",
 
 def is_ragged_dot(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "ragged_dot_general"
+
+
+def describe_operands(eqn: JaxprEqn) -> str:
+    return packing.describe(_types(eqn)[:2])
 
 
 def is_ordinary(eqn: JaxprEqn) -> bool:

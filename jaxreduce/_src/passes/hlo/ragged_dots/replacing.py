@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn
 from jax.extend.mlir import ir
 
 from jaxreduce._src import compiler_compat
-from jaxreduce._src.core import jaxprs, packing
+from jaxreduce._src.core import jaxprs
 from jaxreduce._src.core.log import logger
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.platforms import PLATFORMS
@@ -56,6 +56,10 @@ def lower_and_remember(jaxpr: Any, lower: Callable[[Any], Any]) -> Any:
     return lowered
 
 
+def are_in(module: ir.Module) -> bool:
+    return module in _sources
+
+
 @dataclasses.dataclass(frozen=True)
 class Replaced:
     lowered: Any  # JAX's result, which also keeps alive what its module points to
@@ -75,7 +79,8 @@ def replace(
     with source.as_when_lowered(), jax.no_tracing(False):
         for use, reading in readings:
             launch = ragged_dots.stays(reading) if isinstance(reading, str) else plans[reading.call]
-            logger.debug("ragged_dot of %s under enable: %s", _operands(use), Plan([launch]))
+            operands = finding.describe_operands(use.eqn)
+            logger.debug("ragged_dot of %s under enable: %s", operands, Plan([launch]))
             scope = scopes.setdefault(use.eqn, f"{SCOPE}{len(scopes)}")
             if not use.within and use.eqn not in replacements:
                 replacements[use.eqn] = _replacement(use.eqn, reading, launch, scope)
@@ -100,12 +105,8 @@ def _edited(jaxpr: Any, replacements: Mapping[JaxprEqn, list[JaxprEqn]]) -> Any:
 def _note(use: Use, reading: Reading | str, launch: Launch) -> dict[str, Any]:
     """Part of a row of `explain`. Ours takes a batch one call at a time."""
     calls = math.prod(reading.batch) if isinstance(reading, Reading) and launch.algorithm else 1
-    count = use.count and use.count * calls
-    return {"shape": _operands(use), "count": count, **json.loads(launch.to_json())}
-
-
-def _operands(use: Use) -> str:
-    return packing.describe([x.aval for x in use.eqn.invars[:2]])
+    shape, count = finding.describe_operands(use.eqn), use.count and use.count * calls
+    return {"shape": shape, "count": count, **json.loads(launch.to_json())}
 
 
 def _replacement(
@@ -142,8 +143,7 @@ def _plan(
         found = {call: measured[kind] for call, kind in kinds.items()}
     if topology:
         faults = measurements.faults(topology)  # with any that the measuring has found
-    insists = options.requirements.must_be_native
     return {
-        x: ragged_dots.against_lax(x, best(x), platform, found.get(x), faults, insists)
+        x: ragged_dots.against_lax(x, best(x), platform, options, found.get(x), faults)
         for x in calls
     }
