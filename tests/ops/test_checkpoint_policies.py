@@ -50,6 +50,14 @@ LAYERS = {
         lambda x, w: jr.matmul_psum_scatter(x, w, "i"),
         lambda x, w: lax.psum_scatter(x @ w, "i", tiled=True),
     ],
+    "all_gather_matmul of columns": [
+        lambda x, w: jr.all_gather_matmul(x[:, :4], w, "i", axis=1),
+        lambda x, w: lax.all_gather(x[:, :4], "i", axis=1, tiled=True) @ w,
+    ],
+    "matmul_psum_scatter of columns": [
+        lambda x, w: jr.matmul_psum_scatter(x, w, "i", scatter_dimension=1),
+        lambda x, w: lax.psum_scatter(x @ w, "i", scatter_dimension=1, tiled=True),
+    ],
 }
 
 WORK = {
@@ -83,13 +91,13 @@ def work(function, *args):
 def test_the_same_work_is_repeated(name, policy):
     mesh, args = make_mesh(i=2), (normal((2, 4, 8)), normal((2, 8, 8), seed=1))
     ours, theirs = (work(step(layer, POLICIES[policy], mesh), *args) for layer in LAYERS[name])
-    if name == "matmul_psum_scatter" and "dots" in policy:  # the sum is kept, and not the product
+    if "matmul_psum_scatter" in name and "dots" in policy:  # the sum is kept, and not the product
         theirs["scatter"] -= 1
     assert ours == theirs
 
 
 @pytest.mark.parametrize("policy", ["dots", "offloaded dots", "collectives"])
-@pytest.mark.parametrize("name", ["all_gather_matmul", "matmul_psum_scatter"])
+@pytest.mark.parametrize("name", [name for name in LAYERS if "matmul" in name])
 def test_a_partly_kept_matmul_has_the_right_gradients(name, policy):
     mesh, args = make_mesh(i=2), (normal((2, 4, 8)), normal((2, 8, 8), seed=1))
     ours, theirs = LAYERS[name]
@@ -121,10 +129,17 @@ def test_a_gather_along_an_axis_of_vmap_is_gathered_again():
     np.testing.assert_allclose(gradients, 4 * np.cos(xs), rtol=1e-5)
 
 
-def test_a_gather_with_an_unused_product_multiplies_nothing():
-    function = step(LAYERS["all_gather_matmul"][0], None, make_mesh(i=2), activation=lambda y: y)
-    counts = work(function, normal((2, 4, 8)), normal((2, 8, 8)))
-    assert counts == {"matmul": 3, "gather": 2, "scatter": 1}
+@pytest.mark.parametrize("name", ["all_gather_matmul", "all_gather_matmul of columns"])
+def test_a_gather_with_an_unused_product_multiplies_nothing(name):
+    mesh, args = make_mesh(i=2), (normal((2, 4, 8)), normal((2, 8, 8)))
+    ours, theirs = LAYERS[name]
+    function = step(ours, None, mesh, activation=lambda y: y)
+    assert work(function, *args) == {"matmul": 3, "gather": 2, "scatter": 1}
+    with jax.default_matmul_precision("highest"):
+        actual = compile_checked(function, *args)(*args)
+    expected = jax.jit(step(theirs, None, on_cpus(mesh), activation=lambda y: y))(*args)
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
+    jax.tree.map(close, actual, expected)
 
 
 def test_a_policy_can_save_the_fused_norms_sum():

@@ -27,7 +27,7 @@ from harness import (
     shard_rows,
 )
 from jax import lax
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxreduce as jr
@@ -38,10 +38,10 @@ if not ON_HOPPER:
 
 LAX = types.SimpleNamespace(
     all_gather_matmul=lambda x, w, name, axis=0, **kwargs: jnp.matmul(
-        lax.all_gather(x, name, axis=axis, tiled=True), w, **kwargs
+        lax.all_gather(x, name, axis=axis % x.ndim, tiled=True), w, **kwargs
     ),
     matmul_psum_scatter=lambda x, w, name, scatter_dimension=0, **kwargs: lax.psum_scatter(
-        jnp.matmul(x, w, **kwargs), name, scatter_dimension=scatter_dimension, tiled=True
+        jnp.matmul(x, w, **kwargs), name, scatter_dimension=scatter_dimension % x.ndim, tiled=True
     ),
 )
 
@@ -84,6 +84,84 @@ def test_matmul_psum_scatter_sums_in_rank_order(ranks, rows, k, n, dtype):
     assert_same_bits(direct + dtype(0), oracle.psum(partial))
     assert_same_bits(staged, direct)
     assert_same_bits(compressed, oracle.compressed_psum_scatter(partial, "q6"))
+
+
+def column_chunks(products):
+    """`[r, p]` is rank r's chunk for rank p."""
+    return np.stack(np.split(products, len(products), -1), 1)
+
+
+# `part` is a rank's share of the last dimension, and `other` the length that is not divided.
+COLUMN_SHAPES = [
+    (2, (1,), 32, 8, jnp.float16),
+    (3, (3, 67), 96, 520, jnp.bfloat16),
+    (4, (130,), 1024, 72, jnp.bfloat16),
+    (8, (77,), 160, 264, jnp.float16),
+    pytest.param(2, (4099,), 2048, 1024, jnp.bfloat16, marks=needs_hopper),
+    pytest.param(4, (2, 1000), 544, 2056, jnp.float16, marks=needs_hopper),
+    pytest.param(8, (515,), 1024, 136, jnp.bfloat16, marks=needs_hopper),
+]
+
+
+@pytest.mark.parametrize(("ranks", "rows", "part", "other", "dtype"), COLUMN_SHAPES)
+def test_all_gather_matmul_of_columns(ranks, rows, part, other, dtype):
+    def both(x, w):
+        choices = "direct", "two_shot"
+        return [jr.all_gather_matmul(x, w, "i", axis=-1, algorithm=a) for a in choices]
+
+    xs, ws = integers((ranks, *rows, part), dtype), integers((ranks, ranks * part, other), dtype, 1)
+    expected = np.stack([product(np.concatenate(xs, -1), w) for w in ws])
+    for result in run_checked(both, [GATHER] * 2, xs, ws):
+        assert_same_bits(result + dtype(0), expected)
+
+
+@pytest.mark.parametrize(("ranks", "rows", "part", "other", "dtype"), COLUMN_SHAPES)
+def test_matmul_psum_scatter_of_columns(ranks, rows, part, other, dtype):
+    def both(x, w):
+        choices = {"algorithm": "direct"}, {"algorithm": "two_shot"}, {"compression": "q6"}
+        return [jr.matmul_psum_scatter(x, w, "i", scatter_dimension=-1, **c) for c in choices]
+
+    xs, ws = (
+        integers((ranks, *rows, other), dtype),
+        integers((ranks, other, ranks * part), dtype, 1),
+    )
+    calls = [SCATTER, SCATTER, "reduce_scatter" if part % 1024 else SCATTER]
+    direct, staged, compressed = run_checked(both, calls, xs, ws)
+    partial = column_chunks(np.stack(list(map(product, xs, ws))))
+    assert_same_bits(direct + dtype(0), oracle.psum(partial))
+    assert_same_bits(staged, direct)
+    assert_same_bits(compressed, oracle.compressed_psum_scatter(partial, "q6"))
+
+
+@pytest.mark.parametrize(("ranks", "part"), [(2, 64), (4, 32), (2, 40)])
+def test_columns_and_their_gradients_are_fused_in_whole_runs(ranks, part):
+    def both(x, w, ct):
+        y, pull = jax.vjp(functools.partial(jr.all_gather_matmul, axis_name="i", axis=-1), x, w)
+        return y, *pull(ct)
+
+    xs, ws = integers((ranks, 100, part)), integers((ranks, ranks * part, 24), seed=1)
+    cts, whole = integers((ranks, 100, 24), seed=2), np.concatenate(xs, -1)
+    calls = ["all_gather", "reduce_scatter"] if part % 32 else [GATHER, SCATTER]
+    d_xs = oracle.psum(column_chunks(product(cts, ws.swapaxes(1, 2))))
+    expected = product(whole, ws), d_xs, product(whole.T, cts)
+    for ours, exact in zip(run_checked(both, calls, xs, ws, cts), expected, strict=True):
+        assert_same_bits(ours + xs.dtype.type(0), exact)
+    if ON_HOPPER:
+        for row in jr.explain(on_ranks(both, make_mesh(i=ranks)), xs, ws, cts):
+            assert ("multiple of 32" in (row.reason or "")) == bool(part % 32)
+
+
+@pytest.mark.parametrize("part", [16, 32])  # half a block, and a whole one
+def test_each_example_of_a_vmap_starts_a_block_of_columns(part):
+    def examples(xs, w):
+        options = {"scatter_dimension": -1, "compression": "q6"}
+        return jax.vmap(lambda x: jr.matmul_psum_scatter(x, w, "i", **options))(xs)
+
+    xs, ws = integers((2, 2, 3, 8)), integers((2, 8, 2 * part), seed=1)
+    result = run(examples, xs, ws)
+    for i in range(2):
+        partial = column_chunks(product(xs[:, i], ws))
+        assert_same_bits(result[:, i], oracle.compressed_psum_scatter(partial, "q6"))
 
 
 @pytest.mark.parametrize(
@@ -133,8 +211,22 @@ def test_error_is_that_of_xlas_matmul(dtype):
 
 
 def mlp(ops, x, w, v, **kwargs):
-    hidden = jnp.tanh(ops.all_gather_matmul(x, w, "i", axis=1, **kwargs)).astype(x.dtype)
-    return jnp.sin(ops.matmul_psum_scatter(hidden, v, "i", scatter_dimension=1, **kwargs))
+    hidden = jnp.tanh(ops.all_gather_matmul(x, w, "i", axis=ops.axis, **kwargs)).astype(x.dtype)
+    return jnp.sin(ops.matmul_psum_scatter(hidden, v, "i", scatter_dimension=ops.axis, **kwargs))
+
+
+def along(axis, module):
+    """The `ops` of a program."""
+    return types.SimpleNamespace(
+        all_gather_matmul=module.all_gather_matmul,
+        matmul_psum_scatter=module.matmul_psum_scatter,
+        axis=axis,
+    )
+
+
+def mlp_shapes(axis):
+    """For two ranks."""
+    return [(2, 3, 4), (8 if axis == -1 else 4, 5), (5, 6)]
 
 
 def gradient(function, argnums=(0, 1, 2)):
@@ -166,19 +258,20 @@ PROGRAMS = {
     "vmap_of_weights": gradient(batched((None, 2, 0))),
     "vmap_of_the_second": batched((None, None, 0)),
     "linear_in_rhs": lambda ops, x, w, v: jax.linear_transpose(
-        lambda w: ops.all_gather_matmul(x, w, "i"), w
-    )(ops.all_gather_matmul(x, w, "i")),
+        lambda w: ops.all_gather_matmul(x, w, "i", axis=ops.axis), w
+    )(ops.all_gather_matmul(x, w, "i", axis=ops.axis)),
 }
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("axis", [1, -1])
 @pytest.mark.x64
-def test_transformations_agree_with_lax(name, check_vma):
-    args = [normal((4, *shape), seed=len(shape)) / 3 for shape in [(2, 3, 4), (4, 5), (5, 6)]]
+def test_transformations_agree_with_lax(axis, name, check_vma):
+    args = [normal((4, *shape), seed=len(shape)) / 3 for shape in mlp_shapes(axis)]
 
     def results(ops, mesh):
-        program = functools.partial(PROGRAMS[name], ops)
+        program = functools.partial(PROGRAMS[name], along(axis, ops))
         return run(program, *args, mesh=mesh, native=ops is jr, check_vma=check_vma)
 
     with jax.default_matmul_precision("float32"):
@@ -188,15 +281,46 @@ def test_transformations_agree_with_lax(name, check_vma):
     jax.tree.map(close, actual, expected)
 
 
-def test_preferred_element_type():
+@pytest.mark.parametrize("axis", [1, -1])
+def test_the_ranks_can_be_the_examples_of_a_vmap(axis):
+    def results(ops):
+        program = functools.partial(gradient(mlp), along(axis, ops))
+        return jax.jit(jax.vmap(program, axis_name="i"))(*args)
+
+    args = [normal((2, *shape)) / 3 for shape in mlp_shapes(axis)]
+    with jax.default_matmul_precision("float32"):
+        close = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-4, strict=True)
+        jax.tree.map(close, results(jr), results(LAX))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_columns_beside_an_axis_that_is_not_manual(axis_type):
+    def results(ops, devices):
+        mesh = Mesh(devices, ("i", "j"), axis_types=(axis_type,) * 2)
+        program = functools.partial(gradient(mlp), along(-1, ops))
+        specs = P(None, None, "i"), P(None, "i"), P("i")
+        mapped = jax.shard_map(program, in_specs=specs, out_specs=specs, axis_names={"i"})
+        with jax.set_mesh(mesh), jax.default_matmul_precision("float32"):
+            placed = map(jax.device_put, args, (P("j", None, "i"), *specs[1:]))
+            return jax.device_get(jax.jit(mapped)(*placed))
+
+    args = [normal(shape) / 3 for shape in [(2, 3, 8), (8, 10), (10, 6)]]
+    actual = results(jr, make_mesh(i=2, j=2).devices)
+    expected = results(LAX, np.reshape(jax.devices("cpu")[:4], (2, 2)))
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-4, strict=True)
+    jax.tree.map(close, actual, expected)
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_preferred_element_type(axis):
     def program(ops, *args):
         wide = functools.partial(mlp, preferred_element_type=jnp.float32, precision="highest")
         return wide(ops, *args), gradient(wide)(ops, *args)
 
-    args = [(normal((2, *shape)) / 4).astype(jnp.bfloat16) for shape in [(2, 3, 4), (4, 5), (5, 6)]]
-    actual = run(functools.partial(program, jr), *args)
+    args = [(normal((2, *shape)) / 4).astype(jnp.bfloat16) for shape in mlp_shapes(axis)]
+    actual = run(functools.partial(program, along(axis, jr)), *args)
     cpus = Mesh(jax.devices("cpu")[:2], ("i",))
-    expected = run(functools.partial(program, LAX), *args, mesh=cpus, native=False)
+    expected = run(functools.partial(program, along(axis, LAX)), *args, mesh=cpus, native=False)
     for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         assert ours.dtype == theirs.dtype
         np.testing.assert_allclose(ours.astype(np.float32), theirs.astype(np.float32), atol=0.03)
@@ -212,6 +336,19 @@ def test_the_xla_implementation():
     partial = product(product(xs.reshape(-1, 16), ws), ws)
     result = run(both, xs, ws, native=False)
     assert_same_bits(result + xs.dtype.type(0), oracle.psum(partial).reshape(xs.shape))
+
+
+@needs_xla_collectives
+def test_the_xla_implementation_of_columns():
+    def both(x, w):
+        options = {"implementation": "xla", "deterministic": True}
+        hidden = jr.all_gather_matmul(x, w, "i", axis=1, **options)
+        return jr.matmul_psum_scatter(hidden, w.T, "i", scatter_dimension=1, **options)
+
+    xs, ws = integers((3, 5, 8)), integers((3, 24, 16), seed=1)
+    partial = product(product(np.concatenate(xs, -1), ws), ws.swapaxes(1, 2))
+    result = run(both, xs, ws, native=False)
+    assert_same_bits(result + xs.dtype.type(0), oracle.psum(column_chunks(partial)))
 
 
 class Mlp(nn.Module):
@@ -270,8 +407,13 @@ def test_bad_operands(function):
     with pytest.raises(TypeError, match=r"float32\[4, 3\] and float16\[3, 6\]"):
         lower((4, 3), (3, 6), np.float16)
     dimension = "axis" if function is jr.all_gather_matmul else "scatter_dimension"
-    with pytest.raises(ValueError, match=r"but the last.*\(4, 3\) and \(3, 6\)"):
-        lower((4, 3), (3, 6), **{dimension: -1})
-    if function is jr.matmul_psum_scatter:
+    with pytest.raises(ValueError, match=f"{dimension}=2 is out of bounds"):
+        lower((4, 3), (3, 6), **{dimension: 2})
+    if function is jr.all_gather_matmul:
+        with pytest.raises(ValueError, match=r"k / 2\].*float32\[4, 3\] and float32\[3, 6\]"):
+            lower((4, 3), (3, 6), axis=-1)
+    else:
+        with pytest.raises(ValueError, match=r"dimension 1 .*divisible.*\(4, 2\) and \(2, 5\)"):
+            lower((4, 2), (2, 5), scatter_dimension=-1)
         with pytest.raises(ValueError, match=r"divisible.*\(5, 3\) and \(3, 6\)"):
             lower((5, 3), (3, 6))

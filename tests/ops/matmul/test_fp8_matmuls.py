@@ -79,6 +79,23 @@ def test_matmul_psum_scatter(ranks, rows, k, n, dtype):
     assert_same_bits(result, oracle.psum(fp8_product(xs, ws)).reshape(ranks, rows, n))
 
 
+def test_columns_are_gathered_before_they_are_quantized():
+    (x, *_), ws = operands(2, 100, 64, 8, jnp.bfloat16)
+    xs, matmul = np.stack(np.split(x, 2, -1)), functools.partial(gather_matmul, axis=-1)
+    (row, *_) = jr.explain(on_ranks(matmul, make_mesh(i=2)), xs, ws)
+    assert (row.implementation, row.bytes_sent) == ("native + xla", xs[0].nbytes)
+    assert "scale depends on the columns of all ranks" in row.reason
+    assert_same_bits(run(matmul, xs, ws) + xs.dtype.type(0), fp8_product(x, ws))
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_matmul_psum_scatter_of_columns(ranks):
+    xs, ws = operands(ranks, 200, 48, ranks * 96, jnp.bfloat16)
+    matmul = functools.partial(matmul_scatter, scatter_dimension=-1)
+    result = run_checked(matmul, "matmul_reduce_scatter", xs, ws)
+    assert_same_bits(result, np.stack(np.split(oracle.psum(fp8_product(xs, ws)), ranks, -1)))
+
+
 def test_the_gather_moves_fp8_and_real_values_are_rounded():
     xs, ws = normal((2, 128, 4096), jnp.bfloat16), normal((2, 4096, 64), jnp.bfloat16, 1)
     (row,) = jr.explain(on_ranks(gather_matmul, make_mesh(i=2)), xs, ws)
@@ -86,14 +103,22 @@ def test_the_gather_moves_fp8_and_real_values_are_rounded():
     assert distance(run(gather_matmul, xs, ws), fp8_product(xs.reshape(256, -1), ws)) < 0.005
 
 
-@pytest.mark.parametrize("matmul", [gather_matmul, matmul_scatter])
+@pytest.mark.parametrize(
+    ("matmul", "k"),
+    [
+        (gather_matmul, 64),
+        (matmul_scatter, 64),
+        (functools.partial(gather_matmul, axis=-1), 128),
+        (functools.partial(matmul_scatter, scatter_dimension=-1), 64),
+    ],
+)
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
-def test_gradients_pass_straight_through(matmul, wrap):
+def test_gradients_pass_straight_through(matmul, k, wrap):
     def gradients(x, w):
         y, pull = jax.vjp(wrap(matmul), x, w)
         return pull(y), jax.vjp(functools.partial(matmul, fp8=False), x, w)[1](y)
 
-    xs, ws = normal((2, 256, 64), jnp.bfloat16), normal((2, 64, 32), jnp.bfloat16, 1)
+    xs, ws = normal((2, 256, 64), jnp.bfloat16), normal((2, k, 32), jnp.bfloat16, 1)
     (d_x, d_w), (plain_x, plain_w) = run(gradients, xs, ws)
     assert_same_bits(d_x, plain_x)
     assert distance(d_w, plain_w) < 0.03  # the gathered tokens are quantized

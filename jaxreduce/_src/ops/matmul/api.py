@@ -22,6 +22,7 @@ from jaxreduce._src.core.replica_groups import AxisName, ReplicaGroups
 from jaxreduce._src.ops.collectives import gather_scatter
 from jaxreduce._src.ops.collectives.all_reduce import vary_alike
 from jaxreduce._src.ops.matmul import support
+from jaxreduce._src.ops.matmul.division import Division
 from jaxreduce._src.ops.matmul.fp8 import Fp8Dot
 from jaxreduce._src.ops.matmul.rules import (
     gather_matmul_p,
@@ -48,11 +49,12 @@ def all_gather_matmul(
     """`all_gather(lhs, axis_name, axis=axis, tiled=True) @ rhs`, multiplying while it gathers.
 
     Args:
-      lhs: this rank's shard, `[..., k]`.
+      lhs: this rank's shard: `[..., k]`, or `[..., k / ranks]` if `axis` is the last.
       rhs: `[k, n]`, of the same dtype.
-      axis: the dimension of `lhs` that is sharded; any but the last.
+      axis: the dimension of `lhs` that is sharded.
       fp8: quantizes each token of `lhs` and each column of `rhs` to e4m3, and gathers and
         multiplies those. The gradient passes straight through, and its matmuls are not quantized.
+        If `axis` is the last, the tokens are quantized after the gather, and nothing overlaps.
 
     `precision` and `preferred_element_type` are those of `jnp.matmul`. The options are those of
     `all_gather`: `compression` and `deterministic` apply to the gradient of `lhs`.
@@ -64,13 +66,15 @@ def all_gather_matmul(
         implementation=implementation,
     )
     groups = ReplicaGroups.over("all_gather_matmul", axis_name)
-    lhs, rhs, d = _prepare("all_gather_matmul", lhs, rhs, ("axis", axis), groups, options)
+    lhs, rhs, d, division = _prepare(
+        "all_gather_matmul", lhs, rhs, ("axis", axis), groups, options, lhs_is_shard=True
+    )
     dot = describe_dot(lhs.dtype, rhs.dtype, precision, preferred_element_type, fp8, options)
     if not groups.axes:
         return dot(lhs, rhs)
     gather = gather_then_multiply if _leaves_explicit_axes() else gather_matmul_p.bind
-    results, _ = gather(lhs, rhs, groups=groups, options=options, dot=dot)
-    return gather_scatter.join(results, d)
+    product, _ = gather(lhs, rhs, groups=groups, options=options, dot=dot, division=division)
+    return gather_scatter.join(product, d) if division is Division.ROWS else product
 
 
 def matmul_psum_scatter(
@@ -92,8 +96,7 @@ def matmul_psum_scatter(
     Args:
       lhs: `[..., k]`.
       rhs: `[k, n]`, of the same dtype.
-      scatter_dimension: the dimension of the result that is divided among the ranks. It can be
-        any but the last.
+      scatter_dimension: the dimension of the result that is divided among the ranks.
       fp8: quantizes the operands as in `all_gather_matmul`. `compression` decides how the products
         are sent.
 
@@ -108,19 +111,20 @@ def matmul_psum_scatter(
     )
     groups = ReplicaGroups.over("matmul_psum_scatter", axis_name)
     dimension = ("scatter_dimension", scatter_dimension)
-    lhs, rhs, d = _prepare("matmul_psum_scatter", lhs, rhs, dimension, groups, options)
+    lhs, rhs, d, division = _prepare("matmul_psum_scatter", lhs, rhs, dimension, groups, options)
     dot = describe_dot(lhs.dtype, rhs.dtype, precision, preferred_element_type, fp8, options)
     options.check_operands("matmul_psum_scatter", [np.zeros((), dot.dtype)])
     if not groups.axes:
         return dot(lhs, rhs)
-    if lhs.shape[d] % groups.size:
+    if (*lhs.shape[:-1], rhs.shape[1])[d] % groups.size:
         raise ValueError(
-            f"jaxreduce.matmul_psum_scatter: dimension {d} must be divisible by the group's size, "
-            f"{groups.size}. Got the shapes {lhs.shape} and {rhs.shape}."
+            f"jaxreduce.matmul_psum_scatter: dimension {d} of the product must be divisible by the "
+            f"group's size, {groups.size}. Got the shapes {lhs.shape} and {rhs.shape}."
         )
-    chunks = gather_scatter.split(lhs, d, groups.size)
+    if division is Division.ROWS:
+        lhs = gather_scatter.split(lhs, d, groups.size)
     scatter = multiply_then_scatter if _leaves_explicit_axes() else matmul_scatter_p.bind
-    return scatter(chunks, rhs, groups=groups, options=options, dot=dot)[0]
+    return scatter(lhs, rhs, groups=groups, options=options, dot=dot, division=division)[0]
 
 
 def _leaves_explicit_axes() -> bool:
@@ -136,18 +140,17 @@ def _prepare(
     dimension: tuple[str, int],
     groups: ReplicaGroups,
     options: Options,
-) -> tuple[jax.Array, jax.Array, int]:
+    *,
+    lhs_is_shard: bool = False,
+) -> tuple[jax.Array, jax.Array, int, Division]:
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
-    support.check_operands(function, lhs, rhs)
+    division = Division.COLUMNS if dimension[1] in (-1, lhs.ndim - 1) else Division.ROWS
+    k_parts = division.column_parts(groups.size) if lhs_is_shard else 1
+    support.check_operands(function, lhs, rhs, k_parts)
     gather_scatter.validate(function, [lhs], groups, options)
     d = gather_scatter.canonical(*dimension, lhs.ndim)
-    if d == lhs.ndim - 1:
-        raise ValueError(
-            f"jaxreduce.{function}: {dimension[0]} can be any dimension of lhs but the last. "
-            f"Got {dimension[1]} for the shapes {lhs.shape} and {rhs.shape}."
-        )
     lhs, rhs = vary_alike([lhs, rhs], groups, options)
-    return lhs, rhs, d
+    return lhs, rhs, d, division
 
 
 def describe_dot(

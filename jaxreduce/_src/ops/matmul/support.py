@@ -14,10 +14,13 @@ from jaxreduce._src.ops.matmul.fp8 import Fp8Dot
 from jaxreduce._src.runtime import discovery
 
 
-def check_operands(function: str, lhs: jax.Array, rhs: jax.Array) -> None:
+def check_operands(function: str, lhs: jax.Array, rhs: jax.Array, k_parts: int = 1) -> None:
+    """`lhs` holds one of `k_parts` equal parts of the contracted dimension."""
     got = f"Got {lhs.dtype}{list(lhs.shape)} and {rhs.dtype}{list(rhs.shape)}."
-    if lhs.ndim < 2 or rhs.ndim != 2 or lhs.shape[-1] != rhs.shape[0]:
-        raise ValueError(f"jaxreduce.{function} multiplies [..., m, k] by [k, n]. {got}")
+    if lhs.ndim < 2 or rhs.ndim != 2 or lhs.shape[-1] * k_parts != rhs.shape[0]:
+        k = "k" if k_parts == 1 else f"k / {k_parts}"
+        given = "" if k_parts == 1 else f", if {k_parts} ranks shard the last dimension of lhs"
+        raise ValueError(f"jaxreduce.{function} multiplies [..., m, {k}] by [k, n]{given}. {got}")
     if lhs.dtype != rhs.dtype:
         raise TypeError(f"jaxreduce.{function} takes operands of one dtype; cast one. {got}")
 
