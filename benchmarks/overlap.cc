@@ -71,8 +71,8 @@ void Measure(const char* link_name, const CommunicatorOptions& link, Operation o
     auto* words = reinterpret_cast<uint32_t*>(counts[r].get());
     gathers ? LaunchAllGatherMatmul(rig.shape(), device_comm, product(r), {method}, chunks[r].get(),
                                     words, rig.stream(r))
-            : LaunchMatmulReduceScatter(rig.shape(), device_comm, product(r), {method},
-                                        chunks[r].get(), words, rig.stream(r));
+            : LaunchMatmulSum(operation, rig.shape(), device_comm, product(r), {method},
+                              chunks[r].get(), words, rig.stream(r));
   };
   auto time = [&](auto enqueue) {
     Rest();

@@ -23,6 +23,7 @@ struct TileScheduler {
   int band;    // in pairs
   int first;   // see RowOrder
   int chunks;  // the rows are this many equal chunks, one for each rank
+  int run;     // they take turns, each with this many rows
 
   struct Tile {
     int row;  // `rows` for the second half of an odd last pair
@@ -33,6 +34,10 @@ struct TileScheduler {
   JR_INLINE int items() const { return pairs() * columns; }
   JR_INLINE int chunk_rows() const { return rows / chunks; }
 
+  // The chunk of a row, and its place in there.
+  JR_INLINE int ChunkOf(int row) const { return row / run % chunks; }
+  JR_INLINE int PlaceOf(int row) const { return row / (run * chunks) * run + row % run; }
+
   // The tile of `item` that is the `half`-th of its pair.
   JR_INLINE Tile At(int item, int half) const {
     const int first_pair = item / (band * columns) * band;
@@ -41,9 +46,10 @@ struct TileScheduler {
     return {Row(2 * (first_pair + within % height) + half), within / height};
   }
 
-  // With kOwnFirst: the first item that reads this row of another rank's chunk.
-  JR_INLINE int FirstReader(int row) const {
-    const int pair = (chunk_rows() + row * (chunks - 1)) / 2;
+  // The first item that reads this place of another rank's chunk.
+  JR_INLINE int FirstReader(int place) const {
+    const bool own_first = order == RowOrder::kOwnFirst;
+    const int pair = (own_first * chunk_rows() + place * (chunks - own_first)) / 2;
     return pair / band * band * columns + pair % band;
   }
 
@@ -57,11 +63,14 @@ struct TileScheduler {
   JR_INLINE int Row(int position) const {
     if (position >= rows) return rows;
     if (order == RowOrder::kFromPivot) return (first + position) % rows;
-    if (order == RowOrder::kInterleaved)
-      return position % chunks * chunk_rows() + position / chunks;
-    if (position < chunk_rows()) return first * chunk_rows() + position;
+    if (order == RowOrder::kInterleaved) return RowAt(position % chunks, position / chunks);
+    if (position < chunk_rows()) return RowAt(first, position);
     const int later = position - chunk_rows(), peers = chunks - 1;
-    return (first + 1 + later % peers) % chunks * chunk_rows() + later / peers;
+    return RowAt((first + 1 + later % peers) % chunks, later / peers);
+  }
+
+  JR_INLINE int RowAt(int chunk, int place) const {
+    return (place / run * chunks + chunk) * run + place % run;
   }
 };
 

@@ -10,15 +10,16 @@ namespace {
 
 using Words = ffi::Buffer<ffi::U32>;
 
-// XLA lays B out as the attribute says. If it is FP8, it is given transposed.
+// XLA lays A and B out as the attributes say. If B is FP8, it is given transposed.
 GemmArgs DecodeGemm(const ffi::Dictionary& attributes, const Buffer& a, const Buffer& b,
                     const Buffer& d) {
-  auto width = [](const Buffer& x) { return x.dimensions().size() ? x.dimensions().back() : 0; };
   const Dtype dtype = DecodeDtype(d.element_type());
-  const int64_t k = width(a) * ffi::ByteWidth(a.element_type()) / 2, n = width(d);
-  const int64_t m = k ? a.size_bytes() / 2 / k : 0;
-  if (dtype == Dtype::kFloat32 || m * n == 0 || k % 8 || n % 8 || std::max({m, n, k}) > INT32_MAX ||
-      static_cast<int64_t>(d.element_count()) != m * n ||
+  const bool column_major_a =
+      attributes.contains("column_major_a") && Attribute<bool>(attributes, "column_major_a");
+  const int64_t n = d.dimensions().size() ? d.dimensions().back() : 0;
+  const int64_t m = n ? d.element_count() / n : 0, k = m ? a.size_bytes() / 2 / m : 0;
+  if (dtype == Dtype::kFloat32 || k == 0 || k % 8 || n % 8 || (column_major_a && m % 8) ||
+      std::max({m, n, k}) > INT32_MAX || static_cast<int64_t>(a.size_bytes()) != 2 * m * k ||
       static_cast<int64_t>(b.size_bytes()) != 2 * k * n) {
     throw Error("the matmul kernel can't tile m = ", m, ", k = ", k, ", n = ", n);
   }
@@ -30,7 +31,10 @@ GemmArgs DecodeGemm(const ffi::Dictionary& attributes, const Buffer& a, const Bu
           Attribute<bool>(attributes, "column_major_b"),
           a.untyped_data(),
           b.untyped_data(),
-          d.untyped_data()};
+          d.untyped_data(),
+          /*row_scales=*/nullptr,
+          /*column_scales=*/nullptr,
+          column_major_a};
 }
 
 // After A and B come the scales of the rows and the columns, if they are FP8, and then the
@@ -54,6 +58,18 @@ uint32_t* DecodeCounts(const Words& counts) {
   return counts.typed_data();
 }
 
+// The attribute `run` counts values of `traveling`.
+OverlapOptions DecodeOverlap(const GpuCallSite& site, const ffi::Dictionary& attributes,
+                             const Buffer& traveling) {
+  const int64_t bytes =
+      Attribute<int64_t>(attributes, "run") * ffi::ByteWidth(traveling.element_type());
+  return {DecodeMethod(attributes), DecodeCompression(attributes), site.matmul_sms, bytes / 2};
+}
+
+void RequireTimes(int factor, const Buffer& part, const Buffer& whole) {
+  Require(whole, part.element_type(), factor * part.element_count());
+}
+
 ffi::Error AllGatherMatmul(GpuCallSite* site, ffi::RunId run, int32_t device,
                            ffi::Dictionary attributes, Stream stream, Buffer chunk, Buffer b,
                            ffi::RemainingArgs rest, Result d, Result gathered,
@@ -61,25 +77,27 @@ ffi::Error AllGatherMatmul(GpuCallSite* site, ffi::RunId run, int32_t device,
   const TraceRange range("jaxreduce_all_gather_matmul");
   auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
     RequireSm90(device);
+    RequireTimes(shape.ranks, chunk, *gathered);
     LaunchAllGatherMatmul(shape, comm,
                           WithScales(DecodeGemm(attributes, *gathered, b, *d), b, rest),
-                          {.method = DecodeMethod(attributes), .sms = site->matmul_sms},
-                          chunk.untyped_data(), DecodeCounts(*counts), stream);
+                          DecodeOverlap(*site, attributes, chunk), chunk.untyped_data(),
+                          DecodeCounts(*counts), stream);
   };
   return LaunchOnRank(*site, run, device, stream, launch);
 }
 
-ffi::Error MatmulReduceScatter(GpuCallSite* site, ffi::RunId run, int32_t device,
-                               ffi::Dictionary attributes, Stream stream, Buffer a, Buffer b,
-                               ffi::RemainingArgs rest, Result chunk, Result d,
-                               ffi::Result<Words> counts) {
-  const TraceRange range("jaxreduce_matmul_reduce_scatter");
+template <Operation kOperation>
+ffi::Error MatmulSum(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary attributes,
+                     Stream stream, Buffer a, Buffer b, ffi::RemainingArgs rest, Result sum,
+                     Result d, ffi::Result<Words> counts) {
+  const TraceRange range(kOperation == Operation::kAllReduce ? "jaxreduce_matmul_all_reduce"
+                                                             : "jaxreduce_matmul_reduce_scatter");
   auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
     RequireSm90(device);
-    LaunchMatmulReduceScatter(
-        shape, comm, WithScales(DecodeGemm(attributes, a, b, *d), b, rest),
-        {DecodeMethod(attributes), DecodeCompression(attributes), site->matmul_sms},
-        chunk->untyped_data(), DecodeCounts(*counts), stream);
+    RequireTimes(TraitsOf(kOperation).is_chunked() ? shape.ranks : 1, *sum, *d);
+    LaunchMatmulSum(kOperation, shape, comm, WithScales(DecodeGemm(attributes, a, b, *d), b, rest),
+                    DecodeOverlap(*site, attributes, *d), sum->untyped_data(),
+                    DecodeCounts(*counts), stream);
   };
   return LaunchOnRank(*site, run, device, stream, launch);
 }
@@ -119,7 +137,9 @@ auto BindCollectiveMatmul() {
 }
 
 XLA_FFI_DEFINE_HANDLER(kAllGatherMatmul, AllGatherMatmul, BindCollectiveMatmul(), {kInGraphs});
-XLA_FFI_DEFINE_HANDLER(kMatmulReduceScatter, MatmulReduceScatter, BindCollectiveMatmul(),
+XLA_FFI_DEFINE_HANDLER(kMatmulReduceScatter, MatmulSum<Operation::kReduceScatter>,
+                       BindCollectiveMatmul(), {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kMatmulAllReduce, MatmulSum<Operation::kAllReduce>, BindCollectiveMatmul(),
                        {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kAsyncInputMatmul, AsyncInputMatmul,
                        BindStream().Arg<Buffer>().Arg<Buffer>().Arg<Words>().Ret<Buffer>());
@@ -137,6 +157,7 @@ int RequireSm90(int ordinal) {
 void AddMatmuls(std::vector<Target>& targets) {
   targets.insert(targets.end(), {{"jaxreduce_all_gather_matmul", kAllGatherMatmul},
                                  {"jaxreduce_matmul_reduce_scatter", kMatmulReduceScatter},
+                                 {"jaxreduce_matmul_all_reduce", kMatmulAllReduce},
                                  {"jaxreduce_async_input_matmul", kAsyncInputMatmul},
                                  {"jaxreduce_copy_when_raised", kCopyWhenRaised}});
 }

@@ -7,6 +7,7 @@
 #include "ffi/gpu/exchanges.h"
 #include "ffi/gpu/matmul.h"
 #include "ffi/gpu/ragged_dot.h"
+#include "ffi/gpu/sliced.h"
 #include "gpu/collectives/arrays.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/collective_matmul.h"
@@ -56,6 +57,11 @@ ffi::Error Execute(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dicti
                    Stream stream, ffi::RemainingArgs inputs, ffi::RemainingRets outputs) {
   const TraceRange range(TraitsOf(kOperation).target);
   auto launch = [&](const CommShape& shape, const DeviceComm& comm) {
+    if (attributes.contains("slices")) {
+      const auto [array, slice] =
+          DecodeSliced(kOperation, shape.ranks, attributes, inputs, outputs);
+      return LaunchSliced(array, slice, shape, comm, stream);
+    }
     LaunchArrays(DecodeArrays(kOperation, shape.ranks, attributes, inputs, outputs), shape, comm,
                  stream);
   };
@@ -133,6 +139,8 @@ NB_MODULE(_cuda, module) {
   const nb::object constants = module.attr("constants");
   constants["VECTOR_BYTES"] = kVectorBytes;
   constants["CHUNK_ROW_MULTIPLE"] = kChunkRowMultiple;
+  constants["RUN_MULTIPLE"] = kRunMultiple;
+  constants["CODED_RUN_MULTIPLE"] = kCodedRunMultiple;
   constants["MAX_GROUPED_LENGTH"] = sm90::kMostGroupedLength;
   constants["MAX_PROGRESS_COUNTS"] = kMaxProgressCounts;
   constants["MAX_PARTIAL_MAXIMA"] = kMaxPartialMaxima;

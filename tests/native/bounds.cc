@@ -235,9 +235,9 @@ void CollectiveMatmuls() {
     });
     for (Compression codec : Compressions(kHalf)) {
       OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
-        LaunchMatmulReduceScatter(rig.shape(), device_comm, matrices.Of(r, true),
-                                  {codec == Compression::kNone ? kDirect : kStaged, codec},
-                                  received.At(r), counts.At<uint32_t>(r), rig.stream(r));
+        LaunchMatmulSum(Operation::kReduceScatter, rig.shape(), device_comm, matrices.Of(r, true),
+                        {codec == Compression::kNone ? kDirect : kStaged, codec}, received.At(r),
+                        counts.At<uint32_t>(r), rig.stream(r));
       });
     }
   }

@@ -10,7 +10,8 @@ import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from jaxreduce._src.core.programs import PROLOGUE
+from jaxreduce._src.core.programs import PREFIX, PROLOGUE
+from jaxreduce._src.passes.hlo.late.finding import WITH_A_MATMUL
 from jaxreduce._src.runtime import backends, communicators, discovery
 
 needs_plugin = pytest.mark.for_gpus  # conftest.py skips these tests without it
@@ -53,7 +54,8 @@ gpu_device_info {
 def _devices():
     """XLA wants a handler for each target, though none will run. Any handler will do."""
     targets = backends.load("cpu").targets
-    for name in {*targets, PROLOGUE, "jaxreduce_ragged_dot", "jaxreduce_quantize_weights"}:
+    fused = [PREFIX + name for name in WITH_A_MATMUL.values()]
+    for name in {*targets, PROLOGUE, "jaxreduce_ragged_dot", "jaxreduce_quantize_weights", *fused}:
         jax.ffi.register_ffi_target(name, targets["jaxreduce_all_reduce"]["execute"], "CUDA")
     return topologies.get_topology_desc(
         platform="cuda", target_config=_H100, topology="1x1x4"

@@ -52,6 +52,7 @@ struct CodedUnit {
   static constexpr bool kIsCoded = true;
   static constexpr int kValues = kUnitValues;
   static constexpr int kVectors = kValues / kValuesPerVector<Format>;
+  static constexpr int kStoredVectors = kVectors;
 
   struct Unit {
     Vector vectors[kVectors];

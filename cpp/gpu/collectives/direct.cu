@@ -16,11 +16,7 @@ CollectiveKernel FindOverlappedDirectKernel(const Collective& c, int ranks) {
   return WithPlainCall(
       c.operation, c, ranks,
       []<class Known, class Format, class Ranks>(Known, Format, Ranks) -> CollectiveKernel {
-        if constexpr (TraitsOf(Known::value).is_chunked()) {
-          return &kKernel<OverlappedDirect<Known::value, Format, Ranks::value>>;
-        } else {
-          throw Error(TraitsOf(Known::value).target, " can't run beside a matmul");
-        }
+        return &kKernel<OverlappedDirect<Known::value, Format, Ranks::value>>;
       });
 }
 

@@ -52,6 +52,30 @@ struct WholeVectors {
   }
 };
 
+// The two ways to reach the units of one array from `begin` on. This one adds to the addresses.
+struct InOnePiece : WholeVectors {
+  static constexpr bool kHasGaps = false;
+  static constexpr int kStoredVectors = 1;
+
+  __device__ InOnePiece(const KernelParams&, int64_t /*begin*/) {}
+};
+
+template <class Wire>
+struct InRuns {
+  static constexpr bool kHasGaps = true;
+  static constexpr int kStoredVectors = Wire::kStoredVectors, kDepth = kDirectDepth;
+
+  __device__ Vector Load(const std::byte* source, int64_t i) const {
+    return Wire::Encode(Wire::Load(source, params.input_runs(begin + i)));
+  }
+  __device__ void Store(std::byte* target, int64_t i, Vector value) const {
+    Wire::Store(target, params.output_runs(begin + i), kWarp, value);
+  }
+
+  const KernelParams& params;
+  int64_t begin;
+};
+
 template <class Format, Operation kOperation, int kRanks, class Access, class Hooks = NoHooks>
 __device__ void MoveDirectly(const KernelParams& params, const Lent<kOperation, kRanks>& lent,
                              Access access, Units units, const Hooks& hooks = {}) {
@@ -89,12 +113,13 @@ template <Operation kOperation>
 inline constexpr bool kWritesToPeers = kOperation != Operation::kReduceScatter;
 
 // For a call with one array. A thread group has `threads` threads, or enough for a whole tile.
-template <Operation kOperation, class Format, int kRanks, class Hooks>
+template <Operation kOperation, class Format, int kRanks, class Access, class Hooks>
 __device__ bool TryArrayDirectly(const KernelParams& params, Hooks& hooks, uint32_t threads) {
   const int rank = params.comm.rank;
   const int64_t start = params.starts[rank];
   // Where chunks overlap, the lower rank sums.
-  const int64_t taken = kOperation == Operation::kAllReduce ? rank * params.length - start : 0;
+  constexpr bool kMayOverlap = kOperation == Operation::kAllReduce && !Access::kHasGaps;
+  const int64_t taken = kMayOverlap ? rank * params.length - start : 0;
   auto ours = [&](int, int) {
     return PeerBuffers{static_cast<const std::byte*>(params.input),
                        static_cast<std::byte*>(params.output)};
@@ -102,22 +127,23 @@ __device__ bool TryArrayDirectly(const KernelParams& params, Hooks& hooks, uint3
   auto work = [&](auto& protocol) {
     for (Tile tile(params); tile; ++tile) {
       const int64_t begin = max(tile.begin(), taken), end = tile.begin() + tile.size();
-      if (kOperation == Operation::kAllReduce && begin >= end) continue;
+      if (kMayOverlap && begin >= end) continue;
       // A round tells the peers that the GEMM has written this tile, or may read it.
       hooks.Before(tile);
       if (hooks.Follows() && !protocol.Exchange()) return false;
       hooks.BeginPass();
       const Lent<kOperation, kRanks> lent(protocol.Of(0), rank, start * kVectorBytes,
-                                          begin * kVectorBytes);
-      MoveDirectly<Format>(params, lent, WholeVectors{}, Units(end - begin, threadIdx.x, threads),
-                           hooks);
+                                          Access::kHasGaps ? 0 : begin * kVectorBytes);
+      MoveDirectly<Format>(params, lent, Access{params, begin},
+                           Units(end - begin, threadIdx.x, threads), hooks);
       if (hooks.Feeds() && !protocol.Exchange()) return false;
       hooks.After();
     }
     return true;
   };
   auto poison = [&] {
-    Poison(params, kOperation == Operation::kReduceScatter ? 1 : params.comm.ranks);
+    Poison(params, kOperation == Operation::kReduceScatter ? 1 : params.comm.ranks,
+           Access::kStoredVectors);
   };
   return TryDirectly<kWritesToPeers<kOperation>, kRanks, 1>(params.comm, params.lends, 1, ours,
                                                             work, poison);
@@ -156,7 +182,9 @@ template <Operation kOperation, class Format, int kRanks>
 __device__ __noinline__ void OverlapOrStage(const KernelParams& params) {
   OverlapHooks<kOperation> hooks(params);
   const bool overlaps = hooks.Feeds() || hooks.Follows();
-  if (!overlaps || !TryArrayDirectly<kOperation, Format, kRanks>(params, hooks, blockDim.x)) {
+  using Access = InRuns<Plain<Format>>;
+  if (!overlaps ||
+      !TryArrayDirectly<kOperation, Format, kRanks, Access>(params, hooks, blockDim.x)) {
     Stage<kOperation, Plain<Format>, kRanks>(params, hooks);
   }
   hooks.End();
@@ -173,7 +201,8 @@ __global__ void __launch_bounds__(kDirectThreads, 1)
       return NoHooks{};
     }
   }();
-  if (!TryArrayDirectly<kOperation, Format, kRanks>(params, hooks, kDirectThreads)) [[unlikely]] {
+  if (!TryArrayDirectly<kOperation, Format, kRanks, InOnePiece>(params, hooks, kDirectThreads))
+      [[unlikely]] {
     OverlapOrStage<kOperation, Format, kRanks>(params);
   }
 }

@@ -11,6 +11,13 @@ bool LendsArrays(const Plan& plan, std::span<const Array> arrays) {
   return Lends(plan.direct_gpus, buffers);
 }
 
+void Interleave(const OperationTraits& traits, int64_t run, KernelParams& params) {
+  const Runs runs(params.length, run, run * params.comm.ranks);
+  if (!traits.result_has_ranks) params.input_runs = runs;
+  if (!traits.operand_has_ranks) params.output_runs = runs;
+  for (int rank = 0; rank < params.comm.ranks; ++rank) params.starts[rank] = rank * run;
+}
+
 }  // namespace
 
 KernelParams ParamsOf(const Collective& collective, const Plan& plan, const DeviceComm& device_comm,
@@ -24,6 +31,8 @@ KernelParams ParamsOf(const Collective& collective, const Plan& plan, const Devi
                       .reduction = {collective.reduce_op, collective.dtype, device_comm.ranks},
                       .comm = device_comm,
                       .starts = {},
+                      .input_runs = {},
+                      .output_runs = {},
                       .overlap = {}};
   for (int rank = 0; rank < device_comm.ranks; ++rank) {
     params.starts[rank] = plan.chunks.Start(rank);
@@ -32,7 +41,7 @@ KernelParams ParamsOf(const Collective& collective, const Plan& plan, const Devi
 }
 
 void Launch(const Collective& collective, const Plan& plan, const DeviceComm& device_comm,
-            const void* input, void* output, Stream stream, const Overlap& overlap) {
+            const void* input, void* output, Stream stream, const Overlap& overlap, int64_t run) {
   RequireAligned(input, output);
   if (input == output && !plan.CanBeInPlace(device_comm.ranks)) {
     throw Error(collective.traits().target, " can't write this result over its operand");
@@ -42,15 +51,15 @@ void Launch(const Collective& collective, const Plan& plan, const DeviceComm& de
   params.input = input;
   params.output = output;
   params.overlap = overlap;
+  if (run) Interleave(collective.traits(), run, params);
   // Beside a GEMM, blocks come in pairs as the GEMM's do. Single blocks could leave one free SM in
   // each of several clusters of the GPU, and the GEMM could not use those.
   const bool overlapped = overlap.progress.counts != nullptr;
-  plan.kernel->Enqueue(
-      params, stream,
-      {.grid = plan.blocks,
-       .block = dim3(plan.threads, plan.thread_groups),
-       .in_pairs = overlapped && plan.blocks % 2 == 0,
-       .beside_previous = overlapped && collective.operation == Operation::kReduceScatter});
+  plan.kernel->Enqueue(params, stream,
+                       {.grid = plan.blocks,
+                        .block = dim3(plan.threads, plan.thread_groups),
+                        .in_pairs = overlapped && plan.blocks % 2 == 0,
+                        .beside_previous = overlapped && collective.traits().is_reduction});
 }
 
 }  // namespace jaxreduce::gpu

@@ -1,4 +1,4 @@
-// What a scatter or a gather does when it runs beside a GEMM. Without one, these do nothing.
+// What a collective does when it runs beside a GEMM. Without one, these do nothing.
 #pragma once
 
 #include "gpu/collectives/tiles.cuh"
@@ -29,7 +29,7 @@ class OverlapHooks {
     return kOperation == Operation::kAllGather && overlap_.progress.counts;
   }
   __device__ bool Follows() const {
-    return kOperation == Operation::kReduceScatter && overlap_.progress.counts;
+    return kOperation != Operation::kAllGather && overlap_.progress.counts;
   }
 
   __device__ void Before(const Tile& tile) {

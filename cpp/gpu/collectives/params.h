@@ -5,6 +5,7 @@
 
 #include "core/collective.h"
 #include "core/tile_scheduler.h"
+#include "gpu/collectives/runs.h"
 #include "gpu/comm/workspace.h"
 #include "gpu/protocol/progress.h"
 
@@ -55,13 +56,13 @@ struct RateLimit {
   float sending_cycles, reading_cycles;  // from one unit of a tile to the next
 };
 
-// Set if the kernel runs beside a GEMM. A gather counts its tiles for the GEMM, and a scatter waits
+// Set if the kernel runs beside a GEMM. A gather counts its tiles for the GEMM, and a sum waits
 // for the GEMM's tiles.
 struct Overlap {
   Progress progress;
   RateLimit rate_limit;
-  TileScheduler scheduler;  // these two are for a scatter
-  int64_t row_units;        // in a row of the matmul's tiles
+  TileScheduler scheduler;  // these two are for a sum
+  int64_t row_units;        // of each chunk, in a row of the matmul's tiles
 };
 
 // Lengths and positions count units.
@@ -75,6 +76,7 @@ struct KernelParams {
   Reduction reduction;
   DeviceComm comm;
   int64_t starts[kMaxRanks];  // of the ranks' chunks
+  Runs input_runs, output_runs;
   Overlap overlap;
 };
 

@@ -86,9 +86,9 @@ void PlanDirect(const Collective& collective, const CommShape& comm, Plan& plan)
   MakeDirect(comm, plan);
 }
 
-Chunks ChunksOf(const Collective& collective, const CommShape& comm) {
+// `exact` chunks don't overlap.
+Chunks ChunksOf(const Collective& collective, const CommShape& comm, bool exact) {
   const auto [unit_bytes, packet_bytes, threads, block_bytes] = GeometryOf(collective);
-  const bool exact = collective.traits().is_chunked();
   if (collective.bytes() % (block_bytes * (exact ? comm.ranks : 1)) != 0) {
     throw Error("a call on ", collective.bytes(), " bytes is not made of ", block_bytes,
                 "-byte units");
@@ -112,13 +112,14 @@ Plan MakeGrid(const Collective& collective, Chunks chunks, int arrays, const Com
 }
 
 Plan MakePlan(const Collective& collective, const CommShape& comm) {
-  Plan plan = MakeGrid(collective, ChunksOf(collective, comm), 1, comm);
+  const Chunks chunks = ChunksOf(collective, comm, collective.traits().is_chunked());
+  Plan plan = MakeGrid(collective, chunks, 1, comm);
   plan.kernel = KernelFor(collective, comm, plan);
   return plan;
 }
 
 Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm, int blocks) {
-  Plan plan{collective.method.algorithm, ChunksOf(collective, comm)};
+  Plan plan{collective.method.algorithm, ChunksOf(collective, comm, /*exact=*/true)};
   PlanSimple(collective, comm, blocks, plan);
   plan.blocks = blocks;
   if (IsDirect(collective.method, comm)) MakeDirect(comm, plan);

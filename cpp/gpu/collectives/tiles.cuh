@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/collectives/params.h"
+#include "gpu/protocol/vector.cuh"
 #include "platform/intrinsics.cuh"
 
 namespace jaxreduce::gpu {
@@ -74,10 +75,9 @@ inline __device__ __noinline__ void Poison(const KernelParams& params, int chunk
   if (!params.has_nan) Trap();
   for (Tile tile(params); tile; ++tile) {
     for (int p = 0; p < chunks; ++p) {
-      auto* output =
-          static_cast<Vector*>(params.output) + (params.starts[p] + tile.begin()) * unit_vectors;
       for (uint32_t i = threadIdx.x; i < tile.size() * unit_vectors; i += blockDim.x) {
-        output[i] = {~0u, ~0u, ~0u, ~0u};
+        const int64_t unit = params.starts[p] + params.output_runs(tile.begin() + i / unit_vectors);
+        StoreOperand(params.output, unit * unit_vectors + i % unit_vectors, {~0u, ~0u, ~0u, ~0u});
       }
     }
   }

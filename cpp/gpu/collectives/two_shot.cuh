@@ -21,20 +21,23 @@ class OneArray {
   __device__ OneArray(const KernelParams& params, const Tile& tile)
       : params_(params), tile_(tile) {}
 
-  __device__ Unit Load(int p, uint32_t i) const { return Wire::Load(params_.input, Start(p) + i); }
+  __device__ auto Load(int p, uint32_t i) const { return Wire::Load(params_.input, Input(p, i)); }
 
   __device__ void Store(int p, uint32_t i, int lanes, const Unit& unit) const {
-    Wire::Store(params_.output, Start(p) + i, lanes, unit);
+    const int64_t place = params_.starts[p] + params_.output_runs(tile_.begin() + i);
+    Wire::Store(params_.output, place, lanes, unit);
   }
 
   // A plain unit of our own chunk, or else of a slot. Choosing the address takes no branch.
   __device__ Unit LoadOwnOr(bool own, const void* slot, uint32_t i) const {
-    const void* chunk = static_cast<const Unit*>(params_.input) + Start(params_.comm.rank);
-    return LoadSlot(own ? chunk : slot, i);
+    const Unit* ours = static_cast<const Unit*>(params_.input) + Input(params_.comm.rank, i);
+    return LoadSlot(own ? ours : static_cast<const Unit*>(slot) + i, 0);
   }
 
  private:
-  __device__ int64_t Start(int p) const { return params_.starts[p] + tile_.begin(); }
+  __device__ int64_t Input(int p, uint32_t i) const {
+    return params_.starts[p] + params_.input_runs(tile_.begin() + i);
+  }
 
   const KernelParams& params_;
   const Tile& tile_;
@@ -85,7 +88,7 @@ class Shots {
   __device__ bool AllGather() {
     SweepOne<Wire::kUnitDepth>(
         tile_.size(), [&](uint32_t i) { return operands_.Load(0, i); },
-        [&](uint32_t i, const Unit& unit) {
+        [&](uint32_t i, const auto& unit) {
           hooks_.AwaitSending(i);
           Share(i, Wire::Encode(unit));
         });
@@ -179,14 +182,13 @@ class Shots {
 };
 
 // A whole call on one array.
-template <Operation kOperation, class Wire, int kRanks>
-__device__ __forceinline__ void Stage(const KernelParams& params, OverlapHooks<kOperation>& hooks) {
+template <Operation kOperation, class Wire, int kRanks, class Hooks>
+__device__ __forceinline__ void Stage(const KernelParams& params, Hooks& hooks) {
   SimpleProtocol protocol(params.comm, params.tile * Wire::kGeometry.packet_bytes);
   bool ok = protocol.Open();
   for (Tile tile(params); ok && tile; ++tile) {
     const OneArray<Wire> operands(params, tile);
-    Shots<Wire, kRanks, OneArray<Wire>, OverlapHooks<kOperation>> shots(params, protocol, hooks,
-                                                                        tile, operands);
+    Shots<Wire, kRanks, OneArray<Wire>, Hooks> shots(params, protocol, hooks, tile, operands);
     hooks.Before(tile);
     ok = shots.template Run<kOperation>();
     if (ok) hooks.After();
@@ -195,7 +197,7 @@ __device__ __forceinline__ void Stage(const KernelParams& params, OverlapHooks<k
     protocol.Close();
   } else {
     Poison(params, kOperation == Operation::kReduceScatter ? 1 : params.comm.ranks,
-           sizeof(typename Wire::Unit) / sizeof(Vector));
+           Wire::kStoredVectors);
   }
 }
 

@@ -32,6 +32,7 @@ struct Plain {
   static constexpr Geometry kGeometry = kPlainGeometry;
   static constexpr bool kIsCoded = false;
   static constexpr int kValues = kValuesPerVector<Format>;  // in a unit
+  static constexpr int kStoredVectors = 1;                  // that a unit becomes in the output
   static constexpr int kUnitDepth = 8;  // how many loads a thread has registers for
   static constexpr int kPacketDepth = 8;
 

@@ -11,9 +11,12 @@ namespace {
 
 using sm90::Gemm;
 
+static_assert(kCodedRunMultiple == kWarp * kUnitValues);
+
 struct Overlapped {
   Plan transfer;
   Gemm gemm;
+  int64_t run, row_units;  // in units; see Overlap
 };
 
 int TransferBlocks(const CommShape& comm, SmShares sms) {
@@ -33,18 +36,34 @@ uint32_t* NoClaimsYet(uint32_t* counts, Stream stream) {
   return claims;
 }
 
-Overlapped PlanBoth(const CommShape& comm, int rank, const GemmArgs& args,
-                    const Collective& collective, SmShares sms, RowOrder order) {
-  if (args.m % (comm.ranks * kChunkRowMultiple) != 0) {
-    throw Error("a matmul's ", args.m, " rows don't make whole tiles for each rank");
+// `width` is that of the matrix which travels.
+Overlapped PlanBoth(const CommShape& comm, const GemmArgs& args, const Collective& collective,
+                    const OverlapOptions& options, int64_t width) {
+  const int64_t run = options.run ? options.run : collective.count / comm.ranks;
+  const int64_t tile_row = kChunkRowMultiple * width;
+  const int unit = GeometryOf(collective).unit_bytes / SizeOf(args.dtype);
+  const int step = collective.compression == Compression::kNone ? kRunMultiple : kCodedRunMultiple;
+  const bool by_rows = run % tile_row == 0;
+  if (run <= 0 || run % step || collective.count % (run * comm.ranks) ||
+      !(by_rows || width % (run * comm.ranks) == 0)) {
+    throw Error("a matmul's ", args.m, " x ", width, " values can't travel in runs of ", run);
   }
-  Plan transfer = MakeOverlappedPlan(collective, comm, TransferBlocks(comm, sms));
-  Gemm gemm = PlanMatmul(args, sms.LeftForGemm(comm.sms, transfer.blocks), kChunkRowMultiple);
-  gemm.scheduler.order = order;
-  gemm.scheduler.first = rank;
-  gemm.scheduler.chunks = comm.ranks;
+  Plan transfer = MakeOverlappedPlan(collective, comm, TransferBlocks(comm, options.sms));
+  Gemm gemm =
+      PlanMatmul(args, options.sms.LeftForGemm(comm.sms, transfer.blocks), kChunkRowMultiple);
+  gemm.scheduler.order = RowOrder::kInterleaved;
+  if (by_rows) {
+    gemm.scheduler.chunks = comm.ranks;
+    gemm.scheduler.run = run / tile_row;
+  }
   ShortenRounds(transfer, gemm);
-  return {transfer, gemm};
+  return {transfer, gemm, run / unit, tile_row / (by_rows ? 1 : comm.ranks) / unit};
+}
+
+// No computation hides the transfer of a sum's last band or of a gather's first, so it is narrow.
+int NarrowBand(const TileScheduler& scheduler) {
+  return std::max<int>(CeilDiv(scheduler.chunks, 2),
+                       std::min(scheduler.pairs() / 8, kWidestBand / 2));
 }
 
 }  // namespace
@@ -65,16 +84,24 @@ void LaunchAllGatherMatmul(const CommShape& comm, const DeviceComm& device_comm,
   const Collective gather{.dtype = args.dtype,
                           .count = int64_t{args.m} * args.k,
                           .method = options.method,
+                          .compression = options.compression,
                           .operation = Operation::kAllGather};
-  auto [transfer, gemm] =
-      PlanBoth(comm, device_comm.rank, args, gather, options.sms, RowOrder::kOwnFirst);
-  gemm.scheduler.band = std::clamp(gemm.scheduler.chunk_rows() / 2, 1, kWidestBand / 2);
+  auto [transfer, gemm, run, row_units] = PlanBoth(comm, args, gather, options, args.k);
+  TileScheduler& scheduler = gemm.scheduler;
   gemm.gathering = {.progress = {counts, transfer.blocks * transfer.thread_groups},
-                    .own_chunk = chunk,
-                    .item_bytes = static_cast<int>(transfer.tile * kVectorBytes)};
+                    .own_chunk = nullptr,
+                    .row_units = row_units,
+                    .item_units = static_cast<int>(transfer.tile)};
+  scheduler.band = NarrowBand(scheduler);
+  if (scheduler.chunks > 1 && options.compression == Compression::kNone) {  // a codec changes it
+    gemm.gathering.own_chunk = chunk;
+    scheduler.order = RowOrder::kOwnFirst;
+    scheduler.first = device_comm.rank;
+    scheduler.band = std::clamp(scheduler.chunk_rows() / 2, 1, kWidestBand / 2);
+  }
   gemm.claims = NoClaimsYet(counts, stream);
   Launch(gather, transfer, device_comm, chunk, const_cast<void*>(args.a), stream,
-         {.progress = gemm.gathering.progress, .rate_limit = GatherRateLimit(transfer, gemm)});
+         {.progress = gemm.gathering.progress, .rate_limit = GatherRateLimit(transfer, gemm)}, run);
   sm90::LaunchGemm(gemm, stream);
   // These clusters start when the gather has ended, on the SMs that it leaves.
   const int all_clusters = std::min(options.sms.LeftForGemm(comm.sms) / 2, gemm.scheduler.items());
@@ -82,25 +109,21 @@ void LaunchAllGatherMatmul(const CommShape& comm, const DeviceComm& device_comm,
   if (gemm.clusters > 0) sm90::LaunchGemm(gemm, stream);
 }
 
-void LaunchMatmulReduceScatter(const CommShape& comm, const DeviceComm& device_comm,
-                               const GemmArgs& args, const OverlapOptions& options, void* chunk,
-                               uint32_t* counts, Stream stream) {
-  const Collective scatter{.dtype = args.dtype,
-                           .count = int64_t{args.m} * args.n,
-                           .method = options.method,
-                           .compression = options.compression,
-                           .operation = Operation::kReduceScatter};
-  auto [transfer, gemm] =
-      PlanBoth(comm, device_comm.rank, args, scatter, options.sms, RowOrder::kInterleaved);
-  // No computation hides the transfer of the last band, so a band is one row of tiles from each
-  // chunk.
-  gemm.scheduler.band = CeilDiv(comm.ranks, 2);
+void LaunchMatmulSum(Operation operation, const CommShape& comm, const DeviceComm& device_comm,
+                     const GemmArgs& args, const OverlapOptions& options, void* sum,
+                     uint32_t* counts, Stream stream) {
+  const Collective collective{.dtype = args.dtype,
+                              .count = int64_t{args.m} * args.n,
+                              .method = options.method,
+                              .compression = options.compression,
+                              .operation = operation};
+  auto [transfer, gemm, run, row_units] = PlanBoth(comm, args, collective, options, args.n);
+  gemm.scheduler.band = NarrowBand(gemm.scheduler);
   gemm.departure = {counts, 2 * gemm.clusters};
   gemm.claims = NoClaimsYet(counts, stream);
   sm90::LaunchGemm(gemm, stream);
-  Launch(scatter, transfer, device_comm, args.d, chunk, stream,
-         {gemm.departure, ScatterRateLimit(transfer, gemm), gemm.scheduler,
-          transfer.chunks.length / gemm.scheduler.chunk_rows()});
+  Launch(collective, transfer, device_comm, args.d, sum, stream,
+         {gemm.departure, SumRateLimit(operation, transfer, gemm), gemm.scheduler, row_units}, run);
 }
 
 }  // namespace jaxreduce::gpu

@@ -1,7 +1,7 @@
-// Matmuls that overlap with the gather of their input or the reduce-scatter of their result.
+// Matmuls that overlap with the gather of their input or the sum of their result.
 //
-// Two kernels run side by side. One is the GEMM. The other is the usual all-gather or
-// reduce-scatter, on a few SMs that the GEMM leaves free. protocol/progress.h joins them.
+// Two kernels run side by side. One is the GEMM. The other is the usual collective,
+// on a few SMs that the GEMM leaves free. protocol/progress.h joins them.
 #pragma once
 
 #include "core/collective.h"
@@ -11,8 +11,10 @@
 
 namespace jaxreduce::gpu {
 
-// A rank's chunk must have a multiple of this many rows.
+// Where the ranks divide the rows, a run must have a multiple of this many.
 inline constexpr int kChunkRowMultiple = 128;
+// Where they divide each row, of this many values. A codec's warps store longer pieces.
+inline constexpr int kRunMultiple = 32, kCodedRunMultiple = 1024;
 
 // How a rank's SMs are shared. The GEMM gets those that are neither of these.
 struct SmShares {
@@ -25,8 +27,11 @@ struct SmShares {
 
 struct OverlapOptions {
   Method method = {};
-  Compression compression = Compression::kNone;  // of a scatter
+  Compression compression = Compression::kNone;
   SmShares sms = {};
+  // The ranks' chunks take turns in the array that travels, each with this many 16-bit values.
+  // That is whole rows of tiles, or an equal part of a row. 0 stands for a whole chunk.
+  int64_t run = 0;
 };
 
 // Gathers every rank's `chunk` into args.a, and multiplies it as it arrives. Here and below,
@@ -35,9 +40,9 @@ void LaunchAllGatherMatmul(const CommShape& comm, const DeviceComm& device_comm,
                            const GemmArgs& args, const OverlapOptions& options, const void* chunk,
                            uint32_t* counts, Stream stream);
 
-// Sums all ranks' args.d as they are computed, and leaves this rank's rows in `chunk`.
-void LaunchMatmulReduceScatter(const CommShape& comm, const DeviceComm& device_comm,
-                               const GemmArgs& args, const OverlapOptions& options, void* chunk,
-                               uint32_t* counts, Stream stream);
+// Sums all ranks' args.d as they are computed. `sum` gets this rank's chunk, or the whole.
+void LaunchMatmulSum(Operation operation, const CommShape& comm, const DeviceComm& device_comm,
+                     const GemmArgs& args, const OverlapOptions& options, void* sum,
+                     uint32_t* counts, Stream stream);
 
 }  // namespace jaxreduce::gpu

@@ -12,8 +12,8 @@
 
 namespace jaxreduce::gpu::sm90 {
 
-// D = A B in float16 or bfloat16, summed in float32. A and D are row-major. All rows, and columns
-// of a column-major B, must start at multiples of 16 bytes.
+// D = A B in float16 or bfloat16, summed in float32. D is row-major. All rows, or columns
+// of a column-major operand, must start at multiples of 16 bytes.
 struct GemmArgs {
   Dtype dtype;
   int m, n, k;
@@ -25,6 +25,7 @@ struct GemmArgs {
   // is multiplied by the scale of its row and then by that of its column.
   const float* row_scales = nullptr;
   const float* column_scales = nullptr;
+  bool column_major_a = false;  // only with the first tile shape, and an A that is already there
 };
 
 enum class TileShape { k128x256, k256x160, k128x128 };
@@ -44,11 +45,17 @@ struct Signals {
   uint32_t* late_chunk;  // in host memory: a late chunk's index plus one
 };
 
-// A's chunks are being gathered. The rank's own chunk is not, and is at `own_chunk`.
+// A's chunks are being gathered.
 struct Gathering {
   Progress progress;
-  const void* own_chunk;
-  int item_bytes;  // how much of each chunk one item of the progress brings
+  const void* own_chunk;  // if it is set, the rank's own rows are read from there at once
+  int64_t row_units;      // of each chunk, in a row of tiles
+  int item_units;         // of each chunk, which one item of the progress brings
+
+  // How many items bring the rows of tiles up to this place in each chunk.
+  JR_INLINE int64_t ItemsFor(int place) const {
+    return ((place + 1) * row_units + item_units - 1) / item_units;
+  }
 };
 
 // At most one of `signals`, `gathering` and `departure` is set.

@@ -24,7 +24,8 @@ Gemm WithShape(const GemmArgs& args, TileShape shape, int sms) {
                     .columns = static_cast<int>(CeilDiv(args.n, TileColumns(shape))),
                     .band = kWidestBand * 128 / TileRows(shape),
                     .first = 0,
-                    .chunks = 1};
+                    .chunks = 1,
+                    .run = 1};
   gemm.clusters = std::clamp(std::min(sms, kMaxProgressCounts - 1) / 2, 1, gemm.scheduler.items());
   return gemm;
 }
@@ -40,7 +41,8 @@ Gemm PlanMatmul(const GemmArgs& args, int sms, int most_rows) {
   Gemm best = WithShape(args, sm90::kTileShapes[0], sms);
   for (TileShape shape : sm90::kTileShapes) {
     const Gemm gemm = WithShape(args, shape, sms);
-    if (TileRows(shape) <= most_rows && cost(gemm) < cost(best)) best = gemm;
+    if (!args.column_major_a && TileRows(shape) <= most_rows && cost(gemm) < cost(best))
+      best = gemm;
   }
   return best;
 }

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ from jaxreduce._src.core.collectives import ALL_MAX, COLLECTIVES
 from jaxreduce._src.core.constants import VECTOR_BYTES
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.core.topology import Topology
+from jaxreduce._src.core.topology import DeviceGroup, Topology
 from jaxreduce._src.planning import defaults, policy, transports
 from jaxreduce._src.planning.implementations import Kernel
 from jaxreduce._src.planning.plans import Fallback
@@ -54,14 +54,23 @@ def of(request: Request, topology: Topology, options: Options) -> Kind[Request] 
         return None
     most_bytes = _MOST_BYTES[transports.link("peer", request.groups, topology)]
     example = _example(request, most_bytes)
-    step = math.ceil(_STEPS_IN_A_DOUBLING * math.log2(max(example.whole_bytes, _LEAST_BYTES)))
+    step = step_of(max(example.whole_bytes, _LEAST_BYTES))
     arrays = ("one" if len(example.operands) == 1 else "several") + " odd" * (
         not example.is_in_vectors
     )
     dtype = example.operands[0].dtype.name
-    groups = tuple(sorted(tuple(sorted(group)) for group in example.groups))
     scale = max(request.whole_bytes / most_bytes, 1)
-    return Kind((example.spec.function, dtype, groups, step, arrays), example, scale)
+    return Kind(
+        (example.spec.function, dtype, unordered(example.groups), step, arrays), example, scale
+    )
+
+
+def step_of(size: int) -> int:
+    return math.ceil(_STEPS_IN_A_DOUBLING * math.log2(size))
+
+
+def unordered(groups: Sequence[DeviceGroup]) -> tuple[DeviceGroup, ...]:
+    return tuple(sorted(tuple(sorted(group)) for group in groups))
 
 
 def contenders(request: Request, topology: Topology) -> list[Kernel]:

@@ -42,6 +42,10 @@ class Native:
         return self.kernel.transport if self.kernel else None
 
     @property
+    def kernel_name(self) -> str:
+        return self.kernel.name if self.kernel else ""
+
+    @property
     def communicator(self) -> str:
         """The name of each group's."""
         return f"{self.transport} {self.trial.name}" if self.trial else str(self.transport)

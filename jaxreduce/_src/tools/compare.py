@@ -75,6 +75,7 @@ def compare(
     /,
     *args: Any,
     where: Where = None,
+    fuse: bool = True,
     tune: bool = True,
     compression: Compression | None = None,
     deterministic: bool = False,
@@ -109,7 +110,7 @@ def compare(
         algorithm=algorithm,
         implementation=implementation,
     )
-    comparison = measure(fn, args, api.checked_settings(options, where, tune))
+    comparison = measure(fn, args, api.checked_settings(options, where, fuse, tune))
     if jax.process_index() == 0:
         print(comparison)
     if not comparison.agrees:

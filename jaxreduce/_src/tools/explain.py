@@ -18,7 +18,8 @@ from jaxreduce._src.runtime import backends
 from jaxreduce._src.tools import explain_compiled, explain_rows, tables
 from jaxreduce._src.tools.explain_rows import Row
 
-_TIMES = {"microseconds": "native us", "xla_microseconds": "XLA us"}  # and their headings
+# The columns that are left out if they are empty, and their headings.
+_RARE = {"fused": "fused", "microseconds": "native us", "xla_microseconds": "XLA us"}
 
 
 class Explanation(tuple[Row, ...]):
@@ -55,11 +56,11 @@ class Explanation(tuple[Row, ...]):
                 "No calls. Only a compiled program lists the collectives that XLA inserts for "
                 "automatic sharding."
             )
-        rows = [dataclasses.asdict(row) for row in self]
-        times = [name for name in _TIMES if any(row[name] for row in rows)]
-        names = [name for name in rows[0] if name not in ("reason", "bytes_between_hosts", *_TIMES)]
-        names += [*times, "reason"]  # the long text comes last
-        header = [_TIMES.get(name, name.replace("_", " ")) for name in names]
+        rows = [dataclasses.asdict(row) | {"fused": ", ".join(row.fused) or None} for row in self]
+        names = [name for name in rows[0] if name not in ("reason", "bytes_between_hosts", *_RARE)]
+        names += [name for name in _RARE if any(row[name] for row in rows)]
+        names += ["reason"]  # the long text comes last
+        header = [_RARE.get(name, name.replace("_", " ")) for name in names]
         table = tables.format_table(header, [[row[name] for name in names] for row in rows])
         return f"{table}\nIn a run, {self.summary()}."
 

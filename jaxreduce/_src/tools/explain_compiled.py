@@ -1,5 +1,6 @@
 """The rows of `explain` for a compiled program. They are read from its optimized HLO."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import COLLECTIVES, PERMUTE, RAGGED_ALL_TO_ALL, REPLACEABLE
 from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.passes.hlo import compiling
+from jaxreduce._src.passes.hlo.early import fusing
 from jaxreduce._src.passes.hlo.ir import shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
@@ -24,6 +26,7 @@ _FUNCTIONS = {
     "all_reduce_norm": "psum_rms_norm",
     "matmul_reduce_scatter": "matmul_psum_scatter",
 }
+_FUSED = {name: spec for spec, name in finding.WITH_A_MATMUL.items()}
 
 
 def rows(executable: Any) -> Iterator[Row]:
@@ -37,9 +40,9 @@ def rows(executable: Any) -> Iterator[Row]:
                 yield from _without_kernel(source, ragged_dots.pop(scope))
         target = instruction.custom_call_target.removeprefix(PREFIX)
         if target == "ragged_dot" or (finding.communicates(instruction) and target != "barrier"):
-            yield _native(computation, instruction, count)
+            yield _with_near_miss(_native(computation, instruction, count), instruction)
         elif (opcode := instruction.opcode.removesuffix("-start")) in finding.OPCODES:
-            yield _of_xla(computation, instruction, count, opcode)
+            yield _with_near_miss(_of_xla(computation, instruction, count, opcode), instruction)
     for rest in ragged_dots.values():  # XLA has not kept their names
         yield from _without_kernel("?", rest)
 
@@ -49,6 +52,11 @@ def had_calls_to_replace(executable: Any) -> bool:
     serialized = compiler_compat.serialized_hlo(executable)
     is_marked = any(mark.encode() in serialized for mark in (finding.REPLACES, WITHOUT_KERNELS))
     return is_marked or bool(finding.sites(Module(serialized)))
+
+
+def _with_near_miss(row: Row, instruction: Message) -> Row:
+    misses = [f"not fused: {reason}" for reason in fusing.near_misses(instruction)]
+    return dataclasses.replace(row, reason="; ".join(filter(None, [row.reason, *misses])) or None)
 
 
 def _without_kernel(source: str, notes: Sequence[Any]) -> Iterator[Row]:
@@ -118,7 +126,11 @@ def _native(computation: Computation, call: Message, count: int | None) -> Row:
     plan, sizes = json.loads(attributes["plan"]), attributes["group_sizes"]
     has_many = any(name == spec.name for spec in COLLECTIVES)
     shown = len(shapes.parts(call.shape)) if has_many else 2 if name == "ragged_dot" else 1
-    operands = computation.operands(call)[:shown]
+    types = [operand.shape for operand in computation.operands(call)[:shown]]
+    if spec := _FUSED.get(name):
+        plan["fused"] = ("matmul",)
+        if finding.REPLACES in call.frontend_attributes.map:  # the row is that of the collective
+            name, types = spec.name, types if spec.is_gather else shapes.parts(call.shape)[1:2]
     if "sources" in attributes:
         ranks = (rank for group in sizes for rank in range(group))
         if all(x in (-1, rank) for x, rank in zip(attributes["sources"], ranks, strict=True)):
@@ -127,7 +139,7 @@ def _native(computation: Computation, call: Message, count: int | None) -> Row:
     return Row(
         module.source(call.metadata),
         f"p{reduction}" if reduction else _FUNCTIONS.get(name, name),
-        packing.describe([shapes.type_of(operand.shape) for operand in operands]),
+        packing.describe([*map(shapes.type_of, types)]),
         _describe_groups(sizes),
         "native",
         count=count,

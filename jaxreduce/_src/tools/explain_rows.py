@@ -35,7 +35,9 @@ class Row:
       bytes_between_hosts: the part of `bytes_sent` that XLA sends for a hierarchical call.
       microseconds: the measured time of such a call with its kernel. If XLA runs the call, it is
         that of the fastest kernel. None if it has not been measured.
-      xla_microseconds: the same for XLA's call.
+      xla_microseconds: the same for XLA's call. If the call is fused with a matmul, both times
+        include that.
+      fused: what else the call does in a compiled program: "matmul", "slice" or "cast".
     """
 
     source: str
@@ -51,6 +53,7 @@ class Row:
     bytes_between_hosts: int = 0
     microseconds: float | None = None
     xla_microseconds: float | None = None
+    fused: tuple[str, ...] = ()
 
 
 def describe(eqn: JaxprEqn, context: LoweringContext) -> Iterator[Row]:

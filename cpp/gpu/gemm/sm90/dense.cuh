@@ -27,7 +27,8 @@ class Dense {
   static Params Describe(const Gemm& gemm) {
     const GemmArgs& p = gemm.args;
     const void* own = gemm.gathering.own_chunk;
-    const Matrix a = Matrix::Stacked(p.a, 1, p.m, p.k, Loop::A::box());
+    const Matrix a = p.column_major_a ? Matrix::Stacked(p.a, 1, p.k, p.m, Loop::A::box())
+                                      : Matrix::Stacked(p.a, 1, p.m, p.k, Loop::A::box());
     return {a, own ? Matrix::Stacked(own, 1, p.m / gemm.scheduler.chunks, p.k, Loop::A::box()) : a,
             p.column_major_b ? Matrix::Stacked(p.b, 1, p.n, p.k, Loop::B::box())
                              : Matrix::Stacked(p.b, 1, p.k, p.n, Loop::B::box()),
@@ -45,7 +46,7 @@ class Dense {
     const auto [row, column] = g_.scheduler.At(item, blockIdx.x % 2);
     Part a{&params_.a, 0};
     if (IsOwnChunk(row)) {
-      a = {&params_.own_chunk, 0, false, g_.scheduler.first * g_.scheduler.chunk_rows() * kM};
+      a = {&params_.own_chunk, 0, false, (row - g_.scheduler.PlaceOf(row)) * kM};
     }
     return Tile{.m = {row * kM, max(min(g_.args.m - row * kM, kM), 0)},
                 .n = {column * kN, min(g_.args.n - column * kN, kN)},
@@ -64,9 +65,7 @@ class Dense {
       ok_ = AwaitChunks(g_.signals, tile.m.first / chunk_rows + lane, last_row / chunk_rows, 32);
     }
     if (g_.gathering.progress.counts) {
-      const int64_t bytes = int64_t{row % g_.scheduler.chunk_rows() + 1} * kM * g_.args.k * 2;
-      const int64_t items = (bytes + g_.gathering.item_bytes - 1) / g_.gathering.item_bytes;
-      AwaitItems(g_.gathering.progress, items, lane, 32);
+      AwaitItems(g_.gathering.progress, g_.gathering.ItemsFor(g_.scheduler.PlaceOf(row)), lane, 32);
     }
     __syncwarp();
     ok_ = __all_sync(~0u, ok_);
@@ -97,7 +96,7 @@ class Dense {
 
  private:
   __device__ bool IsOwnChunk(int row) const {
-    return g_.gathering.progress.counts && row / g_.scheduler.chunk_rows() == g_.scheduler.first;
+    return g_.gathering.own_chunk && g_.scheduler.ChunkOf(row) == g_.scheduler.first;
   }
 
   const Params& params_;

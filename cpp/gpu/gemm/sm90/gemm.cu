@@ -6,25 +6,28 @@
 namespace jaxreduce::gpu::sm90 {
 namespace {
 
-template <class Format, TileShape kShape, class Value, Major kB>
+template <class Format, TileShape kShape, class Value, Major kA, Major kB>
 void LaunchDense(const Gemm& gemm, Stream stream) {
   using S = Dense<kShape>;
-  Launch<S, Mainloop<Value, S::kM, S::kN, S::kN, Major::K, kB>, Format>(
+  Launch<S, Mainloop<Value, S::kM, S::kN, S::kN, kA, kB>, Format>(
       gemm, stream, /*beside_previous=*/gemm.gathering.progress.counts != nullptr);
 }
 
-template <class Format, TileShape kShape>
+template <class Format, TileShape kShape, Major kA = Major::K>
 void LaunchDense(const Gemm& gemm, Stream stream) {
-  if (gemm.args.row_scales) return LaunchDense<Format, kShape, E4M3, Major::K>(gemm, stream);
-  gemm.args.column_major_b ? LaunchDense<Format, kShape, Format, Major::K>(gemm, stream)
-                           : LaunchDense<Format, kShape, Format, Major::MN>(gemm, stream);
+  if (gemm.args.row_scales)
+    return LaunchDense<Format, kShape, E4M3, Major::K, Major::K>(gemm, stream);
+  gemm.args.column_major_b ? LaunchDense<Format, kShape, Format, kA, Major::K>(gemm, stream)
+                           : LaunchDense<Format, kShape, Format, kA, Major::MN>(gemm, stream);
 }
 
 template <class Format>
 void LaunchIn(const Gemm& gemm, Stream stream) {
   switch (gemm.shape) {
     case TileShape::k128x256:
-      return LaunchDense<Format, TileShape::k128x256>(gemm, stream);
+      return gemm.args.column_major_a
+                 ? LaunchDense<Format, TileShape::k128x256, Major::MN>(gemm, stream)
+                 : LaunchDense<Format, TileShape::k128x256>(gemm, stream);
     case TileShape::k256x160:
       return LaunchDense<Format, TileShape::k256x160>(gemm, stream);
     case TileShape::k128x128:

@@ -17,6 +17,7 @@ from jaxreduce._src.runtime import measurements
 def enable(
     *,
     where: Where = None,
+    fuse: bool = True,
     tune: bool = True,
     compression: Compression | None = None,
     deterministic: bool = False,
@@ -37,6 +38,9 @@ def enable(
 
     Args:
       where: which transfers `compression` applies to, as in `swap_psum`.
+      fuse: on GPUs, runs a collective beside the matmul that it feeds or follows, if nothing else
+        would hide it. It also merges repeated gathers, and the slices and casts next to a gather or
+        a scatter. With `False`, collectives are only replaced one for one.
       tune: on GPUs, times the kernels and XLA for each kind of call when a program first has it,
         checks their results, and takes the fastest. The times are kept for later runs. With
         `False`, only the tuning file and the defaults decide.
@@ -57,7 +61,7 @@ def enable(
         algorithm=algorithm,
         implementation=implementation,
     )
-    return _change_to(checked_settings(options, where, tune))
+    return _change_to(checked_settings(options, where, fuse, tune))
 
 
 def disable() -> AbstractContextManager[object]:
@@ -65,7 +69,8 @@ def disable() -> AbstractContextManager[object]:
     return _change_to(None)
 
 
-def checked_settings(options: Options, where: Where, tune: bool) -> Settings:
+def checked_settings(options: Options, where: Where, fuse: bool, tune: bool) -> Settings:
+    require("fuse", fuse, (False, True))
     require("tune", tune, (False, True))
     measurements.are_wanted()  # which raises if the variable is wrong
     compiler_compat.install_hooks()
@@ -77,7 +82,7 @@ def checked_settings(options: Options, where: Where, tune: bool) -> Settings:
             f"jaxreduce: {options.given()} can't be followed in a compiled program, because XLA's "
             "collectives take no options. Remove implementation='xla', or use swap_psum."
         )
-    return Settings.of(options, validated(where, options.compression), tune)
+    return Settings.of(options, validated(where, options.compression), fuse, tune)
 
 
 def _may_use_gpus() -> bool:

@@ -1,17 +1,25 @@
 """What the pass does to one program, and what it remembers of that."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jax.extend.mlir import ir
 
 from jaxreduce._src.core.digests import digest
+from jaxreduce._src.passes.hlo.early import deciding
+from jaxreduce._src.passes.hlo.early.deciding import Candidate
+from jaxreduce._src.passes.hlo.early.fusing import Fuser
 from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.late import divergence
-from jaxreduce._src.passes.hlo.late.deciding import Collective, Decider, Decision, Operand
+from jaxreduce._src.passes.hlo.late.deciding import Collective, Decider, Decision
 from jaxreduce._src.passes.hlo.late.rewriting import Rewriter
 from jaxreduce._src.passes.hlo.schedule import guards, overlapping, streams, work
+from jaxreduce._src.planning.fusions import Matmul
+from jaxreduce._src.planning.plans import Launch
+
+_NOT_RUN = "XLA did not run jaxreduce's pass"
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,18 +31,29 @@ class Compilation:
     has_streams: bool
     has_one_stream: bool  # for all collectives
     can_overlap: bool
+    shares_gpus: bool
+    fuses: bool
     collectives: list[Collective] = dataclasses.field(default_factory=list)
     decisions: list[Decision] = dataclasses.field(default_factory=list)
+    candidates: list[Candidate] = dataclasses.field(default_factory=list)
+    fusions: list[Launch] = dataclasses.field(default_factory=list)  # one for each candidate
     error: BaseException | None = None  # for the user; XLA would turn it into one of its own
-    failure: str | None = "XLA did not run jaxreduce's pass"  # why the program is unchanged
+    failure: str | None = _NOT_RUN  # why the program is unchanged
 
     def edits(self) -> dict[str, Callable[[Module], None]]:
         """By the name of their stage in XLA's pipeline.
 
         After the scheduler, XLA has combined, laid out and ordered its collectives, and we keep
-        all that. Before it, a collective's neighbours would still be plain instructions.
+        all that. Before it, a collective's neighbours are still plain instructions.
         """
-        return {"POST_SCHEDULER": self.rewrite}
+        early = {"PRE_SCHEDULER": self.fuse} if self.fuses else {}
+        return early | {"POST_SCHEDULER": self.rewrite}
+
+    def fuse(self, module: Module) -> None:
+        assert self.decider
+        if not (self.decider.refusal or divergence.is_possible(module, self.devices, self.source)):
+            codec = self.decider.settings.options.compression
+            Fuser(module, len(self.devices), codec).run(self._decide_fusions)
 
     def rewrite(self, module: Module) -> None:
         ranks_part = divergence.is_possible(module, self.devices, self.source)
@@ -46,14 +65,22 @@ class Compilation:
             if self.can_overlap:
                 overlapping.overlap_api_calls(module)
             streams.arrange(
-                module, can_overlap=self.can_overlap, has_one_stream=self.has_one_stream
+                module,
+                can_overlap=self.can_overlap,
+                has_one_stream=self.has_one_stream,
+                shares_gpus=self.shares_gpus,
+                hoists=self.fuses,
             )
         if self.needs_guards:
             guards.add(module, can_meet=not (ranks_part or work.has_receives(module)))
 
     def transform(self, stage: str, module: Module) -> bytes | None:
-        """The new program. If the pass fails, XLA keeps the old one, which is still right."""
-        if not (edit := self.edits().get(stage)):
+        """The new program. If a stage fails, XLA keeps the old one, and no later stage runs."""
+        if (
+            not (edit := self.edits().get(stage))
+            or self.error
+            or self.failure not in (None, _NOT_RUN)
+        ):
             return None
         try:
             edit(module)
@@ -70,33 +97,44 @@ class Compilation:
 
     def note(self) -> bytes:
         """What the persistent cache stores under JAX's own key."""
-        return json.dumps(self.collectives).encode()
+        return json.dumps([self.candidates, self.collectives]).encode()
 
     def replay(self, note: bytes) -> None:
         """Decides again for a stored program, which also sets up its communicators."""
         self.forget()
-        self._decide(
-            [
-                Collective(operation, groups, [Operand(*x) for x in operands], obstacle)
-                for operation, groups, operands, obstacle in json.loads(note)
-            ]
+        candidates, collectives = json.loads(note)
+        self._decide_fusions(
+            [Candidate(Collective.from_json(x), Matmul(*y)) for x, y in candidates]
         )
+        self._decide([*map(Collective.from_json, collectives)])
 
     def forget(self) -> None:
-        self.collectives, self.decisions = [], []
+        self.collectives, self.decisions, self.candidates, self.fusions = [], [], [], []
 
     def key_suffix(self) -> str:
         """Tells apart the executables that one program has under different decisions."""
-        return digest(self.decisions)
+        return digest(self.fusions, self.decisions)
 
     def _decide(self, collectives: Sequence[Collective]) -> list[Decision]:
         if not self.decider:  # a stored program with only API calls
             return []
-        try:
+        with self._keeping_errors():
             decisions = self.decider.decide(collectives)
-        except Exception as error:
-            self.error = error
-            raise
         self.collectives += collectives
         self.decisions += decisions
         return decisions
+
+    def _decide_fusions(self, candidates: Sequence[Candidate]) -> list[Launch]:
+        if not (self.decider and candidates):
+            return []
+        with self._keeping_errors():
+            self.candidates, self.fusions = [*candidates], deciding.decide(self.decider, candidates)
+        return self.fusions
+
+    @contextlib.contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.error = error
+            raise

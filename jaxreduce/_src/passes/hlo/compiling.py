@@ -6,6 +6,7 @@ the program. So a program that is ours to edit carries a token, which leads to i
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -166,6 +167,8 @@ def _attempt(
         has_streams=is_gpu and not flags.obstacle(options),
         has_one_stream=flags.has_one_stream(options),
         can_overlap=is_gpu and sharers <= _MOST_OVERLAPPING_ON_A_GPU,
+        shares_gpus=sharers > 1,
+        fuses=is_gpu and bool(chosen and chosen.fuse),
     )
     for stage in compilation.edits():
         _register(stage, platform)
@@ -173,6 +176,14 @@ def _attempt(
         executable = compile(_with_attributes(module, {_TOKEN: token}))
     if compilation.error:
         raise compilation.error
+    if compilation.failure and decider and compilation.fuses:  # a fused call needs both stages
+        warn_once(
+            f"jaxreduce compiles a program again without fusing, because {compilation.failure}."
+        )
+        unfused = dataclasses.replace(decider.settings, fuse=False)
+        return _attempt(
+            module, devices, options, compile, dataclasses.replace(decider, settings=unfused)
+        )
     if compilation.failure:
         _report_failure(compilation.failure, chosen)
     return executable
@@ -199,7 +210,7 @@ def _signature(module: ir.Module) -> str:
 def _identity(module: ir.Module, devices: Sequence[Any], chosen: settings.Settings | None) -> str:
     """Through the token, this is part of the persistent cache's key. All processes agree on it."""
     name = str(module.operation.attributes["sym_name"])
-    facts: list[object] = [__version__, name, [d.id for d in devices]]
+    facts: list[object] = [__version__, name, [d.id for d in devices], chosen and chosen.fuse]
     if chosen and callable(chosen.where):  # it sees source lines, which JAX's key leaves out
         facts += [chosen.options.given(), module.operation.get_asm(enable_debug_info=True)]
     elif chosen:

@@ -25,12 +25,13 @@ class Settings:
     options: Options
     where: Where
     tuning_checksum: str
+    fuse: bool = False
     tune: bool = False
     trial: Trial | None = None  # if the program only serves to time that kernel
 
     @classmethod
-    def of(cls, options: Options, where: Where, tune: bool) -> "Settings":
-        return _interned(options, where, tuning.checksum(), tune)
+    def of(cls, options: Options, where: Where, fuse: bool, tune: bool) -> "Settings":
+        return _interned(options, where, tuning.checksum(), fuse, tune)
 
 
 _interned = functools.lru_cache(Settings)

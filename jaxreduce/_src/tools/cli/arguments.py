@@ -78,6 +78,9 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--deterministic", action="store_true")
     add("--algorithm", choices=get_args(options.Algorithm))
     add("--implementation", choices=get_args(options.Implementation))
+    add(
+        "--no-fuse", dest="fuse", action="store_false", help="only replace collectives, one for one"
+    )
     add("--no-tune", dest="tune", action="store_false", help="do not time the program's calls")
     parser.add_argument("--explain", action="store_true", help="print each program's collectives")
     parser.add_argument("-m", dest="module", action="store_true", help="the program is a module")

@@ -23,7 +23,7 @@ def start(args: argparse.Namespace) -> NoReturn:
         name: getattr(args, name)
         for name in ("compression", "deterministic", "algorithm", "implementation")
     }
-    api.checked_settings(Options(**options), None, args.tune)
+    api.checked_settings(Options(**options), None, args.fuse, args.tune)
     if sys.flags.no_site:
         raise ValueError("Python's flag -S skips the hook that enables jaxreduce. Leave it out.")
 
@@ -36,7 +36,8 @@ def start(args: argparse.Namespace) -> NoReturn:
         if name == b"PYTHONPATH" or (is_deaf and name.startswith(b"PYTHON"))
     }
     given = {
-        "options": options | {"where": args.where, "tune": args.tune, "explain": args.explain},
+        "options": options
+        | {name: getattr(args, name) for name in ("where", "fuse", "tune", "explain")},
         "root": str(_STARTUP.parents[4]),  # `-m` may have found jaxreduce only in here
         "environment": hidden,
         "orig_argv": [sys.orig_argv[0], *flags, *program],

@@ -1,6 +1,7 @@
 """A compiled program as a graph that can be read and edited."""
 
 import functools
+import graphlib
 import itertools
 import json
 import os
@@ -21,6 +22,7 @@ class Computation:
 
     def __init__(self, module: "Module", proto: Message, *, is_new: bool = False) -> None:
         self.module, self.proto, self.is_new, self.is_edited = module, proto, is_new, False
+        self._is_unordered = False
 
     @functools.cached_property
     def _by_id(self) -> dict[int, Message]:
@@ -81,8 +83,34 @@ class Computation:
             placed[instruction.id] = instruction
         self._by_id, self.is_edited = placed, True
 
+    def redirect(self, moves: Mapping[int, int]) -> None:
+        """Removes the instructions with the first ids. Their users get the second instead."""
+        for x in self.instructions if moves else ():
+            for ids in (x.operand_ids, x.control_predecessor_ids):
+                ids[:] = [moves.get(id, id) for id in ids]
+        self.proto.root_id = moves.get(self.proto.root_id, self.proto.root_id)
+        self.splice(dict.fromkeys(moves, ()))
+
+    def replace_values(self, values: Mapping[int, Message | None], new: Sequence[Message]) -> None:
+        """Before there is a schedule. Each of `values` is among `new`, and takes over an old id.
+
+        None removes an instruction.
+        """
+        ids = {x.id: id for id, x in values.items() if x}
+        for id in values:
+            del self._by_id[id]
+        for x in new:
+            x.id, x.operand_ids[:] = ids.get(x.id, x.id), [ids.get(id, id) for id in x.operand_ids]
+            self._by_id[x.id] = x
+        self.is_edited = self._is_unordered = True
+
     def store(self) -> None:
         """Writes the edits to the proto."""
+        if self._is_unordered:
+            needs = {x.id: [*x.operand_ids, *x.control_predecessor_ids] for x in self.instructions}
+            self.arrange(
+                map(self._by_id.__getitem__, graphlib.TopologicalSorter(needs).static_order())
+            )
         instructions = self.instructions
         self.proto.ClearField("instructions")
         self.proto.instructions.extend(instructions)
@@ -96,6 +124,7 @@ class Module:
         self._computations = {c.id: Computation(self, c) for c in self.proto.computations}
         self._new_ids = itertools.count(max(self._computations) + 1)
         self._new_names = itertools.count()
+        self._stage = "jr" if self.proto.HasField("schedule") else "jre"  # each has its own names
         self.entry = self._computations[self.proto.entry_computation_id]
 
     def callees(self, instruction: Message) -> list[Computation]:
@@ -118,7 +147,7 @@ class Module:
                 yield self._computations[id]
 
     def new_name(self, stem: str) -> str:
-        return f"{stem}.jr{next(self._new_names)}"
+        return f"{stem}.{self._stage}{next(self._new_names)}"
 
     def new_computation(
         self, parameters: Sequence[Message], result: Message, thread: str

@@ -54,7 +54,10 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
         "called_computation_ids": (38, ["int64"]),
         "backend_config": (43, "bytes"),
         "replica_groups": (49, ["Group"]),
+        "precision_config": (51, "Precision"),
         "source_target_pairs": (52, ["Pair"]),
+        "constrain_layout": (56, "bool"),
+        "operand_shapes_with_layout": (57, ["Shape"]),
         "custom_call_has_side_effect": (65, "bool"),
         "frontend_attributes": (68, "Attributes"),
         "use_global_device_ids": (71, "bool"),
@@ -101,8 +104,13 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
         "u64s": (7, ["uint64"]),
     },
     "Attributes": {"map": (1, {"string": "string"})},
-    "Slice": {"limit": (2, "int64"), "stride": (3, "int64")},
-    "DotDimensions": {"lhs_batch_dimensions": (3, ["int64"])},
+    "Slice": {"start": (1, "int64"), "limit": (2, "int64"), "stride": (3, "int64")},
+    "DotDimensions": {
+        "lhs_contracting_dimensions": (1, ["int64"]),
+        "rhs_contracting_dimensions": (2, ["int64"]),
+        "lhs_batch_dimensions": (3, ["int64"]),
+    },
+    "Precision": {"algorithm": (2, "int32")},
     "Payload": {"value": (1, "bytes"), "id": (2, "int64")},
     "Schedule": {"sequences": (1, {"int64": "Sequence"})},
     "Sequence": {"instruction_ids": (1, ["int64"])},
@@ -161,7 +169,8 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
 
 TYPED_FFI = 4  # a custom_call_api_version
 REPLICATED = 0  # the type of a sharding
-PRED, S32, S64, TUPLE = 1, 4, 5, 13  # element types
+PRED, S32, S64, U32, F32, TUPLE = 1, 4, 5, 8, 11, 13  # element types
+HALVES = (10, 16)
 DTYPES = {
     number: np.dtype(getattr(jnp, name))
     for number, name in {

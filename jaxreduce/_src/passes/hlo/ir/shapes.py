@@ -21,6 +21,14 @@ def as_tuple(arrays: Sequence[Message]) -> Message:
     return schema.Shape(element_type=schema.TUPLE, tuple_shapes=arrays)
 
 
+def row_major(element_type: int, lengths: Sequence[int]) -> Message:
+    layout = {"minor_to_major": range(len(lengths))[::-1]}
+    fixed = [False] * len(lengths)
+    return schema.Shape(
+        element_type=element_type, dimensions=lengths, is_dynamic_dimension=fixed, layout=layout
+    )
+
+
 def size(shape: Message) -> int:
     return math.prod(shape.dimensions)
 

@@ -62,12 +62,17 @@ class Collective(NamedTuple):
     def spec(self) -> CollectiveSpec:
         return next(spec for spec in REPLACEABLE if spec.function == self.operation)
 
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Collective":
+        operation, groups, operands, obstacle = fields
+        return cls(operation, groups, [Operand(*x) for x in operands], obstacle)
+
 
 # These launches replace a collective. If the first is XLA's, it stays.
 Decision = Sequence[Launch]
 
 
-class _Question(NamedTuple):
+class Question(NamedTuple):
     """XLA would keep the whole collective, so what is compressed decides for the rest too."""
 
     request: Request
@@ -113,7 +118,7 @@ class Decider:
 
     def decide(self, collectives: Sequence[Collective]) -> list[Decision]:
         """Also sets up the communicators that it needs, together with the other processes."""
-        questions = [self._ask(collective) for collective in collectives]
+        questions = [self.ask(collective) for collective in collectives]
         kinds = [self._kind_to_time(question) for question in questions]
         wanted = _by_importance(kinds)
         if any(k.example.spec is ALL_REDUCE and k.example.nbytes >= _LARGE_BYTES for k in wanted):
@@ -135,7 +140,7 @@ class Decider:
 
     def link_for_large_sums(self) -> str | None:
         """Which one our kernels would sum gradients over, as far as is known. None if XLA would."""
-        if self._refusal:
+        if self.refusal:
             return None
         request, options, _, _ = self._large_sum
         measured = None
@@ -145,17 +150,17 @@ class Decider:
         return selected.link if isinstance(selected, Native) else None
 
     @property
-    def _large_sum(self) -> _Question:
+    def _large_sum(self) -> Question:
         xs = [jax.ShapeDtypeStruct((_COMBINED_BYTES // 8,), jnp.float32)] * 2
         request = Request(ALL_REDUCE, (tuple(d.id for d in self.devices),), xs, replaces_xla=True)
-        return _Question(request, self.settings.options, (), ())
+        return Question(request, self.settings.options, (), ())
 
     @functools.cached_property
     def _planner(self) -> Planner:
         return Planner(self.devices)
 
     @functools.cached_property
-    def _refusal(self) -> Fallback | None:
+    def refusal(self) -> Fallback | None:
         """Why none of the program's collectives can be ours."""
         if self.settings.options.requirements.must_be_xla:
             return XLA_REQUESTED
@@ -164,7 +169,7 @@ class Decider:
         loaded = for_platform(backends.platform_of(self.devices[0].client))
         return loaded if isinstance(loaded, Fallback) else None
 
-    def _ask(self, collective: Collective) -> _Question | Launch:
+    def ask(self, collective: Collective) -> Question | Launch:
         """A launch says why the planner need not be asked."""
         spec, options = collective.spec, self.settings.options
         if not (collective.operands or collective.obstacle) or len(collective.groups) == len(
@@ -177,21 +182,21 @@ class Decider:
         groups = tuple(tuple(self.devices[i].id for i in group) for group in collective.groups)
         choices = self._choose_codecs(collective, groups)
         codec = next(filter(None, (choice.compression for choice in choices)), None)
-        if self._refusal:
-            return Launch(self._refusal, options, codec=codec)
+        if self.refusal:
+            return Launch(self.refusal, options, codec=codec)
         pairs = sorted(
             zip(collective.operands, choices, strict=True), key=lambda x: not x[1].compression
         )
         form: Form = "bulk" if spec is RAGGED_ALL_TO_ALL else "arrays"
         request = Request(spec, groups, [x.type for x, _ in pairs], form, replaces_xla=True)
-        return _Question(
+        return Question(
             request,
             options.compressing(spec, codec),
             choices,
             [x.type for x in collective.operands],
         )
 
-    def _kind_to_time(self, question: _Question | Launch) -> Kind | None:
+    def _kind_to_time(self, question: Question | Launch) -> Kind | None:
         if isinstance(question, Launch) or not self.session:
             return None
         return self._planner.kind_to_time(question.request, question.options)
@@ -242,7 +247,7 @@ class Decider:
         return Choice(None, f"not compressed: {padding.reason}")
 
     def _crosses_pcie(self, groups: Sequence[DeviceGroup]) -> bool:
-        if self._refusal or not (topology := self._planner.topology).low_latency_grids:
+        if self.refusal or not (topology := self._planner.topology).low_latency_grids:
             return False
         return not all(map(topology.has_fast_link, groups))
 

@@ -9,19 +9,13 @@ import numpy as np
 
 from jaxreduce._src.core.collectives import ALL_GATHER, ALL_REDUCE, PERMUTE
 from jaxreduce._src.core.programs import PREFIX
-from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
+from jaxreduce._src.passes.hlo.ir import groups, indices, schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
 from jaxreduce._src.passes.hlo.late.dataflow import Dataflow, Value
+from jaxreduce._src.passes.hlo.schedule import work
 
-# With a constant, these take a device's number to its place on a mesh axis.
-_INDEXING: dict[str, np.ufunc] = {
-    "divide": np.floor_divide,
-    "remainder": np.remainder,
-    "and": np.bitwise_and,
-    "shift-right-logical": np.right_shift,
-}
 _OWN_TO_A_DEVICE = ("rng", "rng-get-and-update-state", "infeed", "recv", "recv-done")
 _SHARING_TARGETS = {PREFIX + spec.name for spec in (ALL_REDUCE, ALL_GATHER)}
 
@@ -99,7 +93,7 @@ class Equality(Dataflow[_Classes]):
         if opcode == "partition-id":
             return dataclasses.replace(self._nowhere, is_index=True)
         if opcode == "constant":
-            return dataclasses.replace(self.everywhere, table=_indices_in(instruction))
+            return dataclasses.replace(self.everywhere, table=indices.in_constant(instruction))
         if index := _index(instruction, operands):
             return index
         joined = functools.reduce(self.join, operands, self.everywhere)
@@ -115,9 +109,8 @@ class Equality(Dataflow[_Classes]):
         return self._nowhere if is_own else joined
 
     def _groups_of_call(self, call: Message) -> list[list[int]]:
-        attributes = self.module.attributes(call)
-        partitions = (self._partitions[device] for device in attributes["devices"])
-        return [[next(partitions) for _ in range(size)] for size in attributes["group_sizes"]]
+        members = work.groups_of(self.module.attributes(call))
+        return [[self._partitions[device] for device in group] for group in members]
 
     def _mixed(self, operand: _Classes, members: list[list[int]], *, shares: bool) -> _Classes:
         """A result follows from the group's operands, and from the rank unless all share it."""
@@ -129,23 +122,15 @@ class Equality(Dataflow[_Classes]):
         return _Classes.of_keys(keys)
 
 
-def _indices_in(constant: Message) -> tuple[int, ...]:
-    if constant.shape.element_type not in schema.INDICES or len(constant.shape.dimensions) > 1:
-        return ()
-    literal = schema.Literal.FromString(constant.literal)
-    entries = (*literal.s32s, *literal.s64s, *literal.u32s, *literal.u64s)
-    return entries if all(0 <= entry < 2**31 for entry in entries) else ()
-
-
 def _index(instruction: Message, operands: Sequence[_Classes]) -> _Classes | None:
     """Its values, if it computes one integer from the device's number and from constants."""
     if instruction.shape.element_type not in schema.INDICES or shapes.size(instruction.shape) != 1:
         return None
     match instruction.opcode, operands:
-        case "convert" | "bitcast" | "reshape" | "broadcast", [x] if x.is_index or x.table:
+        case opcode, [x] if opcode in indices.COPYING and (x.is_index or x.table):
             return x
         case "dynamic-slice", [x, start] if x.table and start.is_index:
             return _Classes.of(np.take(x.table, start.labels, mode="clip"), is_index=True)
-        case opcode, [x, y] if opcode in _INDEXING and x.is_index and any(y.table):
-            return _Classes.of(_INDEXING[opcode](x.labels, y.table[0]), is_index=True)
+        case opcode, [x, y] if opcode in indices.TO_A_PLACE and x.is_index and any(y.table):
+            return _Classes.of(indices.TO_A_PLACE[opcode](x.labels, y.table[0]), is_index=True)
     return None

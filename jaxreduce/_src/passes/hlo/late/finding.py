@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxreduce._src.core.collectives import (
+    ALL_GATHER,
+    ALL_REDUCE,
     ALL_TO_ALL,
     COLLECTIVES,
     RAGGED_ALL_TO_ALL,
+    REDUCE_SCATTER,
     REPLACEABLE,
     CollectiveSpec,
 )
@@ -21,6 +24,11 @@ OTHERS = {"collective-broadcast": "pbroadcast"}  # without kernels, and their na
 OPCODES = {*SPECS, *OTHERS}
 REPLACES = "jaxreduce_replaces"  # a frontend attribute of the calls that the pass has made
 _TARGETS = {PREFIX + spec.name for spec in COLLECTIVES}
+WITH_A_MATMUL = {
+    ALL_GATHER: "all_gather_matmul",
+    REDUCE_SCATTER: "matmul_reduce_scatter",
+    ALL_REDUCE: "matmul_all_reduce",
+}
 # These involve no other rank.
 LOCAL_TARGETS = {
     f"{PREFIX}{name}"
@@ -89,6 +97,11 @@ def is_api_call(instruction: Message) -> bool:
     """Whether `jr.psum` or one of its kin has lowered to it."""
     is_collective = instruction.custom_call_target in _TARGETS
     return is_collective and REPLACES not in instruction.frontend_attributes.map
+
+
+def has_a_matmul(instruction: Message) -> bool:
+    """Whether it is a call of ours that runs a collective beside one."""
+    return instruction.custom_call_target.removeprefix(PREFIX) in WITH_A_MATMUL.values()
 
 
 def communicates(instruction: Message) -> bool:

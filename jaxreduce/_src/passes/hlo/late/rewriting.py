@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
@@ -23,6 +24,9 @@ from jaxreduce._src.passes.where import Role
 from jaxreduce._src.planning.plans import Fallback, Launch
 
 PLAN = "jaxreduce_plan"  # a frontend attribute of a collective that stays, for `explain`
+NEEDS_PROLOGUE = (
+    "jaxreduce_prologue"  # one of a call from the early stage: the prologue's attributes
+)
 
 
 class Rewriter:
@@ -61,14 +65,11 @@ class Rewriter:
             return Collective(spec.function, [], [], "there is no kernel for its reduction")
         operands = []
         for i, operand in enumerate(site.operands[:1] if site.is_indivisible else site.operands):
-            x, role, source = shapes.type_of(operand.shape), Role.OTHER, ""
+            x = shapes.type_of(operand.shape)
             if site.spec is ALL_TO_ALL and len(site.operands) > 1:
                 x = x.update(shape=(len(site.operands), *x.shape))
-            if self._provenance and site.spec.compresses:
-                metadata = self._metadata(site, i)
-                role = self._provenance.role(operand, metadata)
-                source = self._module.source(metadata)
-            operands.append(Operand(x.shape, x.dtype.name, role.value, source))
+            provenance = self._provenance if spec.compresses else None
+            operands.append(describe_operand(x, operand, self._metadata(site, i), provenance))
         obstacle = finding.why_not_understood(site, self._partitions) or self._obstacle
         return Collective(spec.function, self._groups(site), operands, obstacle)
 
@@ -150,21 +151,37 @@ class Rewriter:
         self, home: Computation, call: CustomCall, operands: Sequence[Message], shape: Message
     ) -> Message:
         if call.prologue is not None:
-            self._prologues[_encode(call.prologue)] = None
+            self._prologues[encode(call.prologue)] = None
         return home.make(
-            "custom-call",
-            shape,
-            operand_ids=[operand.id for operand in operands],
-            custom_call_target=call.target,
-            custom_call_api_version=schema.TYPED_FFI,
-            backend_config=_encode(call.attributes),
+            "custom-call", shape, operand_ids=[x.id for x in operands], **fields_of(call)
         )
 
     def _add_prologues(self) -> None:
         """At the very start, where they do not divide one of XLA's CUDA graphs."""
         entry = self._module.entry
+        for x in (x for c in self._module.reachable() for x in c.instructions):
+            if finding.has_a_matmul(x) and NEEDS_PROLOGUE in x.frontend_attributes.map:
+                self._prologues[x.frontend_attributes.map.pop(NEEDS_PROLOGUE).encode()] = None
         prologues = [graphs.new_prologue(entry, attributes) for attributes in self._prologues]
         entry.arrange([*prologues, *entry.instructions])
+
+
+def describe_operand(
+    sent: jax.ShapeDtypeStruct, value: Message, metadata: Message, provenance: Provenance | None
+) -> Operand:
+    if not provenance:
+        return Operand(sent.shape, sent.dtype.name, Role.OTHER.value, "")
+    role, source = provenance.role(value, metadata), provenance.module.source(metadata)
+    return Operand(sent.shape, sent.dtype.name, role.value, source)
+
+
+def fields_of(call: CustomCall) -> dict[str, Any]:
+    """Of its instruction."""
+    return {
+        "custom_call_target": call.target,
+        "custom_call_api_version": schema.TYPED_FFI,
+        "backend_config": encode(call.attributes),
+    }
 
 
 def _readers_of_elements(computation: Computation) -> dict[tuple[int, int], Message]:
@@ -189,7 +206,7 @@ def _alias(call: Message) -> None:
         call.output_operand_aliasing.add(output_shape_index=[i] * is_tuple, operand_index=i)
 
 
-def _encode(attributes: Mapping[str, Any]) -> bytes:
+def encode(attributes: Mapping[str, Any]) -> bytes:
     """XLA's FFI reads its attributes in MLIR's syntax."""
     with ir.Context():
         return str(mlir.ir_attribute(dict(attributes))).encode()

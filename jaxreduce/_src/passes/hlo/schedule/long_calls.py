@@ -4,7 +4,6 @@ It gives each sum about one matmul to hide behind, and delays the gradients to t
 would then idle for most of the backward pass.
 """
 
-import collections
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import COLLECTIVES
 from jaxreduce._src.passes.hlo.ir import shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation
-from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.schedule import moving, work
 
 _LONG_BYTES = 256 << 10  # these take longer than leaving a CUDA graph does
@@ -34,9 +32,7 @@ def find(computation: Computation) -> dict[int, LongCall]:
     for start in computation.instructions:
         if not work.is_our_start(computation, start):
             continue
-        (wrapper,) = module.callees(start)
-        (body,) = module.callees(wrapper.root)
-        call = next(x for x in body.instructions if x.opcode == "custom-call")
+        body, call = work.body_of(computation, start), work.calls_of(computation, start)[0]
         size = max(
             packing.nbytes(map(shapes.type_of, side))
             for side in ([x.shape for x in body.operands(call)], shapes.parts(call.shape))
@@ -53,16 +49,7 @@ def widen_windows(computation: Computation, calls: Mapping[int, LongCall]) -> No
     if not sums:
         return
     schedule, dones = moving.Schedule(computation, passing=sums), work.dones_by_start(computation)
-    users = collections.defaultdict[int, set[int]](set)
-    for user, ids in schedule.before.items():
-        for id in ids:
-            users[id].add(user)
-
-    def goes_along(x: Message, others: set[int]) -> bool:
-        """The work that nothing else needs does, so no shared value lives longer."""
-        return x.opcode in work.FREE or (x.opcode != "async-done" and users[x.id] <= others)
-
-    moves = [schedule.way_up(id, goes_along) for id in sorted(sums)]
+    moves = [schedule.way_up(id, schedule.is_needed_only_by) for id in sorted(sums)]
     for move in sorted(moves, key=lambda move: (move.slot, len(move.ids))):
         schedule.move_up(move)
     delays = {dones[id].id: _SLOWDOWN * call.size for id, call in sums.items()}

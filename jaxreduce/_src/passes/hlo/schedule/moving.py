@@ -1,5 +1,7 @@
 """Moves instructions up and down a schedule, in a time that does not depend on how far they go."""
 
+import collections
+import functools
 import heapq
 import itertools
 import math
@@ -41,6 +43,18 @@ class Schedule:
     def order(self) -> list[Message]:
         """An instruction that has moved up is in several slots, of which the first counts."""
         return [self._computation[id] for id in dict.fromkeys(itertools.chain(*self._slots))]
+
+    def is_needed_only_by(self, x: Message, ids: set[int]) -> bool:
+        """If such work goes along with a move, no shared value lives longer."""
+        return x.opcode in work.FREE or (x.opcode != "async-done" and self._users[x.id] <= ids)
+
+    @functools.cached_property
+    def _users(self) -> Mapping[int, set[int]]:
+        users = collections.defaultdict[int, set[int]](set)
+        for user, ids in self.before.items():
+            for id in ids:
+                users[id].add(user)
+        return users
 
     def way_up(
         self, id: int, goes_along: Callable[[Message, set[int]], bool], limit: int = 0

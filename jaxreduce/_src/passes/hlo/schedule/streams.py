@@ -4,13 +4,14 @@ XLA schedules an async-start early and its async-done late. The instructions in 
 call's window.
 """
 
+import functools
 from collections.abc import Callable, Container, Sequence
 
 from jaxreduce._src.passes.hlo.ir import schema
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
-from jaxreduce._src.passes.hlo.schedule import graphs, long_calls, work
+from jaxreduce._src.passes.hlo.schedule import graphs, hoisting, long_calls, work
 
 _STREAM = "_xla_stream_annotation"
 _LONGEST_QUEUE = 3  # of long calls, each of which keeps its operand alive
@@ -34,9 +35,12 @@ def new_body(computation: Computation, start: Message) -> Computation:
     return body
 
 
-def arrange(module: Module, *, can_overlap: bool, has_one_stream: bool) -> None:
-    """After scheduling. No two of our calls may run at once, because they can share channels.
+def arrange(
+    module: Module, *, can_overlap: bool, has_one_stream: bool, shares_gpus: bool, hoists: bool
+) -> None:
+    """After scheduling. Two of our calls must not run at once, because they can share channels.
 
+    The exception is a call beside a fused matmul of other groups, if both have room on the GPU.
     If XLA has one stream for all collectives, long calls can queue up there.
     """
     can_overlap = can_overlap and not work.has_receives(module)
@@ -46,16 +50,30 @@ def arrange(module: Module, *, can_overlap: bool, has_one_stream: bool) -> None:
         callees = instruction.called_computation_ids if instruction.opcode != "async-done" else ()
         return finding.communicates(instruction) or not with_calls.isdisjoint(callees)
 
+    def can_span(computation: Computation, start: Message, call: Message) -> bool:
+        if not (finding.has_a_matmul(call) and work.is_our_start(computation, start)):
+            return False
+        theirs = module.attributes(call)
+        return all(
+            set(work.groups_of(ours)).isdisjoint(work.groups_of(theirs))
+            and (not shares_gpus or ours["over_pcie"])
+            for ours in map(module.attributes, work.calls_of(computation, start))
+        )
+
     for computation in module.reachable():
         if any(map(communicates, computation.instructions)):
             with_calls.add(computation.proto.id)
-            _arrange(computation, communicates, can_overlap, can_overlap and has_one_stream)
+            spans = functools.partial(can_span, computation)
+            if hoists and can_overlap:
+                hoisting.hide(computation, spans)
+            _arrange(computation, communicates, spans, can_overlap, can_overlap and has_one_stream)
     _remove_barriers_on_other_streams(module)
 
 
 def _arrange(
     computation: Computation,
     communicates: Callable[[Message], bool],
+    can_span: Callable[[Message, Message], bool],
     can_overlap: bool,
     can_queue: bool,
 ) -> None:
@@ -65,7 +83,7 @@ def _arrange(
     queued = long if can_queue else {}
     long_calls.widen_windows(computation, queued)
     replacements: dict[int, Sequence[Message]] = {}
-    for id, overlaps in _close_windows(computation, communicates, queued).items():
+    for id, overlaps in _close_windows(computation, communicates, can_span, queued).items():
         start, done = computation[id], dones[id]
         if not work.is_our_start(computation, start):
             continue
@@ -80,7 +98,10 @@ def _arrange(
 
 
 def _close_windows(
-    computation: Computation, communicates: Callable[[Message], bool], queued: Container[int]
+    computation: Computation,
+    communicates: Callable[[Message], bool],
+    can_span: Callable[[Message, Message], bool],
+    queued: Container[int],
 ) -> dict[int, bool]:
     """Ends each window before the next call. Only the starts in `queued` can wait for each other.
 
@@ -96,7 +117,11 @@ def _close_windows(
         if communicates(instruction):
             joins = all(id in queued for id in (instruction.id, *running))
             ending = running[: 1 - _LONGEST_QUEUE] if joins else running
-            order |= {dones[id].id: dones[id] for id in ending}
+            order |= {
+                dones[id].id: dones[id]
+                for id in ending
+                if not can_span(computation[id], instruction)
+            }
         order[instruction.id] = instruction
         running = [id for id in running if dones[id].id not in order]
         overlaps |= dict.fromkeys(running if work.has_work([instruction]) else (), True)
@@ -136,12 +161,9 @@ def _remove_barriers_on_other_streams(module: Module) -> None:
             continue
         sources: dict[int, int] = {}
         for x in computation.instructions:
-            for ids in (x.operand_ids, x.control_predecessor_ids):
-                ids[:] = [sources.get(id, id) for id in ids]
             if x.opcode == "opt-barrier":
-                (sources[x.id],) = x.operand_ids
-        computation.proto.root_id = sources.get(root := computation.proto.root_id, root)
-        computation.splice(dict.fromkeys(sources, ()))
+                sources[x.id] = sources.get(x.operand_ids[0], x.operand_ids[0])
+        computation.redirect(sources)
 
 
 def _put_on_collective_stream(instruction: Message) -> None:

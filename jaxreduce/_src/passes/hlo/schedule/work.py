@@ -1,6 +1,8 @@
 """What the passes that move instructions need to know about them."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.programs import PROLOGUE
@@ -20,6 +22,23 @@ def is_our_start(computation: Computation, instruction: Message) -> bool:
     """Whether the pass has made it run a call on another stream. A user can choose a stream too."""
     callees = computation.module.callees(instruction)
     return instruction.opcode == "async-start" and all(callee.is_new for callee in callees)
+
+
+def body_of(computation: Computation, start: Message) -> Computation:
+    """What an async-start of ours runs."""
+    (wrapper,) = computation.module.callees(start)
+    (body,) = computation.module.callees(wrapper.root)
+    return body
+
+
+def calls_of(computation: Computation, start: Message) -> list[Message]:
+    return [x for x in body_of(computation, start).instructions if x.opcode == "custom-call"]
+
+
+def groups_of(attributes: Mapping[str, Any]) -> list[tuple[int, ...]]:
+    """The devices of a call with these attributes."""
+    devices = iter(attributes["devices"])
+    return [(*itertools.islice(devices, size),) for size in attributes["group_sizes"]]
 
 
 def has_receives(module: Module) -> bool:
