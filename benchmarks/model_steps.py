@@ -54,17 +54,17 @@ class Inference:
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """FSDP over groups of `tensor_ranks`. `batch` counts a rank's sequences."""
+    """FSDP over groups of `tensor_ranks`, or of all ranks. `batch` counts a rank's sequences."""
 
     model: Llama
     batch: int
     tokens: int
-    tensor_ranks: int = 1
+    tensor_ranks: int | None = 1
     flags: dict[str, Any] = dataclasses.field(default_factory=dict)
     tolerance = 0.1  # Adam squares the gradient, which doubles its error
 
     def mesh_shape(self, ranks: int) -> tuple[int, int]:
-        return ranks // self.tensor_ranks, self.tensor_ranks
+        return ranks // (self.tensor_ranks or ranks), self.tensor_ranks or ranks
 
     def program(self, ranks: int) -> Program:
         model = dataclasses.replace(self.model, residual=FEATURES)
@@ -92,6 +92,18 @@ STEPS: dict[str, Step] = {
         for suffix, flags in (("", {}), ("-tuned", TUNED))
     },
 }
+# With two ranks that share a link to host memory, about a third of these steps is exposed transfer.
+# Their vocabulary is small, so that the layers' transfers are all that count.
+OVER_PCIE: dict[str, Step] = {
+    "tp": Training(Llama(4, vocabulary=2048), batch=2, tokens=1024, tensor_ranks=None),
+    "prefill-70b": Inference(
+        Llama(4, width=8192, heads=64, hidden=28672, vocabulary=2048),
+        batch=1,
+        tokens=2048,
+        length=2048,
+    ),
+}
+STEPS |= OVER_PCIE
 
 
 def tiny(step: Step) -> Step:

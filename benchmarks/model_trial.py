@@ -1,4 +1,4 @@
-"""One row of real_models.py: compiles a step's three versions, checks them and times them."""
+"""One row of real_models.py: compiles a step's four versions, checks them and times them."""
 
 import collections
 import dataclasses
@@ -23,6 +23,7 @@ from jaxreduce._src.passes.hlo.measuring import session
 from jaxreduce._src.tools import agreement
 
 XLA, OURS, ALONE = "XLA's version", "jaxreduce's version", "the version without collectives"
+UNFUSED = "jaxreduce's version with fuse=False"
 _SAMPLES = 1 << 16  # of a rank's part of each array
 
 
@@ -30,7 +31,9 @@ _SAMPLES = 1 << 16  # of a rank's part of each array
 class Result:
     xla_uses: str
     share: float
-    seconds: list[float]  # of XLA, OURS and ALONE
+    fused_share: float  # of the bytes, which travel beside a matmul in the same call
+    memory: float  # the program's peak, over XLA's
+    seconds: list[float]  # of XLA, OURS, UNFUSED and ALONE
     seconds_measuring: float
     error: float
     worst: str | None  # the array that has that error
@@ -40,7 +43,8 @@ class Result:
 class Trial:
     """Making one compiles most of what it needs, and runs nothing. Use it under `jax.set_mesh`."""
 
-    def __init__(self, step: Step, mesh: Mesh) -> None:
+    def __init__(self, step: Step, mesh: Mesh, implementation: Any = None) -> None:
+        self._implementation = implementation
         function, self._tensors = step.program(mesh.size)
         self._platform, self._tolerance = mesh.devices.flat[0].platform, step.tolerance
         types = jax.tree.map(functools.partial(_type, mesh), self._tensors)
@@ -71,8 +75,13 @@ class Trial:
         seconds = self._seconds(announce)
         jr.check()
         uses = "threads" if self._platform == "cpu" else what_xla_uses(self.versions[XLA])
-        share = jr.explain(self.versions[OURS]).share
-        return Result(uses, share, seconds, measuring, verdict.error, verdict.leaf, verdict.agrees)
+        rows = jr.explain(self.versions[OURS])
+        fused = jr.Explanation(row for row in rows if "matmul" in row.fused)
+        ours, theirs = (_peak_bytes(self.versions[name]) for name in (OURS, XLA))
+        figures = rows.share, fused.total_bytes / rows.total_bytes, ours / theirs
+        return Result(
+            uses, *figures, seconds, measuring, verdict.error, verdict.leaf, verdict.agrees
+        )
 
     def compile_ours(self) -> float:
         """It times kernels, so the devices must be idle. Returns the seconds that this took."""
@@ -80,9 +89,12 @@ class Trial:
         jax.monitoring.register_event_duration_secs_listener(
             lambda event, duration_secs, **_: durations.update({event: duration_secs})
         )
-        with jr.enable():
+        with jr.enable(implementation=self._implementation):
             self.versions[OURS] = self._compile_ours()
-        return durations[session.EVENT]
+        seconds = durations[session.EVENT]
+        with jr.enable(implementation=self._implementation, fuse=False):
+            self.versions[UNFUSED] = self._compile_ours()
+        return seconds
 
     def check(self, announce: Callable[[str], None] = lambda _: None) -> agreement.Verdict:
         """Judges the output, and the change of each array in the state."""
@@ -118,13 +130,21 @@ class Trial:
             args[0], output = self.versions[name](*args)
             return output
 
-        return loops.seconds_in_a_loop([functools.partial(advance, x) for x in (XLA, OURS, ALONE)])
+        return loops.seconds_in_a_loop(
+            [functools.partial(advance, x) for x in (XLA, OURS, UNFUSED, ALONE)]
+        )
 
 
 def what_xla_uses(compiled: Any) -> str:
     """On GPUs."""
     own = len(re.findall(r" fusion(?:-start)?\(.*__triton_collective", compiled.as_text()))
     return "NCCL" if not own else "own kernels" if own == len(jr.explain(compiled)) else "both"
+
+
+def _peak_bytes(compiled: Any) -> int:
+    sizes = compiled.memory_analysis()
+    results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + results
 
 
 def _type(mesh: Mesh, x: Tensor) -> jax.ShapeDtypeStruct:

@@ -1,4 +1,4 @@
-"""Steps of language models: with XLA's collectives, under `jr.enable`, and with no collectives.
+"""Steps of language models: in XLA, under `jr.enable` fused and not, and with no collectives.
 
 Each row comes from a process of its own, because a collective of XLA's can wait forever. Several
 of them compile at once. Then they take turns to compile under `enable`, and to be timed.
@@ -20,7 +20,7 @@ import jax
 import model_steps
 import numpy as np
 from jax.sharding import Mesh
-from model_steps import STEPS, Inference, Step
+from model_steps import OVER_PCIE, STEPS, Inference, Step
 from model_trial import Result, Trial
 
 SPLIT_GPU = Path(__file__).parents[1] / "tests" / "split_gpu" / "run.sh"
@@ -28,7 +28,8 @@ SPLIT_GPU = Path(__file__).parents[1] / "tests" / "split_gpu" / "run.sh"
 OWN_KERNELS_WORK_UP_TO = 64 << 10
 COLUMNS = {
     **{"step": 15, "ranks": 5, "XLA uses": 11, "XLA us": 8, "ours us": 8, "speedup": 7, "share": 5},
-    **{"no collectives us": 17, "most to gain": 12, "measuring s": 11, "error": 7},
+    **{"no collectives us": 17, "most to gain": 12, "unfused us": 10, "over it": 7, "fused": 5},
+    **{"hidden": 6, "memory": 6, "measuring s": 11, "error": 7},
 }
 COMPILED = "compiled"
 
@@ -54,7 +55,7 @@ class Row:
 
 
 DEFAULT_ROWS = [Row(name, 2) for name in STEPS if name.startswith("decode")]
-DEFAULT_ROWS += [Row(name, 4) for name in STEPS]
+DEFAULT_ROWS += [Row(name, 4) for name in STEPS if name not in OVER_PCIE]
 
 
 def work(row: Row, options: argparse.Namespace) -> None:
@@ -70,7 +71,7 @@ def work(row: Row, options: argparse.Namespace) -> None:
     step, devices = row.step(options), np.array(jax.devices()[: row.ranks])
     mesh = Mesh(devices.reshape(step.mesh_shape(row.ranks)), ("data", "model"))
     with jax.set_mesh(mesh):
-        trial = Trial(step, mesh)
+        trial = Trial(step, mesh, "native" if options.native else None)
         signal.alarm(0)
         tell(COMPILED)
         input()
@@ -137,10 +138,12 @@ def line_of(*cells: Any) -> str:
 
 
 def cells_of(result: Result) -> list[str]:
-    theirs, ours, alone = (1e6 * seconds for seconds in result.seconds)
+    theirs, ours, unfused, alone = (1e6 * seconds for seconds in result.seconds)
     return [
         *(result.xla_uses, f"{theirs:,.0f}", f"{ours:,.0f}", f"{theirs / ours:.2f}x"),
         *(f"{result.share:.0%}", f"{alone:,.0f}", f"{theirs / alone:.2f}x"),
+        *(f"{unfused:,.0f}", f"{unfused / ours:.2f}x", f"{result.fused_share:.0%}"),
+        *(f"{(unfused - ours) / (unfused - alone):.0%}", f"{result.memory:.2f}x"),
         f"{result.seconds_measuring:.1f}",
         f"{result.error:.1e}" + ("" if result.agrees else f" DISAGREES in {result.worst}"),
     ]
@@ -151,6 +154,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("rows", nargs="*", type=Row.parse, default=DEFAULT_ROWS, metavar="STEP[:RANKS]")
     add("--split", action="store_true", help="puts all ranks on one GPU; NVLINK=1 forces that mode")
+    add("--native", action="store_true", help="leaves no collective to XLA, however fast that is")
     add("--shard", type=int, default=1, help="as if the model lay on this many times the ranks")
     add("--layers", type=int, help="in place of each step's own number")
     add("--tiny", action="store_true", help="sizes for CPUs")

@@ -54,7 +54,9 @@ class Program:
         entry.arrange(self.steps)
         entry.proto.root_id = self.steps[-1].id
         overlapping.overlap_api_calls(self.module)
-        streams.arrange(self.module, can_overlap=True, has_one_stream=True)
+        streams.arrange(
+            self.module, can_overlap=True, has_one_stream=True, shares_gpus=False, hides=True
+        )
         return entry.instructions
 
 

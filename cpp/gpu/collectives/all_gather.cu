@@ -15,7 +15,7 @@ CollectiveKernel FindKernel<Operation::kAllGather>(const KernelKey& key) {
       case Protocol::kLowLatency:
         return &kKernel<LowLatency<Operation::kAllGather, Float32, Ranks::value>>;
       case Protocol::kSimple:
-        return &kKernel<SimpleTwoShot<Operation::kAllGather, Plain<Float32>, Ranks::value>>;
+        return &kKernel<LeanTwoShot<Operation::kAllGather, Float32, Ranks::value>>;
       case Protocol::kDirect:
         return FindDirectKernel(Operation::kAllGather, key);
     }

@@ -20,7 +20,7 @@ CollectiveKernel PlainAllReduce(const KernelKey& key) {
       }
     case Protocol::kSimple:
       return one_shot ? &kKernel<SimpleOneShot<Format, kRanks>>
-                      : &kKernel<SimpleTwoShot<kAllReduce, Plain<Format>, kRanks>>;
+                      : &kKernel<LeanTwoShot<kAllReduce, Format, kRanks>>;
     case Protocol::kDirect:
       return FindDirectKernel(one_shot ? kReduceScatter : kAllReduce, key);
   }

@@ -26,6 +26,7 @@ CollectiveKernel FindKernel(const KernelKey& key);
 CollectiveKernel FindDirectKernel(Operation operation, const KernelKey& key);
 CollectiveKernel FindOverlappedDirectKernel(const Collective& collective, int ranks);
 
+CollectiveKernel FindOverlappedKernel(const Collective& collective, int ranks);
 CollectiveKernel FindPairwiseKernel(const Collective& collective);
 
 // Returns visit(UnrolledRanks(ranks)), with the argument as a std::integral_constant.

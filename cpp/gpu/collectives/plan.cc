@@ -123,7 +123,10 @@ Plan MakeOverlappedPlan(const Collective& collective, const CommShape& comm, int
   PlanSimple(collective, comm, blocks, plan);
   plan.blocks = blocks;
   if (IsDirect(collective.method, comm)) MakeDirect(comm, plan);
+  const bool is_plain =
+      collective.compression == Compression::kNone && plan.algorithm == Algorithm::kTwoShot;
   plan.kernel = plan.is_direct() ? FindOverlappedDirectKernel(collective, comm.ranks)
+                : is_plain       ? FindOverlappedKernel(collective, comm.ranks)
                                  : KernelFor(collective, comm, plan);
   return plan;
 }

@@ -11,7 +11,7 @@ CollectiveKernel PlainReduceScatter(const KernelKey& key) {
     case Protocol::kLowLatency:
       return &kKernel<LowLatency<Operation::kReduceScatter, Format, kRanks>>;
     case Protocol::kSimple:
-      return &kKernel<SimpleTwoShot<Operation::kReduceScatter, Plain<Format>, kRanks>>;
+      return &kKernel<LeanTwoShot<Operation::kReduceScatter, Format, kRanks>>;
     case Protocol::kDirect:
       return FindDirectKernel(Operation::kReduceScatter, key);
   }

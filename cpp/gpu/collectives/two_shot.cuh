@@ -13,7 +13,7 @@ namespace jaxreduce::gpu {
 
 // One tile of every chunk of a call that has one array. segments.cuh has the other kinds.
 // `p` is the index of a chunk in the buffer, and `i` that of a unit in the tile.
-template <class Wire>
+template <class Wire, bool kHasGaps>
 class OneArray {
  public:
   using Unit = typename Wire::Unit;
@@ -21,22 +21,24 @@ class OneArray {
   __device__ OneArray(const KernelParams& params, const Tile& tile)
       : params_(params), tile_(tile) {}
 
-  __device__ auto Load(int p, uint32_t i) const { return Wire::Load(params_.input, Input(p, i)); }
+  __device__ auto Load(int p, uint32_t i) const {
+    return Wire::Load(params_.input, Start(params_.input_runs, p, i) + i);
+  }
 
   __device__ void Store(int p, uint32_t i, int lanes, const Unit& unit) const {
-    const int64_t place = params_.starts[p] + params_.output_runs(tile_.begin() + i);
-    Wire::Store(params_.output, place, lanes, unit);
+    Wire::Store(params_.output, Start(params_.output_runs, p, i) + i, lanes, unit);
   }
 
   // A plain unit of our own chunk, or else of a slot. Choosing the address takes no branch.
   __device__ Unit LoadOwnOr(bool own, const void* slot, uint32_t i) const {
-    const Unit* ours = static_cast<const Unit*>(params_.input) + Input(params_.comm.rank, i);
-    return LoadSlot(own ? ours : static_cast<const Unit*>(slot) + i, 0);
+    const int64_t start = Start(params_.input_runs, params_.comm.rank, i);
+    return LoadSlot(own ? static_cast<const Unit*>(params_.input) + start : slot, i);
   }
 
  private:
-  __device__ int64_t Input(int p, uint32_t i) const {
-    return params_.starts[p] + params_.input_runs(tile_.begin() + i);
+  // Where the tile would begin if it had no gaps before unit i.
+  __device__ int64_t Start(const Runs& runs, int p, uint32_t i) const {
+    return params_.starts[p] + (kHasGaps ? runs(tile_.begin() + i) - i : tile_.begin());
   }
 
   const KernelParams& params_;
@@ -182,13 +184,14 @@ class Shots {
 };
 
 // A whole call on one array.
-template <Operation kOperation, class Wire, int kRanks, class Hooks>
+template <Operation kOperation, class Wire, int kRanks, bool kHasGaps = true, class Hooks>
 __device__ __forceinline__ void Stage(const KernelParams& params, Hooks& hooks) {
   SimpleProtocol protocol(params.comm, params.tile * Wire::kGeometry.packet_bytes);
   bool ok = protocol.Open();
   for (Tile tile(params); ok && tile; ++tile) {
-    const OneArray<Wire> operands(params, tile);
-    Shots<Wire, kRanks, OneArray<Wire>, Hooks> shots(params, protocol, hooks, tile, operands);
+    const OneArray<Wire, kHasGaps> operands(params, tile);
+    Shots<Wire, kRanks, OneArray<Wire, kHasGaps>, Hooks> shots(params, protocol, hooks, tile,
+                                                               operands);
     hooks.Before(tile);
     ok = shots.template Run<kOperation>();
     if (ok) hooks.After();
@@ -207,6 +210,14 @@ __global__ void __launch_bounds__(Wire::kGeometry.threads, 1)
   OverlapHooks<kOperation> hooks(params);
   Stage<kOperation, Wire, kRanks>(params, hooks);
   hooks.End();
+}
+
+// The same for plain calls that run alone, on arrays in one piece.
+template <Operation kOperation, class Format, int kRanks>
+__global__ void __launch_bounds__(kPlainGeometry.threads, 1)
+    LeanTwoShot(const __grid_constant__ KernelParams params) {
+  NoHooks hooks;
+  Stage<kOperation, Plain<Format>, kRanks, /*kHasGaps=*/false>(params, hooks);
 }
 
 // The low-latency protocol reserves a bit pattern, which codes cannot spare.

@@ -129,6 +129,7 @@ def describe_collective(
     *,
     mean: bool = False,
     sources: Sequence[int] = (),
+    **others: Any,
 ) -> CustomCall:
     """A collective on any arrays, each with its own result. Those of a sum have one dtype.
 
@@ -145,7 +146,7 @@ def describe_collective(
     if sources:
         devices = sum(map(len, launch.native.groups))
         attributes["sources"] = np.resize(np.array(sources, np.int32), devices)
-    return describe_launch(spec.name, launch, operands, results, origin, **attributes)
+    return describe_launch(spec.name, launch, operands, results, origin, **attributes, **others)
 
 
 def vector_length(selected: Native, dtype: np.dtype) -> int:

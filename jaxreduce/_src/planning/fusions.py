@@ -62,7 +62,7 @@ class Fusion:
 
 
 def why_not_in_runs(run: int, width: int, ranks: int, codec: str | None) -> str | None:
-    """Why no kernel takes a matrix of this width whose ranks' parts take turns with `run` values."""
+    """Why no kernel takes a matrix in which the ranks' parts take turns, with `run` values each."""
     if width % (run * ranks):
         is_whole = run % (CHUNK_ROW_MULTIPLE * width) == 0
         rows = f"{run / width:g} rows"
@@ -98,6 +98,8 @@ def against_separate_calls(fusion: Fusion, options: Options, found: Measurement)
     is_forced = options.requirements.must_be_native
     copies = 4 * fusion.matmul.transposed_values / _MEMORY_BYTES
     if not (fused := times.get(fusion.name)):
+        if times:
+            return apart("its fused form could not be timed")
         if is_forced or _likely_gain(fusion) > copies:
             return dataclasses.replace(launch, why_unmeasured=found.why_none)
         return apart("separate calls are likely to be as fast")

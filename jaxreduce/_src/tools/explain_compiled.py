@@ -130,7 +130,10 @@ def _native(computation: Computation, call: Message, count: int | None) -> Row:
     if spec := _FUSED.get(name):
         plan["fused"] = ("matmul",)
         if finding.REPLACES in call.frontend_attributes.map:  # the row is that of the collective
-            name, types = spec.name, types if spec.is_gather else shapes.parts(call.shape)[1:2]
+            name, types = spec.name, types if spec.is_gather else [shapes.parts(call.shape)[1]]
+    if "slices" in attributes:
+        casts = types[0].element_type != call.shape.element_type
+        plan["fused"] = ("slice",) * (attributes["slices"] > 1) + ("cast",) * casts
     if "sources" in attributes:
         ranks = (rank for group in sizes for rank in range(group))
         if all(x in (-1, rank) for x, rank in zip(attributes["sources"], ranks, strict=True)):

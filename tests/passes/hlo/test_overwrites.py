@@ -174,7 +174,7 @@ def reorder_as_for_gpus(module, *, late):
     scheduled = finding.own_computations(module)
     before = other_steps()
     overlapping.overlap_api_calls(module)
-    streams.arrange(module, can_overlap=True, has_one_stream=True)
+    streams.arrange(module, can_overlap=True, has_one_stream=True, shares_gpus=False, hides=True)
     on_one_stream(module, late=late)
     return other_steps() != before
 

@@ -60,7 +60,9 @@ class Compilation:
         if self.decider:
             obstacle = divergence.REASON if ranks_part else None
             needs_roles = bool(self.decider.settings.options.compression)
-            Rewriter(module, len(self.devices), obstacle, needs_roles=needs_roles).run(self._decide)
+            Rewriter(
+                module, len(self.devices), obstacle, needs_roles=needs_roles, fuses=self.fuses
+            ).run(self._decide)
         if self.has_streams:
             if self.can_overlap:
                 overlapping.overlap_api_calls(module)
@@ -69,7 +71,7 @@ class Compilation:
                 can_overlap=self.can_overlap,
                 has_one_stream=self.has_one_stream,
                 shares_gpus=self.shares_gpus,
-                hoists=self.fuses,
+                hides=self.fuses,
             )
         if self.needs_guards:
             guards.add(module, can_meet=not (ranks_part or work.has_receives(module)))

@@ -60,6 +60,6 @@ def _answer(decider: Decider, planner: Planner, fusion: Fusion, found: Measureme
     if isinstance(launch.selection, Fallback):
         return launch
     if planner.plan(fusion.request, launch.options).selection != launch.selection:
-        return fusions.apart("its transport has failed")
+        return fusions.apart("its kernel or its transport has failed")
     launch.accept()
     return launch

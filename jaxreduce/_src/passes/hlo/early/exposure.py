@@ -12,8 +12,9 @@ from jaxreduce._src.passes.hlo.early.matches import Match
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.planning import fusions
 
-# XLA does not know how slow PCIe is, and opens no wider windows there.
-_FLOPS_FOR_A_BYTE = fusions.FLOPS / fusions.LINK_BYTES["nvlink"]
+# Other work runs in a window too, so matmuls for a quarter of its time will do. XLA does not know
+# how slow PCIe is, and opens no wider windows there.
+_FLOPS_FOR_A_BYTE = fusions.FLOPS / fusions.LINK_BYTES["nvlink"] / 4
 
 _HIDDEN = "other matmuls can hide it"
 _TAKEN = "its matmul runs beside another collective, or needs its result for both operands"
@@ -68,14 +69,17 @@ def choose(graph: Graph, transfers: Sequence[Transfer]) -> Mapping[int, Match | 
 def _work_beside(graph: Graph, transfer: Transfer, transfers: Sequence[Transfer]) -> list[int]:
     """The ids of the matmuls that could run during it, from the nearest on.
 
-    Between two matmuls, XLA does not bring forward work that needs another such collective first.
+    XLA brings no work forward that needs another such collective first. And it leaves a collective
+    that no matmul waits for to the end, where one of them has to be the last.
     """
-    collective = transfer.collective
-    earlier = {x.id for x in graph.work if graph.follows(collective, x)}
+    collective, place = transfer.collective, graph.position[transfer.collective.id]
     later = {x.id for x in graph.work if graph.follows(x, collective)}
-    found = [x for x in graph.work if x.id not in earlier and x.id not in later]
-    if earlier and later:
+    found = [x for x in graph.work if x.id not in later and not graph.follows(collective, x)]
+    if later:
         rivals = [x.collective for x in transfers if x.groups == transfer.groups]
-        found = graph.waiting_for_no_more(found, collective, rivals)
-    place = graph.position[collective.id]
-    return sorted((x.id for x in found), key=lambda id: abs(graph.position[id] - place))
+        ids = {x.id for x in graph.waiting_for_no_more(found, collective, rivals)}
+        ids |= {x.id for x in found if graph.position[x.id] < place}
+    else:
+        others = {match.dot.id for x in transfers for match in x.matches}
+        ids = {x.id for x in found if graph.position[x.id] > place and x.id in others}
+    return sorted(ids, key=lambda id: (abs(graph.position[id] - place), id))

@@ -1,4 +1,4 @@
-"""The stage before the scheduler. It replaces an exposed collective and its matmul with one call."""
+"""The stage before the scheduler. It makes one call of an exposed collective and its matmul."""
 
 import functools
 import re
@@ -83,10 +83,11 @@ class Fuser:
         sizes = {len(group) for group in groups.members(collective)}
         if len(collective.operand_ids) != 1 or len(sizes) != 1 or not graph.is_free(collective):
             return
+        (ranks,) = sizes
         if collective.opcode == "all-gather":
-            yield from gathers.match(graph, collective, *sizes)
+            yield from gathers.match(graph, collective, ranks)
         elif collective.opcode in ("all-reduce", "reduce-scatter"):
-            yield from sums.match(graph, collective, *sizes, self._codec)
+            yield from sums.match(graph, collective, ranks, self._codec)
 
     @functools.cached_property
     def _provenance(self) -> Provenance | None:
@@ -114,7 +115,8 @@ class Fuser:
         described = custom_calls.describe_launch(
             finding.WITH_A_MATMUL[match.spec],
             launch,
-            *([*map(shapes.type_of, side)] for side in (layouts, results)),
+            [*map(shapes.type_of, layouts)],
+            [*map(shapes.type_of, results)],
             (self._module.proto.name, "fused", number),
             run=np.int64(match.matmul.run),
             column_major_a=match.matmul.column_major_a,

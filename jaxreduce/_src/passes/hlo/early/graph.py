@@ -1,50 +1,29 @@
-"""Who uses and who needs each value of a computation that has not been scheduled."""
+"""What needs what in a computation that has not been scheduled, and what its matmuls are like."""
 
-import collections
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxreduce._src.passes.hlo.ir import schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.ir.uses import Uses
 from jaxreduce._src.passes.hlo.late import finding
 
 _HARMLESS_ATTRIBUTES = {"is_spmd_generated"}
 _DEPTH_OF_A_LIBRARY_CALL = 1024  # an attention's or a convolution's, taken for a matmul
 
 
-class Graph:
+class Graph(Uses):
     def __init__(self, computation: Computation, partitions: int) -> None:
-        self.computation, self.partitions = computation, partitions
-        self.instructions = computation.instructions
-        self.users = collections.defaultdict[int, list[Message]](list)  # once for each use
-        self._ordered: set[int] = set()  # by control edges
-        for x in self.instructions:
-            for id in x.operand_ids:
-                self.users[id].append(x)
-            if x.control_predecessor_ids:
-                self._ordered |= {x.id, *x.control_predecessor_ids}
-        self.position = {x.id: i for i, x in enumerate(self.instructions)}
+        super().__init__(computation)
+        self.partitions = partitions
+        waiting = [x for x in self.instructions if x.control_predecessor_ids]
+        self._ordered = {id for x in waiting for id in (x.id, *x.control_predecessor_ids)}
         self.collectives = [x for x in self.instructions if x.opcode in finding.OPCODES]
         self._added: list[tuple[int, int]] = []  # whatever needs the first bit needs the others
-
-    def operands(self, x: Message) -> list[Message]:
-        return self.computation.operands(x)
-
-    def only_user(self, x: Message) -> Message | None:
-        """None if the computation returns it, too."""
-        users = self.users[x.id]
-        return users[0] if len(users) == 1 and x.id != self.computation.proto.root_id else None
-
-    def path_to(self, x: Message, opcodes: Container[str]) -> list[Message]:
-        """From the nearest instruction with another opcode, along first operands."""
-        path = [x]
-        while path[0].opcode in opcodes:
-            path.insert(0, self.operands(path[0])[0])
-        return path
 
     def is_free(self, x: Message) -> bool:
         """Whether the user has left it to XLA when and where it runs."""
@@ -88,16 +67,6 @@ class Graph:
 
     def add_need(self, collective: Message, value: Message) -> None:
         self._added.append((self._bits[collective.id], self._needed[value.id]))
-
-    def carried(self, x: Message) -> Message | None:
-        """If it is a part of a loop's state: what takes its place in the next turn."""
-        root = self.computation.root
-        if x.opcode != "get-tuple-element" or root.opcode != "tuple":
-            return None
-        (state,) = self.operands(x)
-        if state.opcode != "parameter" or x.tuple_index >= len(root.operand_ids):
-            return None
-        return self.computation[root.operand_ids[x.tuple_index]]
 
     @functools.cached_property
     def _bits(self) -> dict[int, int]:

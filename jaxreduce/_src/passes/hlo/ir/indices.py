@@ -53,3 +53,18 @@ def on_each_device(computation: Computation, x: Message, partitions: int) -> np.
         return np.clip(values[1], values[0], values[2])
     result = _ARITHMETIC[x.opcode](*values)
     return result if result.max() < 2**31 else None
+
+
+def of_a_parameter(body: Computation, x: Message) -> tuple[int, int, int] | None:
+    """The number of an int32 parameter, and `first` and `step` if x is first + step * parameter."""
+    if x.shape.element_type != schema.S32 or x.shape.dimensions:
+        return None
+    if x.opcode == "parameter":
+        return x.parameter_number, 0, 1
+    if x.opcode in ("add", "subtract"):
+        sign, (left, right) = 1 if x.opcode == "add" else -1, body.operands(x)
+        if (fixed := in_constant(left)) and (inner := of_a_parameter(body, right)):
+            return inner[0], fixed[0] + sign * inner[1], sign * inner[2]
+        if (fixed := in_constant(right)) and (inner := of_a_parameter(body, left)):
+            return inner[0], inner[1] + sign * fixed[0], inner[2]
+    return None

@@ -208,7 +208,7 @@ class Module:
     def serialize(self) -> bytes:
         """Leaves out the computations that nothing calls any more. No edit may follow."""
         self._keep_memory_spaces()
-        computations = self.reachable()
+        computations = [self._with_every_frame(), *self.reachable()]
         for computation in computations:
             if computation.is_edited:
                 computation.store()
@@ -218,6 +218,19 @@ class Module:
         self.proto.ClearField("computations")
         self.proto.computations.extend(computation.proto for computation in computations)
         return self.proto.SerializeToString()
+
+    def _with_every_frame(self) -> Computation:
+        """XLA renumbers the stack frames as it meets them, but keeps its old table of them.
+
+        This computation makes it meet them in their old order. Nothing calls it, so XLA drops it.
+        """
+        nothing = schema.Shape(element_type=schema.TUPLE)
+        unused = self.new_computation([], nothing, self.entry.proto.execution_thread)
+        ids = range(len(self.proto.stack_frame_index.stack_frames) + 1)
+        unused.complete(
+            [unused.make("tuple", nothing, metadata={"stack_frame_id": id}) for id in ids]
+        )
+        return unused
 
     def _keep_memory_spaces(self) -> None:
         """XLA forgets the entry's layout, and takes it from the parameters and the root instead."""

@@ -51,6 +51,10 @@ def why_not_plain(shape: Message) -> str | None:
     return None if size(shape) else "it is empty"
 
 
+def is_row_major(shape: Message) -> bool:
+    return memory_order(shape) == sorted(memory_order(shape))
+
+
 def memory_order(shape: Message) -> list[int]:
     """The dimensions that are longer than 1, from the outermost in memory to the innermost."""
     return [d for d in reversed(shape.layout.minor_to_major) if shape.dimensions[d] > 1]

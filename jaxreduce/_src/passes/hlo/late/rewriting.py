@@ -1,6 +1,7 @@
 """Replaces a scheduled program's collectives with calls of the kernels."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from jaxreduce._src.lowering.custom_calls import CustomCall
 from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
-from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.late import finding, slices
 from jaxreduce._src.passes.hlo.late.deciding import Collective, Decision, Operand
 from jaxreduce._src.passes.hlo.late.finding import Site
 from jaxreduce._src.passes.hlo.late.provenance import Provenance
@@ -36,13 +37,20 @@ class Rewriter:
     """
 
     def __init__(
-        self, module: Module, partitions: int, obstacle: str | None, *, needs_roles: bool
+        self,
+        module: Module,
+        partitions: int,
+        obstacle: str | None,
+        *,
+        needs_roles: bool,
+        fuses: bool,
     ) -> None:
         self._module, self._partitions, self._obstacle = module, partitions, obstacle
         self._sites = finding.sites(module)
         self._provenance = Provenance(module) if needs_roles and self._sites else None
         self._edits: dict[Computation, dict[int, list[Message]]] = collections.defaultdict(dict)
         self._prologues: dict[bytes, None] = {}  # their attributes, in order
+        self._slicers = functools.cache(slices.Slicer) if fuses else None
         self._readers = functools.cache(_readers_of_elements)
         self._dones = functools.cache(work.dones_by_start)
 
@@ -52,7 +60,10 @@ class Rewriter:
             if isinstance(launches[0].selection, Fallback):
                 self._leave(site, launches[0])
             elif site.instruction.opcode == "async-start":
-                self._replace_within(site, launches, number)
+                parts = (
+                    self._slicers(site.computation).find(site, launches) if self._slicers else []
+                )
+                self._replace_within(site, launches, parts, number)
             else:
                 self._replace(site, launches, number)
         for computation, replacements in self._edits.items():
@@ -94,11 +105,45 @@ class Rewriter:
         instructions[-1].id = site.instruction.id  # which its users know
         self._edits[site.computation][site.instruction.id] = instructions
 
-    def _replace_within(self, site: Site, launches: Sequence[Launch], number: int) -> None:
+    def _replace_within(
+        self, site: Site, launches: Sequence[Launch], parts: Sequence[slices.Part], number: int
+    ) -> None:
         """Keeps the start and the done, and so XLA's schedule."""
+        if parts and self._slicers:
+            self._edits[site.computation] |= self._slicers(site.computation).absorb(site, parts)
         body = streams.new_body(site.computation, site.instruction)
-        parameters = [body.instructions[position] for position in site.positions]
-        body.complete(self._calls(site, body, parameters, launches, number))
+        if parts:
+            body.complete(self._sliced_calls(site, body, launches[0], parts, number))
+        else:
+            parameters = [body.instructions[position] for position in site.positions]
+            body.complete(self._calls(site, body, parameters, launches, number))
+
+    def _sliced_calls(
+        self,
+        site: Site,
+        body: Computation,
+        launch: Launch,
+        parts: Sequence[slices.Part],
+        number: int,
+    ) -> list[Message]:
+        parameters = dict(zip(site.instruction.operand_ids, body.instructions, strict=True))
+        sizes, calls = [*map(shapes.size, site.results)], []
+        for i, (part, size) in enumerate(zip(parts, sizes, strict=True)):
+            own = dataclasses.replace(
+                launch, bytes_sent=(launch.bytes_sent or 0) * size // sum(sizes)
+            )
+            operand, result = map(shapes.type_of, (part.operands[0].shape, part.result))
+            origin = self._module.proto.name, number, i
+            described = custom_calls.describe_collective(
+                site.spec, own, [operand], [result], origin, **part.attributes
+            )
+            given = [parameters[x.id] for x in part.operands]
+            calls.append(self._custom_call(site, body, described, given, part.result))
+            if not site.spec.is_gather:
+                calls[-1].output_operand_aliasing.add(operand_index=2)
+        shape = body.proto.program_shape.result
+        whole = [body.make("tuple", shape, operand_ids=[x.id for x in calls])]
+        return calls + whole * (shape.element_type == schema.TUPLE)
 
     def _calls(
         self,
@@ -127,10 +172,7 @@ class Rewriter:
                 else (),
             )
             shape = site.collective.shape if len(launches) == 1 else shapes.as_tuple(results)
-            call = self._custom_call(home, described, given, shape)
-            call.metadata.MergeFrom(site.collective.metadata)
-            call.metadata.ClearField("scheduling_name")
-            call.frontend_attributes.map[finding.REPLACES] = site.collective.opcode
+            call = self._custom_call(site, home, described, given, shape)
             if site.spec is RAGGED_ALL_TO_ALL:
                 if site.instruction.opcode == "async-start":  # XLA's own is in place on a GPU
                     call.output_operand_aliasing.add(operand_index=1)
@@ -148,13 +190,21 @@ class Rewriter:
         return [*calls, *parts, whole]
 
     def _custom_call(
-        self, home: Computation, call: CustomCall, operands: Sequence[Message], shape: Message
+        self,
+        site: Site,
+        home: Computation,
+        call: CustomCall,
+        operands: Sequence[Message],
+        shape: Message,
     ) -> Message:
         if call.prologue is not None:
             self._prologues[encode(call.prologue)] = None
-        return home.make(
-            "custom-call", shape, operand_ids=[x.id for x in operands], **fields_of(call)
+        ids, metadata = [x.id for x in operands], site.collective.metadata
+        made = home.make(
+            "custom-call", shape, operand_ids=ids, metadata=metadata, **fields_of(call)
         )
+        made.frontend_attributes.map[finding.REPLACES] = site.collective.opcode
+        return made
 
     def _add_prologues(self) -> None:
         """At the very start, where they do not divide one of XLA's CUDA graphs."""

@@ -13,11 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreduce._src import compiler_compat
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.late import finding
-from jaxreduce._src.passes.hlo.measuring.programs import AXIS, Programs, small_integers
+from jaxreduce._src.passes.hlo.measuring.programs import (
+    AXIS,
+    GroupPrograms,
+    module_of,
+    small_integers,
+)
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.planning.plans import Trial
 from jaxreduce._src.planning.request import Request
@@ -31,15 +34,11 @@ _COMBINING = {
 }
 
 
-class CollectivePrograms(Programs):
+class CollectivePrograms(GroupPrograms):
     def __init__(self, request: Request, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
         super().__init__(
-            devices, {**flags, **_COMBINING} if devices[0].platform == "gpu" else flags
+            request, devices, {**flags, **_COMBINING} if devices[0].platform == "gpu" else flags
         )
-        self._request = request
-        # The devices keep the program's order, because XLA supports no other on GPUs.
-        position = {device.id: i for i, device in enumerate(devices)}
-        self._groups = [[position[id] for id in group] for group in request.groups]
         wanted = min(max(_BYTES_IN_A_RUN // request.whole_bytes, 1), _MOST_CALLS)
         self._unrolled = min(wanted, _CALLS_IN_A_TURN)
         self._turns = wanted // self._unrolled
@@ -64,8 +63,7 @@ class CollectivePrograms(Programs):
         """None if the pass has not put that kernel everywhere."""
         chosen = trial and Settings(Options(), None, "", trial=trial)
         compiled = self._compile(self._chain, self._types(lambda length: length), chosen=chosen)
-        program = Module(compiler_compat.serialized_hlo(compiled.runtime_executable()))
-        return None if trial and finding.sites(program) else compiled
+        return None if trial and finding.sites(module_of(compiled)) else compiled
 
     def _chain(self, xs: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         def follow(xs: list[jax.Array], ys: list[jax.Array]) -> list[jax.Array]:
@@ -90,10 +88,6 @@ class CollectivePrograms(Programs):
         if perm := arguments.get("perm"):
             return lax.ppermute(xs, AXIS, [(g[a], g[b]) for g in self._groups for a, b in perm])
         return getattr(lax, spec.function)(xs, AXIS, axis_index_groups=self._groups, **arguments)
-
-    def _rank(self) -> jax.Array:
-        ranks = np.argsort(np.ravel(self._groups)) % self._request.ranks
-        return jnp.asarray(ranks, np.int32)[lax.axis_index(AXIS)]
 
     def _values(self, seed: jax.Array, rank: jax.Array) -> list[jax.Array]:
         first = seed * 64 + rank.astype(np.uint32)

@@ -8,11 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxreduce._src import compiler_compat
 from jaxreduce._src.passes.hlo import settings
+from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.settings import Settings
+from jaxreduce._src.planning.request import Request
 
 AXIS, _SPEC = "devices", P("devices")
 
@@ -73,6 +77,25 @@ class Programs(abc.ABC):
         )
         with self.in_use(), settings.in_this_thread(chosen):
             return jax.jit(mapped).lower(*types).compile(dict(self._flags))
+
+
+class GroupPrograms(Programs):
+    """For a call among the request's groups."""
+
+    def __init__(self, request: Request, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
+        super().__init__(devices, flags)
+        self._request = request
+        # The devices keep the program's order, because XLA supports no other on GPUs.
+        position = {device.id: i for i, device in enumerate(devices)}
+        self._groups = [[position[id] for id in group] for group in request.groups]
+
+    def _rank(self) -> jax.Array:
+        ranks = np.argsort(np.ravel(self._groups)) % self._request.ranks
+        return jnp.asarray(ranks, np.int32)[lax.axis_index(AXIS)]
+
+
+def module_of(compiled: Any) -> Module:
+    return Module(compiler_compat.serialized_hlo(compiled.runtime_executable()))
 
 
 def small_integers(x: jax.ShapeDtypeStruct, seed: jax.Array) -> jax.Array:

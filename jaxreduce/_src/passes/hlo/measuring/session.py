@@ -22,8 +22,11 @@ from jaxreduce._src.core.log import logger, warn_once
 from jaxreduce._src.core.topology import Topology
 from jaxreduce._src.passes.hlo.measuring.collectives import CollectivePrograms
 from jaxreduce._src.passes.hlo.measuring.contest import Contest, KernelFault, Together
+from jaxreduce._src.passes.hlo.measuring.fusions import FusionPrograms
 from jaxreduce._src.passes.hlo.measuring.ragged_dots import RaggedDotPrograms
 from jaxreduce._src.planning import kinds, ragged_dots
+from jaxreduce._src.planning.fusions import Fusion
+from jaxreduce._src.planning.implementations import Kernel
 from jaxreduce._src.planning.kinds import Kind
 from jaxreduce._src.planning.plans import Trial
 from jaxreduce._src.planning.request import Request
@@ -69,31 +72,33 @@ class Session:
 
     def measure_early(self, wanted: Sequence[Kind]) -> dict[Kind, Measurement]:
         """For calls that are decided before the collectives. They get up to half of the time."""
-        start, self._seconds = time.monotonic(), SECONDS / 2
-        found = self.measure(wanted)
-        self._seconds = max(SECONDS - (time.monotonic() - start), SECONDS / 2)
+        start = time.monotonic()
+        found = self._measure(wanted, self._seconds / 2)
+        self._seconds = max(self._seconds - (time.monotonic() - start), SECONDS / 2)
         return found
 
     def measure(self, wanted: Sequence[Kind]) -> dict[Kind, Measurement]:
+        """For the program's collectives."""
+        found = self._measure(wanted, self._seconds)
+        for kind in self._assumed:
+            own = found.get(kind, Measurement({}))
+            measurements.remember((kind.key, self._signature), self._topology, own, lasting=True)
+        return found
+
+    def _measure(self, wanted: Sequence[Kind], seconds: float) -> dict[Kind, Measurement]:
         """The most important kinds come first."""
         self._program = digest([kind.key for kind in wanted])
         with contextlib.ExitStack() as locked, loading.paused(self._thread):
             locked.enter_context(_lock)  # the next to get it must find this compilation resumed
             if missing := [kind for kind in wanted if not self._recall(kind)]:
                 start = time.monotonic()
-                reason = self._try_to_measure(missing)
+                reason = self._try_to_measure(missing, seconds)
                 jax.monitoring.record_event_duration_secs(EVENT, time.monotonic() - start)
                 for kind in (kind for kind in missing if not self._recall(kind)):
                     # Another program may try again, unless processes could disagree about that.
                     key = self._own_key(kind) if len(self._processes) == 1 else kind.key
                     self._remember(key, Measurement({}, reason), lasting=False)
-            found = {kind: self._recall(kind) or Measurement({}) for kind in wanted}
-            for kind in self._assumed:
-                own = found.get(kind, Measurement({}))
-                measurements.remember(
-                    (kind.key, self._signature), self._topology, own, lasting=True
-                )
-            return found
+            return {kind: self._recall(kind) or Measurement({}) for kind in wanted}
 
     @functools.cached_property
     def _topology(self) -> Topology:
@@ -112,7 +117,7 @@ class Session:
         logger.debug("measured %s: %s", key, found.microseconds or found.why_none)
         measurements.remember(key, self._topology, found, lasting=lasting)
 
-    def _try_to_measure(self, missing: Sequence[Kind]) -> str | None:
+    def _try_to_measure(self, missing: Sequence[Kind], seconds: float) -> str | None:
         """Returns why it could not."""
         self._topic = digest([kind.key for kind in missing], sorted(self._topology.devices))
         self._module = backends.load_gpu(self._topology.platform)
@@ -120,7 +125,7 @@ class Session:
             return "this process has none of the devices"
         if len(self._processes) > 1 and self._thread is not threading.main_thread():
             return "with several processes, only the main thread measures"
-        self._deadline = time.monotonic() + self._seconds
+        self._deadline = time.monotonic() + seconds
         try:
             # XLA calls the pass in the middle of whatever JAX has set up in that thread.
             with concurrent.futures.ThreadPoolExecutor(1) as fresh:
@@ -186,17 +191,30 @@ class Session:
             programs = RaggedDotPrograms(example.call, self._devices, self._flags)
             fault = measurements.faults(self._topology).get(name)
             return fault or Contest(programs, {name: example.ours}, compilers)
-        if not (trials := self._trials(example)):
+        if isinstance(example, Fusion):
+            return self._begin_fusion(example, compilers)
+        topology = discovery.topology_of(self._devices)
+        if not (trials := self._trials(example, kinds.contenders(example, topology))):
             return "no kernel can run it"
         return Contest(CollectivePrograms(example, self._devices, self._flags), trials, compilers)
 
-    def _trials(self, request: Request) -> dict[str, Trial]:
+    def _begin_fusion(self, fusion: Fusion, compilers: Any) -> Contest | str:
+        kernel, faults = fusion.launch.native.kernel, measurements.faults(self._topology)
+        assert kernel
+        if fault := faults.get(fusion.name) or faults.get(kernel.name):
+            return fault
+        if not (trial := self._trials(fusion.request, [kernel]).get(kernel.name)):
+            return "no kernel can run it"
+        programs = FusionPrograms(fusion, self._devices, self._flags)
+        return Contest(programs, programs.contenders(trial), compilers)
+
+    def _trials(self, request: Request, kernels: Sequence[Kernel]) -> dict[str, Trial]:
         """It sets up their communicators, in an order that processes share."""
         topology = discovery.topology_of(self._devices)
         name = f"trial {self._attempts} {self._topic}"
         timeout = min(_SECONDS_FOR_A_PEER, self._module.timeout())
         trials = {}
-        for kernel in kinds.contenders(request, topology):
+        for kernel in kernels:
             try:
                 communicators.ensure(topology, f"{kernel.transport} {name}", request.groups)
                 trials[kernel.name] = Trial(kernel, name, timeout)

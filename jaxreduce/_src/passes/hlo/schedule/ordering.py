@@ -11,6 +11,7 @@ from jaxreduce._src.core import packing
 from jaxreduce._src.passes.hlo.ir import schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation
 from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.schedule import work
 
 Predecessors = dict[int, set[int]]  # ids, by id
 
@@ -29,7 +30,8 @@ def predecessors(computation: Computation) -> Predecessors:
         if x.opcode in (*_FORWARDING, "parameter"):
             continue
         read = {buffer.owner() for id in x.operand_ids for buffer in _leaves(values[id])}
-        written = {buffer.owner() for buffer in _leaves(values[x.id])}
+        made = _at(values[x.id], [1] * work.is_our_start(computation, x))
+        written = {buffer.owner() for buffer in _leaves(made)}
         before |= {writers[buffer] for buffer in read | written if buffer in writers}
         for buffer in written:
             before |= readers.pop(buffer, set())
@@ -68,6 +70,15 @@ def _values(computation: Computation) -> dict[int, _Value]:
             values[x.id] = operands
         elif x.opcode in _FORWARDING:
             values[x.id] = _at(operands[0], [x.tuple_index] * (x.opcode == "get-tuple-element"))
+        elif work.is_our_start(computation, x):  # its done goes on reading the operands
+            values[x.id] = [operands, _new(x.shape.tuple_shapes[1])]
+            for alias in x.output_operand_aliasing:
+                given = _at(operands[alias.operand_index], alias.operand_shape_index)
+                _join_by_size(_at(values[x.id], alias.output_shape_index), given)
+        elif x.opcode == "async-done" and work.is_our_start(
+            computation, computation[x.operand_ids[0]]
+        ):
+            values[x.id] = _at(operands[0], [1])
         else:
             values[x.id] = _new(x.shape)
             if x.opcode == "parameter":

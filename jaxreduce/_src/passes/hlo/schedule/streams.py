@@ -11,7 +11,7 @@ from jaxreduce._src.passes.hlo.ir import schema
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
-from jaxreduce._src.passes.hlo.schedule import graphs, hoisting, long_calls, work
+from jaxreduce._src.passes.hlo.schedule import graphs, hiding, long_calls, work
 
 _STREAM = "_xla_stream_annotation"
 _LONGEST_QUEUE = 3  # of long calls, each of which keeps its operand alive
@@ -36,7 +36,7 @@ def new_body(computation: Computation, start: Message) -> Computation:
 
 
 def arrange(
-    module: Module, *, can_overlap: bool, has_one_stream: bool, shares_gpus: bool, hoists: bool
+    module: Module, *, can_overlap: bool, has_one_stream: bool, shares_gpus: bool, hides: bool
 ) -> None:
     """After scheduling. Two of our calls must not run at once, because they can share channels.
 
@@ -64,8 +64,8 @@ def arrange(
         if any(map(communicates, computation.instructions)):
             with_calls.add(computation.proto.id)
             spans = functools.partial(can_span, computation)
-            if hoists and can_overlap:
-                hoisting.hide(computation, spans)
+            if hides and can_overlap:
+                hiding.Hider(computation, spans).run()
             _arrange(computation, communicates, spans, can_overlap, can_overlap and has_one_stream)
     _remove_barriers_on_other_streams(module)
 
