@@ -1,5 +1,6 @@
 """Gathers a value once, where XLA's partitioner gathers it for each of several nearby matmuls."""
 
+from jaxreduce._src.passes.hlo.early import views
 from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.ir import groups
 from jaxreduce._src.passes.hlo.ir.schema import Message
@@ -21,13 +22,12 @@ def merge(graph: Graph) -> None:
             firsts.clear()
         if x.opcode != "all-gather" or not graph.is_free(x) or not (members := groups.members(x)):
             continue
-        is_backward = "transpose(" in x.metadata.op_name
         key = (
             *x.operand_ids,
             *x.dimensions,
             repr(sorted(members)),
             x.use_global_device_ids,
-            is_backward,
+            _is_backward(graph, x),
         )
         first, before = firsts.setdefault(key, (x, matmuls))
         if matmuls - before > _MOST_MATMULS_BETWEEN:
@@ -35,3 +35,9 @@ def merge(graph: Graph) -> None:
         elif first is not x:
             merged[x.id] = first.id
     graph.computation.redirect(merged)
+
+
+def _is_backward(graph: Graph, x: Message) -> bool:
+    """The partitioner names a gather after its operand, so its users have to tell."""
+    users = graph.users[x.id] if x.opcode in ("all-gather", "concatenate", *views.OPCODES) else ()
+    return "transpose(" in x.metadata.op_name or any(_is_backward(graph, y) for y in users)

@@ -18,6 +18,7 @@ from jaxreduce._src.planning import fusions
 from jaxreduce._src.planning.fusions import Matmul
 
 _SUMS = ("all-reduce", "reduce-scatter")
+_MOVES = (*views.OPCODES, "pad", "slice")  # XLA moves a sum past these
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ def match(graph: Graph, total: Message, ranks: int, codec: str | None) -> Iterat
 def is_merged_by_xla(graph: Graph, total: Message) -> bool:
     """XLA adds sums' operands instead of their results, and sums an accumulator after its loop."""
     x = total
-    while (user := graph.only_user(x)) and user.opcode in (*views.OPCODES, "dynamic-slice"):
+    while (user := graph.only_user(x)) and user.opcode in (*_MOVES, "dynamic-slice", "select"):
         x = user
     if not user or user.opcode not in ("add", *_SUMS):
         return False
@@ -61,7 +62,7 @@ def _is_sum(graph: Graph, x: Message) -> bool:
     """Or a total of sums, that nothing else uses."""
     if not graph.only_user(x):
         return False
-    if x.opcode in (*views.OPCODES, "dynamic-slice"):
+    if x.opcode in (*_MOVES, "dynamic-slice"):
         return _is_sum(graph, graph.operands(x)[0])
     return x.opcode in _SUMS or (
         x.opcode == "add" and all(_is_sum(graph, y) for y in graph.operands(x))
@@ -125,7 +126,6 @@ def _scattered_dimension(graph: Graph, total: Message, scatter: Message | None) 
 def _is_sliced(graph: Graph, x: Message) -> bool:
     """XLA might make a scatter of it, which sends half as much as an all-reduce."""
     return any(
-        user.opcode == "dynamic-slice"
-        or (user.opcode in (*views.OPCODES, "pad", "slice") and _is_sliced(graph, user))
+        user.opcode == "dynamic-slice" or (user.opcode in _MOVES and _is_sliced(graph, user))
         for user in graph.users[x.id]
     )
