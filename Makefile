@@ -61,9 +61,9 @@ test-for-gpus: $(VENV)/installed $(PLUGIN)
 	PYTHONPATH=$(PLUGIN)$(OTHER_JAX:%=:%) $(PYTEST) -m for_gpus
 
 # The CUDA code on the CPU, and the host code under sanitizers.
-test-emulator: $(VENV)/installed
+test-emulator: $(VENV)/installed $(if $(filter all fusing,$(or $(EMULATOR_TARGETS),all)),$(PLUGIN))
 	$(MAKE) -C tests/emulator PYTHON=$(abspath $(BIN))/python BUILD=$(abspath $(VENV))/emulator \
-	  HEADERS=$(abspath $(VENV))/headers $(EMULATOR_TARGETS)
+	  HEADERS=$(abspath $(VENV))/headers PLUGIN=$(PLUGIN) $(EMULATOR_TARGETS)
 
 endurance: $(VENV)/gpu-tests
 	$(VENV)/build/tests/native/endurance

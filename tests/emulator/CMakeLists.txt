@@ -63,8 +63,8 @@ target_compile_options(kernels PRIVATE ${like_nvcc})
 target_include_directories(kernels PUBLIC "${ROOT}tests/native")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${ROOT}cpp/*.cc")
-list(REMOVE_ITEM sources "${ROOT}cpp/platform/graph_memory.cc" "${ROOT}cpp/platform/reach.cc")
-add_unity_library(product ${sources} stand_ins.cc)
+list(FILTER sources EXCLUDE REGEX "/(platform/graph_memory|platform/reach|gemm/unavailable)\\.cc$")
+add_unity_library(product ${sources} stand_ins.cc gemm.cc)
 target_link_libraries(product PUBLIC kernels)
 target_link_libraries(kernels PUBLIC product)
 

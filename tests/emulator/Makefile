@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BUILD ?= ../../build/emulator
 HEADERS ?=
+PLUGIN ?=
 JOBS ?= $(shell nproc)
 PYTEST_ARGS ?= -n 3 --dist worksteal -m "cuda or (kernels and not (xla_collectives or large))"
 
@@ -25,9 +26,9 @@ build = export PYTHONPATH=$(HEADERS) \
 BOTH := address,undefined
 
 .PHONY: all programs module address-programs thread-programs \
-  native python mutants sanitizers address thread
+  native python fusing mutants sanitizers address thread
 
-all: native python mutants sanitizers
+all: native python fusing mutants sanitizers
 sanitizers: address thread
 programs: module address-programs thread-programs
 
@@ -40,11 +41,19 @@ native: module
 	EMULATOR_DRIVER_LOCK=1 JAXREDUCE_TIMEOUT=30 $(RUN) $(OUT)/plain/launch_guard
 	EMULATOR_SMS=16 $(RUN) $(OUT)/plain/protocols
 	EMULATOR_ALIGNMENT=16 EMULATOR_SMS=16 $(RUN) $(OUT)/plain/bounds
+	EMULATOR_ALIGNMENT=16 EMULATOR_SMS=16 EMULATOR_ARCHITECTURE=90 \
+	  $(RUN) $(OUT)/plain/bounds collective_matmuls
 
 # XLA's own code is not under test here, and optimizing it takes longer than running it.
+PYTEST = JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 JAXREDUCE_EMULATOR=$(OUT)/plain \
+  $(INTERPRETER) -m pytest
+
 python: module
-	cd $(ROOT) && JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 JAXREDUCE_EMULATOR=$(OUT)/plain \
-	  $(INTERPRETER) -m pytest $(PYTEST_ARGS)
+	cd $(ROOT) && $(PYTEST) $(PYTEST_ARGS)
+
+fusing: module
+	cd $(ROOT) && EMULATOR_ARCHITECTURE=90 PYTHONPATH=$(PLUGIN) $(PYTEST) -n 2 --dist worksteal \
+	  tests/passes/hlo/test_fusing.py tests/passes/hlo/test_fusing_mutants.py
 
 mutants: module
 	$(RUN) $(OUT)/plain/bounds --overrun 2>&1 | grep 'wrote past the end'

@@ -51,24 +51,29 @@ gpu_device_info {
 
 
 @functools.cache
-def _devices():
+def devices(count):
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=_H100, topology=f"1x1x{count}"
+    ).devices
+
+
+@functools.cache
+def _register_targets():
     """XLA wants a handler for each target, though none will run. Any handler will do."""
     targets = backends.load("cpu").targets
     fused = [PREFIX + name for name in WITH_A_MATMUL.values()]
     for name in {*targets, PROLOGUE, "jaxreduce_ragged_dot", "jaxreduce_quantize_weights", *fused}:
         jax.ffi.register_ffi_target(name, targets["jaxreduce_all_reduce"]["execute"], "CUDA")
-    return topologies.get_topology_desc(
-        platform="cuda", target_config=_H100, topology="1x1x4"
-    ).devices
 
 
 def pretend(monkeypatch, transport="auto", **gpu):
     """Returns a mesh of the devices. jaxreduce then takes them for GPUs that NVLink joins."""
-    devices, extension = _devices(), backends.load("cpu")
+    _register_targets()
+    extension = backends.load("cpu")
     topology = dataclasses.replace(machines.describe(hosts="aaaa", **gpu), transport=transport)
     monkeypatch.setattr(backends, "platform_of", lambda c: c.platform.replace("gpu", "cuda"))
     monkeypatch.setattr(backends, "load", lambda _: extension)
     monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
     monkeypatch.setattr(discovery, "why_no_gemm", lambda _: None)
     monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
-    return Mesh(np.array(devices), ("i",))
+    return Mesh(np.array(devices(4)), ("i",))

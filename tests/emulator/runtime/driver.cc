@@ -27,7 +27,7 @@ void BlockDriver() {
 }
 
 cudaError_t LoadKernel(const void* kernel) {
-  if (kArchitecture != kBuiltArchitecture) return Report(cudaErrorNoKernelImageForDevice);
+  if (kArchitecture != 80 && kArchitecture != 90) return Report(cudaErrorNoKernelImageForDevice);
   if (Gpu::Current().MarkLoaded(kernel)) BlockDriver();
   return cudaSuccess;
 }

@@ -7,6 +7,7 @@
 #include "emulator/driver.h"
 #include "errors.h"
 #include "gpu.h"
+#include "variables.h"
 
 using namespace emulator;
 
@@ -64,13 +65,18 @@ cudaError_t emulator::Launch(const cudaLaunchConfig_t& config, const void* funct
   if (threads == 0 || threads > kMaxThreads) Abort("a block can't have ", threads, " threads");
   if (Volume(config.gridDim) == 0) Abort("a grid can't be empty");
   if (config.dynamicSmemBytes != 0) Abort("dynamic shared memory is not emulated");
-  if (config.numAttrs != 0) Abort("clusters and dependent launches need sm_90");
+  // The collectives use clusters only for their placement, and may start after the previous kernel.
+  if (config.numAttrs && kArchitecture < 90) Abort("clusters and dependent launches need sm_90");
   CUstream_st& stream = Resolve(config.stream);
   Gpu* const gpu = &stream.gpu();
   if (gpu != &Gpu::Current()) Abort("a kernel was launched on a stream of another GPU");
   if (const cudaError_t error = LoadKernel(function)) return error;
   const Kernel kernel{config.gridDim, config.blockDim, std::move(thread)};
   return stream.Enqueue([=] { gpu->Run(kernel); });
+}
+
+void emulator::Enqueue(cudaStream_t stream, std::function<void()> work) {
+  Resolve(stream).Enqueue(std::move(work));
 }
 
 Graph::Graph(cudaStream_t stream, const std::function<void()>& enqueue) {

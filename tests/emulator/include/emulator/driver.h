@@ -25,6 +25,9 @@ void GrowGraphMemory(int graphs);
 // Whether cudaHostAlloc has returned this address.
 bool IsPinnedHost(const void* address);
 
+// Runs host code in a kernel's place.
+void Enqueue(cudaStream_t stream, std::function<void()> work);
+
 class Graph {
  public:
   // Captures what `enqueue` gives to `stream`, and instantiates it.
