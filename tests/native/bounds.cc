@@ -6,6 +6,7 @@
 #include "gpu/collectives/arrays.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/collective_matmul.h"
+#include "gpu/fused/sliced.h"
 #include "gpu/gemm/async_input.h"
 #include "gpu/quantize/quantize.h"
 #include "rig.h"
@@ -192,8 +193,10 @@ struct Matrices {
   Matrices(int ranks, int m, int n, int k)
       : m(m), n(n), k(k), a(ranks, 2L * m * k), b(ranks, 2L * k * n), d(ranks, 2L * m * n) {}
 
-  GemmArgs Of(int rank, bool column_major_b) const {
-    return {kHalf, m, n, k, column_major_b, a.At(rank), b.At(rank), d.At(rank)};
+  GemmArgs Of(int rank, bool column_major_b, bool column_major_a = false) const {
+    GemmArgs args{kHalf, m, n, k, column_major_b, a.At(rank), b.At(rank), d.At(rank)};
+    args.column_major_a = column_major_a;
+    return args;
   }
 
   int m, n, k;
@@ -221,24 +224,67 @@ void AsyncInputs() {
   }
 }
 
+// The matrix that travels has `m` rows of `width` values. The matmul's third size is `other`.
+void CollectiveMatmul(Rig& rig, int m, int width, int other, const OverlapOptions& options) {
+  const int ranks = rig.ranks();
+  const Matrices up(ranks, m, other, width), down(ranks, m, width, other);
+  const Buffers chunk(ranks, 2L * m * width / ranks), counts(ranks, 4 * kMaxProgressCounts);
+  OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
+    LaunchAllGatherMatmul(rig.shape(), device_comm, up.Of(r, false), options, chunk.At(r),
+                          counts.At<uint32_t>(r), rig.stream(r));
+  });
+  auto sum = [&](Operation operation, const Buffers& result, bool column_major_a) {
+    OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
+      LaunchMatmulSum(operation, rig.shape(), device_comm,
+                      down.Of(r, !column_major_a, column_major_a), options, result.At(r),
+                      counts.At<uint32_t>(r), rig.stream(r));
+    });
+  };
+  sum(Operation::kReduceScatter, chunk, false);
+  sum(Operation::kAllReduce, up.a, m % 8 == 0);
+}
+
 void CollectiveMatmuls() {
   if (!IsSm90(0)) return;
-  for (auto [ranks, rows, n, k] :
-       {std::array{2, 128, 8, 8}, {3, 384, 520, 1000}, {8, 256, 72, 8}}) {
+  for (auto [ranks, rows, width, other] :
+       {std::array{2, 128, 8, 8}, {3, 384, 520, 200}, {8, 256, 72, 8}}) {
     Rig rig(ranks, kVectorBytes);
-    const Matrices matrices(ranks, ranks * rows, n, k);
-    const Buffers sent(ranks, 2L * rows * k), received(ranks, 2L * rows * n),
-        counts(ranks, 4 * kMaxProgressCounts);
-    OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
-      LaunchAllGatherMatmul(rig.shape(), device_comm, matrices.Of(r, false), {kDirect}, sent.At(r),
-                            counts.At<uint32_t>(r), rig.stream(r));
-    });
     for (Compression codec : Compressions(kHalf)) {
+      const bool is_coded = codec != Compression::kNone;
+      const int columns = is_coded ? kCodedRunMultiple : 3 * kRunMultiple;
+      for (Method method : {kStaged, kDirect}) {
+        if (is_coded && method.protocol == Protocol::kDirect) continue;
+        CollectiveMatmul(rig, ranks * rows, width, other, {method, codec});
+        CollectiveMatmul(rig, ranks * rows, width, 8,
+                         {method, codec, {}, kChunkRowMultiple * width});
+        CollectiveMatmul(rig, is_coded ? 3 : 136, 2 * ranks * columns, 8,
+                         {method, codec, {}, columns});
+      }
+    }
+  }
+}
+
+// The index is far beyond the array, so it is clamped to the last slice.
+void Slices() {
+  constexpr int kSlices = 3;
+  for (auto [ranks, runs, run] : {std::array{2, 1, 8}, {3, 5, 16}, {4, 37, 1000}}) {
+    Rig rig(ranks, kVectorBytes);
+    const int64_t part = runs * run;
+    const Buffers index(ranks, 4), whole(ranks, 2 * part * ranks);
+    for (int r = 0; r < ranks; ++r) Fill(index.At(r), 1, 4);
+    auto launch = [&](Operation operation, Method method, bool is_wide) {
+      const Collective c{kHalf, part * ranks, method, Compression::kNone, operation};
+      const Buffers stack(ranks, 2 * kSlices * part << is_wide);
+      const bool gathers = operation == Operation::kAllGather;
       OnEveryRank(rig, [&](int r, const DeviceComm& device_comm) {
-        LaunchMatmulSum(Operation::kReduceScatter, rig.shape(), device_comm, matrices.Of(r, true),
-                        {codec == Compression::kNone ? kDirect : kStaged, codec}, received.At(r),
-                        counts.At<uint32_t>(r), rig.stream(r));
+        LaunchSliced({c, (gathers ? stack : whole).At(r), (gathers ? whole : stack).At(r)},
+                     {run, kSlices, index.At<int32_t>(r), 0, 1, is_wide}, rig.shape(), device_comm,
+                     rig.stream(r));
       });
+    };
+    for (Method method : {kStaged, kDirect}) {
+      for (bool is_wide : {false, true}) launch(Operation::kAllGather, method, is_wide);
+      launch(Operation::kReduceScatter, method, true);
     }
   }
 }
@@ -308,5 +354,6 @@ int main(int argc, char** argv) {
                    {"expert_weights", ExpertWeights},
                    {"async_inputs", AsyncInputs},
                    {"collective_matmuls", CollectiveMatmuls},
+                   {"slices", Slices},
                    {"grouped_matmuls", GroupedMatmuls}});
 }

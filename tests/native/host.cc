@@ -1,4 +1,5 @@
 // A stress of the CPU back end without XLA, for the sanitizers: its rendezvous, jobs and kernels.
+// Also the arithmetic by which a GEMM and a collective wait for each other.
 #include <future>
 #include <memory>
 #include <numeric>
@@ -8,6 +9,8 @@
 #include "core/partition.h"
 #include "cpu/collectives.h"
 #include "cpu/rendezvous.h"
+#include "gpu/collectives/runs.h"
+#include "gpu/gemm/gemm.h"
 #include "runner.h"
 
 namespace jaxreduce::cpu {
@@ -148,6 +151,63 @@ void PeerInADifferentCall() {
   OnThreads(2, [&](int rank) { ExpectError([&] { parts[rank]->job.get(); }, "a different call"); });
 }
 
+void CheckSchedule(const TileScheduler& s) {
+  std::vector<int> visits(s.rows * s.columns), items_for_place(s.chunk_rows());
+  for (int item = 0; item < s.items(); ++item) {
+    for (int half : {0, 1}) {
+      const auto [row, column] = s.At(item, half);
+      if (row == s.rows) continue;
+      ++visits.at(row * s.columns + column);
+      items_for_place.at(s.PlaceOf(row)) = item + 1;
+    }
+  }
+  Expect(std::ranges::count(visits, 1) == std::ssize(visits), "one visit to each tile");
+  std::vector<int> places(s.chunks);
+  for (int row = 0; row < s.rows; ++row) {
+    Expect(s.PlaceOf(row) == places.at(s.ChunkOf(row))++, "a chunk's rows in order");
+  }
+  for (int place = 0; s.order == RowOrder::kInterleaved && place < s.chunk_rows(); ++place) {
+    const int spare = s.ItemsFor(place + 1) - items_for_place[place];
+    Expect(0 <= spare && spare < s.band, "a sum to wait for the band of its rows, and no longer");
+  }
+}
+
+void TileSchedules() {
+  for (int chunks : {1, 2, 3, 8}) {
+    for (auto [run, runs] : {std::pair{1, 1}, {1, 5}, {3, 1}, {2, 3}, {7, 4}}) {
+      for (auto [columns, band] : {std::pair{1, 1}, {3, 2}, {2, 5}}) {
+        const int rows = chunks * run * runs;
+        CheckSchedule({RowOrder::kInterleaved, rows, columns, band, 0, chunks, run});
+        for (int first = 0; chunks > 1 && first < chunks; ++first) {
+          CheckSchedule({RowOrder::kOwnFirst, rows, columns, band, first, chunks, run});
+        }
+      }
+    }
+  }
+}
+
+void GemmWaitsForItsRows() {
+  for (auto [row_units, item_units] : {std::pair{128, 32}, {128, 96}, {512, 4000}, {1 << 28, 64}}) {
+    const gpu::sm90::Gathering gathering{.row_units = row_units, .item_units = item_units};
+    for (int place = 0; place < 40; ++place) {
+      const int64_t spare = gathering.ItemsFor(place) * item_units - (place + 1L) * row_units;
+      Expect(0 <= spare && spare < item_units, "the fewest items that hold the rows");
+    }
+  }
+}
+
+void RunsDivideExactly() {
+  for (int64_t run : {2L, 3L, 4L, 7L, 96L, 641L, 65'537L, 1'000'003L, (1L << 31) - 1}) {
+    const int64_t runs = UINT32_MAX / run, pitch = 2 * run + 1;
+    const gpu::Runs where(runs * run, run, pitch);
+    for (int64_t i : {0L, 1L, runs / 3, runs / 2, runs - 1}) {
+      for (int64_t within : {0L, 1L, run - 1}) {
+        Expect(where(i * run + within) == i * pitch + within, Concat("runs of ", run));
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace jaxreduce::cpu
 
@@ -157,5 +217,8 @@ int main(int argc, char** argv) {
                              {{"random_calls", RandomCalls},
                               {"job_waits_for_a_slow_slice", JobWaitsForASlowSlice},
                               {"peer_never_calls", PeerNeverCalls},
-                              {"peer_in_a_different_call", PeerInADifferentCall}});
+                              {"peer_in_a_different_call", PeerInADifferentCall},
+                              {"tile_schedules", TileSchedules},
+                              {"gemm_waits_for_its_rows", GemmWaitsForItsRows},
+                              {"runs_divide_exactly", RunsDivideExactly}});
 }
