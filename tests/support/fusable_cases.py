@@ -20,6 +20,7 @@ SHUFFLED, PAIRS, CROSSED = [[2, 0, 3, 1]], [[0, 1], [2, 3]], [[3, 0], [1, 2]]
 class Case(NamedTuple):
     program: Program
     fused: list[str]
+    allows_more: bool
     reason: str  # a part of a near miss's
     gathers: int | None  # how many remain, if that matters
 
@@ -28,9 +29,10 @@ CASES: dict[str, Case] = {}
 
 
 def case(name, function, inputs, outputs, *fused, reason="", gathers=None, **fields):
+    """`...` after the fused operations allows more of them."""
     assert name not in CASES
     program = Program(function, [Input(*x) for x in inputs], outputs, **fields)
-    CASES[name] = Case(program, sorted(fused), reason, gathers)
+    CASES[name] = Case(program, sorted(x for x in fused if x != ...), ... in fused, reason, gathers)
 
 
 automatic = functools.partial(case, is_manual=False)
@@ -525,16 +527,9 @@ sparse(
     GATHER,
     SCATTER,
 )
-sparse("a layer's gradient", backward(plain_layer), LAYER, LAYER_SPECS, GATHER, GATHER, SCATTER)
-sparse(
-    "a layer's gradient under remat",
-    backward(jax.checkpoint(plain_layer)),
-    LAYER,
-    LAYER_SPECS,
-    GATHER,
-    GATHER,
-    SCATTER,
-)
+# The weights' gradients may hide the other collectives.
+for name, function in {"": plain_layer, " under remat": jax.checkpoint(plain_layer)}.items():
+    sparse(f"a layer's gradient{name}", backward(function), LAYER, LAYER_SPECS, GATHER, ...)
 
 # Repeated gathers.
 

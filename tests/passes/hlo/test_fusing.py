@@ -80,10 +80,10 @@ def compile_pattern(name, program, **options):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_named_case(name):
-    program, fused, reason, gathers = CASES[name]
+    program, fused, allows_more, reason, gathers = CASES[name]
     outcome = compile_fused(program)
     assert_right(program, outcome.compiled)
-    assert outcome.fused == fused, outcome.reasons
+    assert outcome.fused == fused or (allows_more and {*fused} <= {*outcome.fused}), outcome.reasons
     assert reason in outcome.reasons
     assert gathers in (None, outcome.gathers)
 

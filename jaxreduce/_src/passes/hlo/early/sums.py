@@ -50,9 +50,9 @@ def is_merged_by_xla(graph: Graph, total: Message) -> bool:
         x = user
     if not user or user.opcode not in ("add", *_SUMS):
         return False
+    has_one_use = not graph.users[user.id][1:]
     return user.opcode in _SUMS or any(
-        _is_sum(graph, y)
-        or (graph.only_user(y) and graph.carried(y) is user and not graph.users[user.id][1:])
+        _is_sum(graph, y) or (graph.only_user(y) and graph.carried(y) is user and has_one_use)
         for y in graph.operands(user)
         if y is not x
     )
@@ -108,7 +108,7 @@ def _match(graph: Graph, path: Sequence[Message], ranks: int, codec: str | None)
 
 def _scattered_dimension(graph: Graph, total: Message, scatter: Message | None) -> int | None:
     """XLA has yet to make a scatter of an all-reduce whose ranks each take their own slice."""
-    if scatter is total:
+    if total.opcode == "reduce-scatter":
         return total.dimensions[0]
     if not scatter or scatter.opcode != "dynamic-slice" or not graph.is_free(scatter):
         return None
