@@ -9,7 +9,7 @@ namespace jaxreduce::gpu {
 template <int... kRanks>
 void (*gathers[])(KernelParams) = {
     LowLatency<Operation::kAllGather, Float32, kRanks>...,
-    SimpleTwoShot<Operation::kAllGather, Plain<Float32>, kRanks>...,
+    LeanTwoShot<Operation::kAllGather, Float32, kRanks>...,
     Direct<Operation::kAllGather, Float32, kRanks>...,
     SimpleTwoShot<Operation::kAllGather, Pairwise<Float32>, kMaxRanks>};
 

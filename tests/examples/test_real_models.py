@@ -146,7 +146,7 @@ tell '"compiled"'
 read
 tell '"the peer"'
 [[ $* == *work=decode-1:* ]] && kill -ALRM $$
-tell '{"xla_uses": "NCCL", "share": 1, "seconds": [6e-3, 4e-3, 3e-3], "seconds_measuring": 1.5, "error": 0, "worst": null, "agrees": true}'
+tell '{"xla_uses": "NCCL", "share": 1, "fused_share": 0.5, "memory": 1, "seconds": [6e-3, 4e-3, 5e-3, 3e-3], "seconds_measuring": 1.5, "error": 0, "worst": null, "agrees": true}'
 """  # noqa: E501
 
 
@@ -158,7 +158,7 @@ def test_a_hang_or_a_crash_costs_one_row(bench, monkeypatch, tmp_path, capsys):
     assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[2:]] == [
         "decode-1 2 hung in the peer",
         "prefill 4 failed in compiling, with status 3",
-        "decode-8 4 NCCL 6,000 4,000 1.50x 100% 3,000 2.00x 1.5 0.0e+00",
+        "decode-8 4 NCCL 6,000 4,000 1.50x 100% 3,000 2.00x 5,000 1.25x 50% 50% 1.00x 1.5 0.0e+00",
     ]
 
 

@@ -15,9 +15,10 @@ pytestmark = [
     pytest.mark.skipif(not EXTENSION, reason="built without the CUDA kernels"),
 ]
 ROOT = Path(__file__).parents[2]
-# The counts in progress.cuh are the one signal that stays within a GPU. A reduce-scatter awaits
+# The counts in progress.cuh are the one signal that stays within a GPU. A sum awaits
 # them, and a gather resets and raises them. The keys are the numbers in `enum class Operation`.
 PROGRESS = {
+    "0": {"ld.acquire.gpu.b32"},
     "1": {"ld.acquire.gpu.b32"},
     "2": {"st.relaxed.gpu.b32", "membar.gl", "st.release.gpu.b32"},
 }
@@ -45,7 +46,7 @@ def test_signals_are_system_scope(functions):
     """One GPU forgives a narrower scope, so no test that runs could notice one."""
     found = set()
     for body in functions:
-        overlaps = re.match(r"\w*\d(?:SimpleTwoShot|OverlapOrStage)ILNS_9OperationE([12])", body)
+        overlaps = re.match(r"\w*\d(?:SimpleTwoShot|OverlapOrStage)ILNS_9OperationE([012])", body)
         narrower = narrower_than_the_system(body)
         assert not narrower or (overlaps and narrower == PROGRESS[overlaps[1]]), body[:200]
         found |= narrower
@@ -57,7 +58,7 @@ def test_signals_are_system_scope(functions):
     [
         *(
             (name, ["st.release.sys", "ld.acquire.sys"])
-            for name in ("Simple", "Barrier", "ExchangeI")
+            for name in ("Simple", "Lean", "Sliced", "Barrier", "ExchangeI")
         ),
         *(
             (name, ["st.relaxed.sys"])

@@ -1,7 +1,7 @@
 """A rank that is absent or in another call: every operation names it, and gives no wrong number."""
 
 import pytest
-from harness import finish, make_mesh, needs_gpu, run_python, start_python
+from harness import finish, make_mesh, needs_gpu, needs_hopper, run_python, start_python
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +102,7 @@ def test_a_peer_that_never_calls_is_named(warm):
     run_python(code, JAXREDUCE_TIMEOUT="1")
 
 
-@pytest.mark.parametrize("name", ["sums", "scatter"])
+@pytest.mark.parametrize("name", ["sums", "scatter", pytest.param("fused", marks=needs_hopper)])
 def test_a_collective_that_enable_took_fails_in_the_same_way(name):
     make_mesh(i=2)
     code = f"""{OPERATIONS}
@@ -112,6 +112,9 @@ def test_a_collective_that_enable_took_fails_in_the_same_way(name):
         def scatter(x):
             return jnp.resize(lax.psum_scatter(x[:2, :3] / 2, "i"), x.shape)
 
+        def fused(x):
+            return lax.psum(x @ jnp.full((WIDTH, WIDTH), 0.5 / WIDTH, x.dtype), "i")
+
         def late_unless(on_time, x):  # a branch would leave the collective to XLA
             def wait(on_time, x):
                 time.sleep(0 if on_time else 2)
@@ -119,10 +122,12 @@ def test_a_collective_that_enable_took_fails_in_the_same_way(name):
 
             return jax.pure_callback(wait, jax.ShapeDtypeStruct(x.shape, x.dtype), on_time, x)
 
-        jr.enable()
+        jr.enable(implementation="native")
         operations = [operation := {name}]
         step = compiled(lambda x, on_time: [operation(late_unless(on_time, x))])
-        assert not xla_collectives(step.lower(xs, np.array([True, True])).compile())
+        program = step.lower(xs, np.array([True, True])).compile()
+        assert not xla_collectives(program)
+        assert ("matmul_all_reduce" in native_calls(program)) == (operation is fused)
         for _ in range(3):
             assert (np.asarray(step(xs, np.array([True, True]))[0]) == 1).all()
         assert_fails(step, operation, 1, r"rank 1 \\(device 1\\) did not arrive")

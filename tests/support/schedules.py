@@ -42,20 +42,22 @@ class Program:
 
     def long_sum(self, operand, attributes=b"{over_pcie = true}"):
         """As `enable` leaves it, with an empty window. Returns the start and the done."""
-        call = self.library_call(operand, target="jaxreduce_all_reduce", backend_config=attributes)
+        call = self.library_call(
+            operand, target="jaxreduce_all_reduce", backend_config=attributes, shape=operand.shape
+        )
         call.frontend_attributes.map[finding.REPLACES] = "all-reduce"
         self.module.entry.arrange([operand])
         self.steps[-1:] = overlapping._made_async(self.module.entry, call)
         return self.steps[-2:]
 
-    def scheduled(self):
+    def scheduled(self, shares_gpus=False, hides=True):
         """The instructions after the pass. The last one is the result."""
         entry = self.module.entry
         entry.arrange(self.steps)
         entry.proto.root_id = self.steps[-1].id
         overlapping.overlap_api_calls(self.module)
         streams.arrange(
-            self.module, can_overlap=True, has_one_stream=True, shares_gpus=False, hides=True
+            self.module, can_overlap=True, has_one_stream=True, shares_gpus=shares_gpus, hides=hides
         )
         return entry.instructions
 

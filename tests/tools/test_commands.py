@@ -32,6 +32,8 @@ def test_doctor():
     for case in cases.CASES:
         outcome = "for sm_90" if case.name == "ragged_dot" and not ON_HOPPER else "native"
         assert re.search(rf"^ok +{case.name} .*{outcome}", result.stdout, re.MULTILINE)
+    fused = "ok +enable with a matmul +native, fused" if ON_HOPPER else "skip enable with a matmul"
+    assert re.search(f"^{fused}", result.stdout, re.MULTILINE)
     for name in ("matmul, psum, matmul", "psum in a scan", "psum on a 2-D mesh", "enable"):
         assert re.search(rf"^(ok +{name} +native|skip {name} +needs)", result.stdout, re.MULTILINE)
     assert "All checks passed" in result.stdout

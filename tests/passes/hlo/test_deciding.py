@@ -28,7 +28,7 @@ def decide(monkeypatch):
             types.SimpleNamespace(id=i, client=None, device_kind="H100") for i in topology.devices
         ]
         operands = [*beside, Operand([size // 4], "float32", "a gradient", "")]
-        decider = Decider(Settings.of(Options(**options), None, False), devices)
+        decider = Decider(Settings.of(Options(**options), None, fuse=False, tune=False), devices)
         return decider.decide([Collective("psum", [[*topology.devices]], operands)])[0]
 
     return decide

@@ -2,7 +2,7 @@
 
 import pytest
 from cluster import run_processes
-from harness import ON_CUDA, needs_cuda
+from harness import ON_CUDA, needs_cuda, needs_hopper
 
 PROGRAM = """
     from enabling import assert_all_taken, compile_enabled, place
@@ -37,6 +37,29 @@ def test_a_stored_program_sets_up_its_communicators_too(tmp_path):
         "False",
         "True",
     ]
+
+
+@needs_hopper
+def test_a_fused_program_runs_and_is_stored_too(tmp_path):
+    code = """
+    from enabling import compile_enabled, place
+
+    hits = []
+    jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("hits")))
+    mesh = Mesh(np.array(jax.devices()), ("i",))
+    X, W = integers((1000, 64)), integers((64, 1024), seed=1)
+    x, w = place(X, mesh, None, "i"), place(W, mesh, "i")
+    layer = jax.jit(jnp.matmul, out_shardings=NamedSharding(mesh, P()))
+    compiled = compile_enabled(layer, x, w, implementation="native")
+    print(any(hits))
+    assert native_calls(compiled) == ["matmul_all_reduce"]
+    for _ in range(3):
+        assert_own_shards(compiled(x, w), product(X, W))
+    """
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    cache["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    outputs = [run_processes(code, [1, 1], **cache)[0].stdout.split()[-1] for _ in "12"]
+    assert outputs == ["False", "True"]
 
 
 @pytest.mark.slow

@@ -103,7 +103,7 @@ def test_a_decode_step_stays_on_the_main_stream(mesh):
 def test_a_training_step_keeps_its_memory_and_its_overlap(mesh, specs, operations):
     _, gradient, args = model(mesh, *specs, tokens=16384)
     theirs = gradient.lower(*args).compile(APART)
-    with jr.enable():
+    with jr.enable(fuse=False):
         ours = gradient.lower(*args).compile(APART)
     assert_all_taken(ours)
     assert {row.operation for row in jr.explain(ours)} == operations
@@ -141,15 +141,23 @@ def test_xla_packs_the_sums_that_it_was_measured_to_run_faster(mesh, monkeypatch
     assert ours.as_text().count(" concatenate(") == theirs.as_text().count(" concatenate(") > 0
 
 
-def test_a_stage_before_the_scheduler_sees_plain_collectives(mesh, monkeypatch):
-    def look(module):
-        seen.extend(x.opcode for x in module.entry.instructions)
+def test_gathers_that_hide_behind_each_others_matmuls_are_not_all_fused(mesh):
+    forward, _, args = model(mesh, ROWS, COLUMNS, ROWS)
+    with jr.enable(implementation="native"):
+        first, *others = jr.explain(forward.lower(*args).compile(APART))
+    assert "its matmul hides another collective" in first.reason
+    assert all("other matmuls can hide it" in row.reason for row in others)
 
-    seen, edits = [], Compilation.edits
-    monkeypatch.setattr(Compilation, "edits", lambda self: {"PRE_SCHEDULER": look} | edits(self))
-    forward, _, args = model(mesh, COLUMNS, ROWS, WHOLE)
-    assert_all_taken(compile_enabled(forward, *args))
-    assert seen.count("all-reduce") == LAYERS
+
+def test_the_pass_keeps_each_calls_source_line(mesh):
+    _, gradient, args = model(mesh, COLUMNS, ROWS, WHOLE)
+    expected = [row.source for row in jr.explain(gradient.lower(*args).compile(APART))]
+    for options in ({"fuse": False}, {}):
+        with jr.enable(**options):
+            assert [
+                row.source for row in jr.explain(gradient.lower(*args).compile(APART))
+            ] == expected
+    assert "?" not in expected
 
 
 @pytest.fixture
@@ -170,7 +178,7 @@ def test_long_sums_overlap_the_backward_pass_on_one_stream(
         return steps, np.cumsum(steps == "(") - np.cumsum(steps == ")")
 
     _, gradient, args = model(mesh, *specs, tokens=tokens)
-    with jr.enable(implementation="native"):
+    with jr.enable(implementation="native", fuse=False):
         lowered = gradient.lower(*args)
         queued = lowered.compile(APART | {"xla_dump_to": str(tmp_path)})
         in_turn = lowered.compile(
@@ -252,7 +260,7 @@ def test_only_a_long_call_gets_a_prologue_on_its_stream(
 ):
     absent_gpus.pretend(monkeypatch, transport)
     _, gradient, args = model(mesh, ROWS, COLUMNS, ROWS)
-    with jr.enable(implementation="native"):
+    with jr.enable(implementation="native", fuse=False):
         compiled = gradient.lower(*args).compile(APART)
     bodies = compiled.as_text().split("ENTRY")[0]
     assert "(w" in schedule(compiled)

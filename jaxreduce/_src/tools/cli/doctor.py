@@ -84,6 +84,10 @@ def _check_all(report: _Report) -> None:
         report.say("enable", obstacle, "skip")
     else:
         report.check("enable", functools.partial(_enabled, ranks))
+    if obstacle := obstacle or discovery.why_no_gemm(jax.local_devices()):
+        report.say("enable with a matmul", obstacle, "skip")
+    else:
+        report.check("enable with a matmul", functools.partial(first_runs.check_fused, ranks))
     if ranks > 1 and _xla_collectives_run():
         report.check("mixed with lax", functools.partial(_mixed, ranks))
     else:

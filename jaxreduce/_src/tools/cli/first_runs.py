@@ -4,6 +4,7 @@ A driver can deadlock in those, and only in a process that has not loaded that c
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from jaxreduce._src.tools.cli.runner import WrongResultError, outcome_of
 AXES = ("rows", "columns")
 _WIDTH = 256
 _HEIGHT = 8  # a small sum waits on few SMs, and leaves a shared GPU room for a peer's matmul
+_FUSED_HEIGHT = 2048  # a smaller sum is not fused
 _TURNS = 4
 _RUNS = 4  # the last two are warm
 
@@ -78,36 +80,58 @@ PROGRAMS = [
 
 def check(program: Program, ranks: int) -> str:
     """Runs it on that many devices, on the kernels if they can run. Returns what ran."""
-    mesh = Mesh(np.reshape(jax.devices()[:ranks], (program.rows, -1)), AXES)
-    shape = (*mesh.devices.shape, _HEIGHT, _WIDTH)
-    xs = np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32)
-    operand = jax.make_array_from_callback(shape, NamedSharding(mesh, P(*AXES)), xs.__getitem__)
+    mesh, xs, operand = _operand(program.rows, ranks, _HEIGHT, np.float32)
     try:
-        function = _jit(program, mesh, "native")
+        function = _jit(program.function, mesh, functools.partial(jr.psum, implementation="native"))
         lowered = function.lower(operand)
     except ValueError:
-        function = _jit(program, mesh, None)
+        function = _jit(program.function, mesh, jr.psum)
         lowered = function.lower(operand)
     row = jr.explain(function, operand)[0]
 
     # XLA loads its own matmuls before a run, but cuBLAS loads at its first call.
-    compiled = lowered.compile({"xla_gpu_enable_triton_gemm": False})
-    expected = np.broadcast_to(program.expected(xs), shape)
+    _run(lowered.compile({"xla_gpu_enable_triton_gemm": False}), operand, program.expected(xs))
+    return outcome_of(row)
+
+
+def check_fused(ranks: int) -> str:
+    """The same for a matmul and its `lax.psum`, of which `enable` makes one call."""
+    mesh, xs, operand = _operand(1, ranks, _FUSED_HEIGHT, jnp.bfloat16)
+    lowered = _jit(lambda psum, x: psum(_rotate(x, x.dtype), AXES), mesh, lax.psum).lower(operand)
+    try:
+        with jr.enable(tune=False, implementation="native"):
+            compiled = lowered.compile()
+    except ValueError as error:  # XLA then runs such programs
+        return str(error).removeprefix("jaxreduce: ")
+    _run(compiled, operand, np.roll(xs.astype(np.float32).sum((0, 1)), 1, -1))
+    (row,) = jr.explain(compiled)
+    return outcome_of(row) + ", fused" * bool(row.fused)
+
+
+def _operand(rows: int, ranks: int, height: int, dtype: Any) -> tuple[Mesh, np.ndarray, jax.Array]:
+    mesh = Mesh(np.reshape(jax.devices()[:ranks], (rows, -1)), AXES)
+    shape = (*mesh.devices.shape, height, _WIDTH)
+    xs = np.random.default_rng(0).integers(-3, 4, shape).astype(dtype)
+    return (
+        mesh,
+        xs,
+        jax.make_array_from_callback(shape, NamedSharding(mesh, P(*AXES)), xs.__getitem__),
+    )
+
+
+def _run(compiled: Any, operand: jax.Array, expected: np.ndarray) -> None:
+    expected = np.broadcast_to(expected, operand.shape)
     for run in range(1, _RUNS + 1):
         result = jax.block_until_ready(compiled(operand))
         jr.check()
         for shard in result.addressable_shards:
             if not np.array_equal(shard.data, expected[shard.index]):
                 raise WrongResultError(f"run {run} is wrong on device {shard.device.id}")
-    return outcome_of(row)
 
 
-def _jit(program: Program, mesh: Mesh, implementation: Any) -> Any:
-    def psum(x: jax.Array, axes: Any) -> jax.Array:
-        return jr.psum(x, axes, implementation=implementation)
-
+def _jit(function: Callable[[Sum, jax.Array], jax.Array], mesh: Mesh, psum: Sum) -> Any:
     def on_rank(x: jax.Array) -> jax.Array:
-        return program.function(psum, x[0, 0])[None, None]
+        return function(psum, x[0, 0])[None, None]
 
     spec = P(*AXES)
     return jax.jit(

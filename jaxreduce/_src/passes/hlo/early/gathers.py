@@ -30,7 +30,7 @@ class _Rows(NamedTuple):
     run: int
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return self.whole.steps[-1].target[0]
 
 
@@ -66,7 +66,7 @@ class GatherMatch(Match):
             product = View().then_transposed(product).apply(builder, product)
         values: dict[int, Message | None] = {self.dot.id: None, self.product.id: product}
         for x, whole in zip(
-            self.rows, builder.unstack(gathered, [x.count for x in self.rows]), strict=True
+            self.rows, builder.unstack(gathered, [x.length for x in self.rows]), strict=True
         ):
             whole = x.whole.inverse.apply(builder, whole)
             values[x.gather.id] = builder.cast(whole, x.gather.shape.element_type)
@@ -136,7 +136,7 @@ def _match(
         dot.shape.dimensions[1 - side],
     )
     run = rows[0].run
-    is_stack = sum(x.count for x in rows) == m and all(x.run == run < k for x in rows)
+    is_stack = sum(x.length for x in rows) == m and all(x.run == run < k for x in rows)
     if len(rows) > 1 and not is_stack:
         return "it is concatenated along the matmul's depth, or gathered along another dimension"
     transposed = m * k // ranks * is_transposed + m * n * side

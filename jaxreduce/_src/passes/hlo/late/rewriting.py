@@ -22,7 +22,7 @@ from jaxreduce._src.passes.hlo.late.finding import Site
 from jaxreduce._src.passes.hlo.late.provenance import Provenance
 from jaxreduce._src.passes.hlo.schedule import graphs, streams, work
 from jaxreduce._src.passes.where import Role
-from jaxreduce._src.planning.plans import Fallback, Launch
+from jaxreduce._src.planning.plans import Fallback, Launch, Native
 
 PLAN = "jaxreduce_plan"  # a frontend attribute of a collective that stays, for `explain`
 NEEDS_PROLOGUE = (
@@ -56,19 +56,27 @@ class Rewriter:
 
     def run(self, decide: Callable[[Sequence[Collective]], Sequence[Decision]]) -> None:
         decisions = decide([*map(self._describe, self._sites)])
+        sliced = [*map(self._find_slices, self._sites, decisions)]  # before any edit
         for number, (site, launches) in enumerate(zip(self._sites, decisions, strict=True)):
             if isinstance(launches[0].selection, Fallback):
                 self._leave(site, launches[0])
             elif site.instruction.opcode == "async-start":
-                parts = (
-                    self._slicers(site.computation).find(site, launches) if self._slicers else []
-                )
-                self._replace_within(site, launches, parts, number)
+                self._replace_within(site, launches, sliced[number], number)
             else:
                 self._replace(site, launches, number)
         for computation, replacements in self._edits.items():
             computation.splice(replacements)
         self._add_prologues()
+
+    def _find_slices(self, site: Site, launches: Decision) -> Sequence[slices.Part]:
+        is_ours = site.instruction.opcode == "async-start" and isinstance(
+            launches[0].selection, Native
+        )
+        return (
+            self._slicers(site.computation).find(site, launches)
+            if is_ours and self._slicers
+            else ()
+        )
 
     def _describe(self, site: Site) -> Collective:
         spec = site.spec

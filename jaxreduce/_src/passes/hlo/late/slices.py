@@ -1,39 +1,27 @@
 """A gather that reads a slice of stacked weights, and a scatter that stores one of their gradient.
 
-XLA gives each a kernel of its own, which may also cast between float32 and the type that travels.
-Ours can do that kernel's work.
+XLA gives each a kernel of its own for that. Ours can do that kernel's work, but at another time.
 """
 
 import dataclasses
 import functools
-import itertools
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxreduce._src.core.collectives import ALL_GATHER, REDUCE_SCATTER
-from jaxreduce._src.core.constants import VECTOR_BYTES
-from jaxreduce._src.passes.hlo.ir import indices, schema, shapes
+from jaxreduce._src.core.constants import RUN_MULTIPLE
+from jaxreduce._src.passes.hlo.ir import schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.ir.uses import Uses
+from jaxreduce._src.passes.hlo.late import copies
 from jaxreduce._src.passes.hlo.late.finding import Site
 from jaxreduce._src.passes.hlo.schedule import ordering, work
 from jaxreduce._src.planning.plans import Launch
 
-LEAST_VALUES = 1 << 19  # of the whole array; each then gets a launch of its own
-
-
-class _Place(NamedTuple):
-    """As in cpp/gpu/fused/sliced.h."""
-
-    run: int
-    slices: int = 1
-    counter: Message | None = None
-    first: int = 0
-    step: int = 0
+_LEAST_VALUES = 1 << 19  # of the whole array; each then gets a launch of its own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +30,13 @@ class Part:
 
     operands: Sequence[Message]
     result: Message  # its shape
-    place: _Place
-    replaced: Sequence[Message]  # XLA's kernel, and what leads from it to the collective
+    slice: copies.Slice
+    replaced: Sequence[Message]  # XLA's kernel and what joins it to the collective, in order
 
     @property
     def attributes(self) -> dict[str, Any]:
-        run, slices, _, first, step = self.place
-        numbers = {"run": run, "first": first, "step": step}
-        return {"slices": np.int32(slices), **{k: np.int64(x) for k, x in numbers.items()}}
+        numbers = {name: np.int64(getattr(self.slice, name)) for name in ("run", "first", "step")}
+        return {"slices": np.int32(self.slice.slices), **numbers}
 
 
 class Slicer:
@@ -61,166 +48,139 @@ class Slicer:
 
     def find(self, site: Site, launches: Sequence[Launch]) -> list[Part]:
         """One for each operand, or none at all."""
-        kernel = launches[0].native.kernel
-        is_plain = len(launches) == 1 and not launches[0].codec
-        if not (
-            is_plain
-            and kernel
-            and kernel.algorithm == "two_shot"
-            and kernel.protocol != "low_latency"
-        ):
+        if site.spec not in (ALL_GATHER, REDUCE_SCATTER) or not _is_plain_and_large(site, launches):
             return []
-        if not (
-            find := {ALL_GATHER: self._of_gather, REDUCE_SCATTER: self._of_scatter}.get(site.spec)
-        ):
-            return []
-        wholes = site.results if site.spec.is_gather else [x.shape for x in site.operands]
-        if any(
-            x.element_type not in schema.HALVES or shapes.size(x) < LEAST_VALUES for x in wholes
-        ):
-            return []
-        parts = [part for i in range(len(wholes)) if (part := find(site, i))]
-        return parts if len(parts) == len(wholes) else []
+        find = self._of_gather if site.spec.is_gather else self._of_scatter
+        parts = [find(site, i) for i in range(len(site.results))]
+        usable = [x for x in parts if x and x.slice.run % RUN_MULTIPLE == 0]
+        return usable if len(usable) == len(parts) else []
 
     def absorb(self, site: Site, parts: Sequence[Part]) -> dict[int, list[Message]]:
         """Gives the start and the done the parts' types. Returns the edits around them."""
-        start, done = site.instruction, self._dones[site.instruction.id]
+        start = site.instruction
         operands = [*{x.id: x for part in parts for x in part.operands}.values()]
         start.operand_ids[:] = [x.id for x in operands]
         start.shape.tuple_shapes[0].CopyFrom(shapes.as_tuple([x.shape for x in operands]))
         edits: dict[int, list[Message]] = {x.id: [] for part in parts for x in part.replaced}
-        if site.spec.is_gather:
-            return edits
+        # Of the places that an instruction has in the new order, the first counts.
+        edits[start.id] = [*(y for x in operands for y in self._missing_before(x, start)), start]
+        return edits if site.spec.is_gather else edits | self._update_in_place(start, parts)
 
+    def _update_in_place(self, start: Message, parts: Sequence[Part]) -> dict[int, list[Message]]:
+        done, make, edits = self._dones[start.id], self._computation.make, {}
         is_tuple, results = done.shape.element_type == schema.TUPLE, [x.result for x in parts]
         for shape in (start.shape.tuple_shapes[1], done.shape):
             shape.CopyFrom(shapes.as_tuple(results) if is_tuple else results[0])
         for i, part in enumerate(parts):
-            array, update, made = part.operands[-1], part.replaced[-1], self._computation.make
-            position = start.operand_ids[:].index(array.id)
+            array, update = start.operand_ids[:].index(part.operands[-1].id), part.replaced[-1]
             start.output_operand_aliasing.add(
-                output_shape_index=[1, *[i] * is_tuple], operand_index=position
+                output_shape_index=[1, *[i] * is_tuple], operand_index=array
             )
-            element = [
-                made("get-tuple-element", part.result, operand_ids=[done.id], tuple_index=i)
-            ] * is_tuple
-            renamed = made("bitcast", update.shape, operand_ids=[[done, *element][-1].id])
-            renamed.id, edits[update.id] = update.id, [*element, renamed]
-        # These only name parts of the loop's state. The first place of each in the order counts.
-        return edits | {start.id: [*(x for x in operands if self._is_later(x, start)), start]}
+            steps = [done]
+            if is_tuple:
+                steps += [
+                    make("get-tuple-element", part.result, operand_ids=[done.id], tuple_index=i)
+                ]
+            steps += [make("bitcast", update.shape, operand_ids=[steps[-1].id])]
+            steps[-1].id, edits[update.id] = update.id, steps[1:]
+        return edits
 
     def _of_gather(self, site: Site, i: int) -> Part | None:
-        path = self._uses.path_to(site.operands[i], ("bitcast",))
-        if path[0].opcode != "fusion" or not all(map(self._uses.only_user, path)):
+        path = self._uses.path_to(site.operands[i], ("bitcast", "async-done"))
+        if not (body := self._body_of(path[0])) or not all(map(self._uses.only_user, path)):
             return None
-        kernel, done = path[0], self._dones[site.instruction.id]
-        (body,) = self._computation.module.callees(kernel)
-        inner = Uses(body).path_to(body.root, ("bitcast", "convert", "dynamic-slice"))
-        cuts = [x for x in inner if x.opcode == "dynamic-slice"]
-        if not _only_moves(inner, inner[0], inner[-1]) or len(cuts) > 1:
+        if not (found := copies.read_by(body)) or self._is_overwritten(path, site.instruction):
             return None
-        place = (
-            self._place(kernel, body, cuts[0], cuts[0].shape, 1)
-            if cuts
-            else _Place(shapes.size(kernel.shape))
-        )
-        meanwhile = self._uses.instructions[
-            self._uses.position[kernel.id] + 1 : self._uses.position[done.id]
-        ]
-        own = {x.id for x in (*path, site.instruction)}
-        if not place or any(kernel.id in self._before[x.id] for x in meanwhile if x.id not in own):
-            return None  # the call would read the array or the index after that has overwritten it
-        if not cuts and kernel.shape.element_type == inner[0].shape.element_type:
-            return None
-        array = self._computation.operands(kernel)[inner[0].parameter_number]
-        return _checked(Part([array, *filter(None, [place.counter])], site.results[i], place, path))
+        given = self._computation.operands(path[0])
+        operands = [given[number] for number in (found.array, found.counter) if number is not None]
+        return Part(operands, site.results[i], found, path)
+
+    def _is_overwritten(self, path: Sequence[Message], start: Message) -> bool:
+        """Whether anything has to follow that kernel, and comes before the gather has ended."""
+        place, own = self._uses.position, {x.id for x in path}
+        meanwhile = self._uses.instructions[place[path[0].id] : place[self._dones[start.id].id]]
+        return any(own & self._before[x.id] for x in meanwhile if x.id not in (*own, start.id))
 
     def _of_scatter(self, site: Site, i: int) -> Part | None:
-        """Only into a part of a loop's state that nothing else touches in this turn."""
-        uses, start = self._uses, site.instruction
-        path = self._users_of_result(self._dones[start.id], i)
-        if not path or (kernel := path[-1]).opcode != "fusion" or kernel.control_predecessor_ids:
+        done = self._dones[site.instruction.id]
+        path = self._users_of_result(done, i)
+        body = self._body_of(path[-1]) if path and path[-1].opcode == "fusion" else None
+        if not (written := body and copies.written_by(body)):
             return None
-        (body,) = self._computation.module.callees(kernel)
-        within, given = Uses(body), self._computation.operands(kernel)
-        update = within.path_to(body.root, ("bitcast",))[0]
-        if update.opcode != "dynamic-update-slice":
-            return None
-        target, values = body.operands(update)[:2]
-        source, inner = (
-            within.path_to(target, ("bitcast",)),
-            within.path_to(values, ("bitcast", "convert")),
-        )
-        if not (_only_moves(source, source[0], target) and _only_moves(inner, values, inner[0])):
-            return None
-        array, total = given[source[0].parameter_number], given[inner[0].parameter_number]
-        is_own = (
-            uses.only_user(array) is kernel
-            and (following := uses.carried(array))
-            and uses.path_to(following, ("bitcast",))[0] is kernel
-        )
-        place = self._place(kernel, body, update, values.shape, 2)
-        if not (is_own and place and place.counter and array.shape.element_type == schema.F32):
-            return None
-        if total.id != [self._dones[start.id], *path][-2].id or (
-            self._is_later(place.counter, start) and not uses.carried(place.counter)
+        found, given = written[0], self._computation.operands(kernel := path[-1])
+        assert found.counter is not None
+        array, counter = given[found.array], self._available(given[found.counter], site.instruction)
+        if (
+            given[written[1]] is not [done, *path][-2]
+            or not counter
+            or not self._is_own(array, kernel)
         ):
             return None
-        return _checked(Part([site.operands[i], place.counter, array], array.shape, place, path))
+        return Part([site.operands[i], counter, array], array.shape, found, path)
 
     def _users_of_result(self, done: Message, i: int) -> list[Message]:
         """Up to the first that computes. Each is the only user of the one before."""
-        path, users = [done], self._uses.users[done.id]
+        path = [done]
         if done.shape.element_type == schema.TUPLE:
-            path = [x for x in users if x.opcode != "get-tuple-element" or x.tuple_index == i]
-            if len(path) != 1 or done is self._computation.root:
+            users = self._uses.users[done.id]
+            path += [x for x in users if x.opcode != "get-tuple-element" or x.tuple_index == i]
+            if len(path) != 2 or done is self._computation.root:
                 return []
         while path[-1] is done or path[-1].opcode in work.FREE:
             if not (user := self._uses.only_user(path[-1])):
                 return []
             path.append(user)
-        return [x for x in path if x is not done]
+        return path[1:]
 
-    def _place(
-        self, kernel: Message, body: Computation, step: Message, taken: Message, skipped: int
-    ) -> _Place | None:
-        """Of a slice of the first operand of `step`, whose starts follow its `skipped` operands."""
-        operands = body.operands(step)
-        lengths = operands[0].shape.dimensions
-        cut = [d for d, length in enumerate(lengths) if taken.dimensions[d] != length]
-        is_in_order = all(map(shapes.is_row_major, (operands[0].shape, taken, step.shape)))
-        if len(cut) != 1 or taken.dimensions[cut[0]] != 1 or not is_in_order:
-            return None
-        if not (linear := indices.of_a_parameter(body, operands[skipped + cut[0]])):
-            return None
-        index = self._computation.operands(kernel)[linear[0]]
-        return _Place(math.prod(lengths[cut[0] + 1 :]), lengths[cut[0]], index, *linear[1:])
+    def _is_own(self, array: Message, kernel: Message) -> bool:
+        """Whether it is a part of a loop's state that only this kernel touches in a turn."""
+        if not (following := self._uses.carried(array)) or kernel.control_predecessor_ids:
+            return False
+        others = (x for x in self._uses.users[array.operand_ids[0]] if x is not array)
+        return (
+            self._uses.only_user(array) is kernel
+            and self._uses.path_to(following, ("bitcast",))[0] is kernel
+            and all(x.opcode == array.opcode and x.tuple_index != array.tuple_index for x in others)
+        )
 
-    def _is_later(self, x: Message, than: Message) -> bool:
-        return self._uses.position[x.id] > self._uses.position[than.id]
+    def _available(self, counter: Message, start: Message) -> Message | None:
+        """Its value, for a call that begins there. XLA may copy it out of the state only later."""
+        if not self._missing_before(counter, start) or self._uses.carried(counter):
+            return counter
+        if counter.opcode == "copy" and self._uses.carried(self._computation.operands(counter)[0]):
+            return self._computation.make("copy", counter.shape, operand_ids=counter.operand_ids)
+        return None
+
+    def _missing_before(self, x: Message, start: Message) -> list[Message]:
+        """It and what it needs, as far as those are new or come later."""
+        if self._uses.position.get(x.id, len(self._uses.position)) < self._uses.position[start.id]:
+            return []
+        return [
+            *(z for y in self._computation.operands(x) for z in self._missing_before(y, start)),
+            x,
+        ]
+
+    def _body_of(self, kernel: Message) -> Computation | None:
+        """Of a fusion, which XLA may run on another stream."""
+        if kernel.opcode == "async-start":
+            (wrapper,) = self._computation.module.callees(kernel)
+            numbers = [x.parameter_number for x in wrapper.operands(wrapper.root)]
+            kernel = wrapper.root if numbers == [*range(len(kernel.operand_ids))] else kernel
+        return self._computation.module.callees(kernel)[0] if kernel.opcode == "fusion" else None
 
     @functools.cached_property
     def _before(self) -> ordering.Predecessors:
         return ordering.predecessors(self._computation)
 
 
-def _only_moves(path: Sequence[Message], wide: Message, narrow: Message) -> bool:
-    """Whether it takes a parameter's values in their order in memory, with at most one cast."""
-    types = wide.shape.element_type, narrow.shape.element_type
-    casts = [x for x in path if x.opcode == "convert"]
-    return (
-        path[0].opcode == "parameter"
-        and not any(shapes.why_not_plain(x.shape) for x in path)
-        and (types[0] == schema.F32 if casts else True)
-        and len(casts) == (types[0] != types[1])
-        and all(
-            shapes.is_row_major(x.shape) and shapes.is_row_major(y.shape)
-            for x, y in itertools.pairwise(path)
-            if y.opcode != "bitcast"
-        )
+def _is_plain_and_large(site: Site, launches: Sequence[Launch]) -> bool:
+    kernel, wholes = (
+        launches[0].native.kernel,
+        site.results if site.spec.is_gather else [x.shape for x in site.operands],
     )
-
-
-def _checked(part: Part) -> Part | None:
-    vectors, rest = divmod(2 * part.place.run, VECTOR_BYTES)
-    return part if vectors > 1 and not rest else None
+    return (
+        len(launches) == 1
+        and not launches[0].codec
+        and bool(kernel and kernel.algorithm == "two_shot" and kernel.protocol != "low_latency")
+        and all(x.element_type in schema.HALVES and shapes.size(x) >= _LEAST_VALUES for x in wholes)
+    )

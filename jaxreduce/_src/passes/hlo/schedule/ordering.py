@@ -32,13 +32,18 @@ def predecessors(computation: Computation) -> Predecessors:
         read = {buffer.owner() for id in x.operand_ids for buffer in _leaves(values[id])}
         made = _at(values[x.id], [1] * work.is_our_start(computation, x))
         written = {buffer.owner() for buffer in _leaves(made)}
-        before |= {writers[buffer] for buffer in read | written if buffer in writers}
+        if not _is_our_done(computation, x):  # whose start has waited for those already
+            before |= {writers[buffer] for buffer in read | written if buffer in writers}
         for buffer in written:
             before |= readers.pop(buffer, set())
             writers[buffer] = x.id
         for buffer in read - written:
             readers[buffer].add(x.id)
     return found
+
+
+def _is_our_done(computation: Computation, x: Message) -> bool:
+    return x.opcode == "async-done" and work.is_our_start(computation, *computation.operands(x))
 
 
 class _Buffer:
@@ -75,9 +80,7 @@ def _values(computation: Computation) -> dict[int, _Value]:
             for alias in x.output_operand_aliasing:
                 given = _at(operands[alias.operand_index], alias.operand_shape_index)
                 _join_by_size(_at(values[x.id], alias.output_shape_index), given)
-        elif x.opcode == "async-done" and work.is_our_start(
-            computation, computation[x.operand_ids[0]]
-        ):
+        elif _is_our_done(computation, x):
             values[x.id] = _at(operands[0], [1])
         else:
             values[x.id] = _new(x.shape)
