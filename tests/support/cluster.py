@@ -1,6 +1,8 @@
 """Runs a test in several processes of one `jax.distributed` job, all on this machine."""
 
+import contextlib
 import os
+import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,11 +12,17 @@ import pytest
 from harness import IS_SPLIT, ON_GPU, assert_same_bits, finish, start_python
 
 
+def _free_port():
+    """Below the ports that the system hands out, one of which another test could get meanwhile."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(10_000, 16_000)))
+            return port
+
+
 def run_processes(code, devices, environments=None, succeed=True, **environment):
     """Process p has `devices[p]` devices, and the variables `environments[p]` too."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{_free_port()}"
     processes = []
     for p, count in enumerate(devices):
         first = sum(devices[:p])

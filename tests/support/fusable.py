@@ -114,7 +114,7 @@ def on_gpus(program, **options):
         compiled,
         sorted(row.operation for row in rows if "matmul" in row.fused),
         sum(row.shape.count("[") for row in rows if row.operation == GATHER),
-        "; ".join(row.reason for row in rows if "not fused: " in (row.reason or "")),
+        "; ".join(row.reason for row in rows if "no matmul fused: " in (row.reason or "")),
     )
 
 

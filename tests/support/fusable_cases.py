@@ -462,7 +462,7 @@ def accumulating(edit):
 
 
 MICROBATCHES = [((3, 64, M), MIDDLE), ((3, 64, N), MIDDLE)]
-merged = functools.partial(automatic, reason="XLA merges it")
+merged = functools.partial(automatic, reason="XLA may merge it")
 for name, edit in {
     "accumulated sums": lambda x: x,
     "sums accumulated in float32": lambda x: x.astype(F32),

@@ -55,7 +55,7 @@ def had_calls_to_replace(executable: Any) -> bool:
 
 
 def _with_near_miss(row: Row, instruction: Message) -> Row:
-    misses = [f"not fused: {reason}" for reason in fusing.near_misses(instruction)]
+    misses = [f"no matmul fused: {reason}" for reason in fusing.near_misses(instruction)]
     return dataclasses.replace(row, reason="; ".join(filter(None, [row.reason, *misses])) or None)
 
 

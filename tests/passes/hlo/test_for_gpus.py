@@ -19,7 +19,6 @@ from jax.sharding import PartitionSpec as P
 import jaxreduce as jr
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo.compilation import Compilation
 from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.measuring.session import Session
 from jaxreduce._src.passes.hlo.schedule import overlapping

@@ -88,15 +88,17 @@ def test_a_named_case(name):
     assert gathers in (None, outcome.gathers)
 
 
-@needs_gpu  # a compilation for absent GPUs drops the algorithm
-def test_a_matmul_that_names_its_algorithm_stays():
+@pytest.mark.parametrize("algorithm", ["BF16_BF16_F32", "F16_F16_F32", "F32_F32_F32"])
+def test_a_matmul_that_names_its_algorithm_keeps_its_result(algorithm):
+    """By the time of the pass, XLA has spelled the algorithm out in casts."""
+
     def function(x, w):
-        return jax.numpy.dot(gather(x), w, precision="BF16_BF16_F32")
+        return jax.numpy.dot(gather(x), w, precision=algorithm)
 
     program = dataclasses.replace(CASES["gather rows"].program, function=function)
     outcome = compile_fused(program)
     assert_right(program, outcome.compiled)
-    assert not outcome.fused and "names an algorithm" in outcome.reasons
+    assert bool(outcome.fused) == (algorithm != "F16_F16_F32")
 
 
 @pytest.mark.parametrize("first", range(FIRST, FINAL + 1, 8))

@@ -79,7 +79,7 @@ def _why_not(graph: Graph, path: Sequence[Message]) -> str | None:
         return "it adds in float32"
     if not all(graph.only_user(x) and graph.is_free(x) for x in path[:-1]):
         return "the product has another user, or is annotated"
-    return "XLA merges it with another sum" if is_merged_by_xla(graph, total) else None
+    return "XLA may merge it with another sum" if is_merged_by_xla(graph, total) else None
 
 
 def _match(graph: Graph, path: Sequence[Message], ranks: int, codec: str | None) -> Match | str:

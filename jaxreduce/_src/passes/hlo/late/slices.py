@@ -32,6 +32,7 @@ class Part:
     result: Message  # its shape
     slice: copies.Slice
     replaced: Sequence[Message]  # XLA's kernel and what joins it to the collective, in order
+    instead: Sequence[Message] = ()  # what runs in that kernel's place
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -62,6 +63,7 @@ class Slicer:
         start.operand_ids[:] = [x.id for x in operands]
         start.shape.tuple_shapes[0].CopyFrom(shapes.as_tuple([x.shape for x in operands]))
         edits: dict[int, list[Message]] = {x.id: [] for part in parts for x in part.replaced}
+        edits |= {part.replaced[0].id: [*part.instead] for part in parts}
         # Of the places that an instruction has in the new order, the first counts.
         edits[start.id] = [*(y for x in operands for y in self._missing_before(x, start)), start]
         return edits if site.spec.is_gather else edits | self._update_in_place(start, parts)
@@ -89,11 +91,16 @@ class Slicer:
         path = self._uses.path_to(site.operands[i], ("bitcast", "async-done"))
         if not (body := self._body_of(path[0])) or not all(map(self._uses.only_user, path)):
             return None
-        if not (found := copies.read_by(body)) or self._is_overwritten(path, site.instruction):
+        if not (found := copies.read_by(body)):
             return None
         given = self._computation.operands(path[0])
-        operands = [given[number] for number in (found.array, found.counter) if number is not None]
-        return Part(operands, site.results[i], found, path)
+        array, *counter = (given[x] for x in (found.array, found.counter) if x is not None)
+        if not self._is_overwritten(path, site.instruction):
+            return Part([array, *counter], site.results[i], found, path)
+        if self._uses.carried(array) is not array:
+            return None
+        kept = [self._copy(x) for x in counter]  # the loop never changes the array
+        return Part([array, *kept], site.results[i], found, path, kept)
 
     def _is_overwritten(self, path: Sequence[Message], start: Message) -> bool:
         """Whether anything has to follow that kernel, and comes before the gather has ended."""
@@ -148,8 +155,11 @@ class Slicer:
         if not self._missing_before(counter, start) or self._uses.carried(counter):
             return counter
         if counter.opcode == "copy" and self._uses.carried(self._computation.operands(counter)[0]):
-            return self._computation.make("copy", counter.shape, operand_ids=counter.operand_ids)
+            return self._copy(*self._computation.operands(counter))
         return None
+
+    def _copy(self, x: Message) -> Message:
+        return self._computation.make("copy", x.shape, operand_ids=[x.id])
 
     def _missing_before(self, x: Message, start: Message) -> list[Message]:
         """It and what it needs, as far as those are new or come later."""
