@@ -36,6 +36,10 @@ inline constexpr cuda::memory_order kAfterFinishedAccesses = cuda::memory_order_
 // Returns when the thread's earlier stores have arrived, on whichever GPU.
 __device__ inline void FenceSystem() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
+// Returns when the thread's earlier stores have left this GPU's queues. It is there to slow it
+// down.
+__device__ inline void AwaitStores() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 __device__ inline void Prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

@@ -16,11 +16,12 @@ pytestmark = [
 ]
 ROOT = Path(__file__).parents[2]
 # The counts in progress.cuh are the one signal that stays within a GPU. A sum awaits
-# them, and a gather resets and raises them. The keys are the numbers in `enum class Operation`.
+# them, and a gather resets and raises them. The fence orders nothing, and only slows the stores.
+# The keys are the numbers in `enum class Operation`.
 PROGRESS = {
-    "0": {"ld.acquire.gpu.b32"},
-    "1": {"ld.acquire.gpu.b32"},
-    "2": {"st.relaxed.gpu.b32", "membar.gl", "st.release.gpu.b32"},
+    "0": {"fence.acq_rel.gpu", "ld.acquire.gpu.b32"},
+    "1": {"fence.acq_rel.gpu", "ld.acquire.gpu.b32"},
+    "2": {"fence.acq_rel.gpu", "st.relaxed.gpu.b32", "membar.gl", "st.release.gpu.b32"},
 }
 
 

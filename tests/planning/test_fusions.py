@@ -43,6 +43,12 @@ def test_a_measurement_outranks_the_estimate():
     assert not is_fused(fusion(), apart=100, xla=200)
 
 
+def test_what_should_have_been_measured_and_was_not_stays_apart():
+    found = Measurement({}, "there was no time")
+    assert "no time" in fusions.against_separate_calls(fusion(), Options(), found).selection.reason
+    assert fusions.is_worth_timing(fusion()) and not fusions.is_worth_timing(fusion(k=65536))
+
+
 def test_xla_is_a_rival_unless_an_option_rules_it_out():
     times = {"fused": 90, "apart": 100, "xla": 80}
     assert not is_fused(fusion(), **times) and is_fused(fusion(), NATIVE, **times)

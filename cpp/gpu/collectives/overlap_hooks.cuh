@@ -47,6 +47,7 @@ class OverlapHooks {
   // GPU's queues, and the GEMM's loads then wait behind them.
   __device__ void BeginPass() { began_ = limited_ ? Cycles() : 0; }
   __device__ void AwaitSending(uint32_t i) const {
+    if (overlap_.rate_limit.awaits_stores) AwaitStores();
     AwaitTurn(i, overlap_.rate_limit.sending_cycles);
   }
   __device__ void AwaitReading(uint32_t i) const {

@@ -54,6 +54,7 @@ inline Geometry GeometryOf(const Collective& c) { return GeometryOf(c.compressio
 struct RateLimit {
   int64_t length;
   float sending_cycles, reading_cycles;  // from one unit of a tile to the next
+  bool awaits_stores;                    // whether a thread has only one store under way
 };
 
 // Set if the kernel runs beside a GEMM. A gather counts its tiles for the GEMM, and a sum waits

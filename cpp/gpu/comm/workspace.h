@@ -23,7 +23,7 @@ namespace jaxreduce::gpu {
 
 inline constexpr int kMaxThreadGroups = 2;    // in a block
 inline constexpr int kLowLatencyStages = 2;   // the shots of two-shot
-inline constexpr int kArraysPerLaunch = 110;  // a kernel's argument has at most 4 KiB
+inline constexpr int kArraysPerLaunch = 109;  // a kernel's argument has at most 4 KiB
 
 struct alignas(kLineBytes) SignalPad {
   uint64_t signals[2][kMaxRanks];  // the latest of each peer, for even and for odd epochs

@@ -19,14 +19,30 @@ struct Overlapped {
   int64_t run, row_units;  // in units; see Overlap
 };
 
-int TransferBlocks(const CommShape& comm, SmShares sms) {
+// PCIe can be slower than any rate that follows from the GEMM, and a codec slows itself down.
+bool FloodsTheLink(const Collective& c) {
+  return c.method.over_pcie && c.compression == Compression::kNone;
+}
+
+int TransferBlocks(const CommShape& comm, const GemmArgs& args, const Collective& c, SmShares sms) {
   if (sms.transfer > comm.layout.blocks) {
     throw Error("JAXREDUCE_MATMUL_TRANSFER_SMS is ", sms.transfer,
                 ", and this group's kernels can use ", comm.layout.blocks, " SMs");
   }
-  // On a whole GPU, an eighth of the SMs fills NVLink. On a share of one, two blocks are the fewest
-  // that keep the GEMM's pairs of SMs intact.
-  return sms.transfer ? sms.transfer : std::min(comm.sms >= 64 ? 16 : 2, comm.layout.blocks);
+  if (sms.transfer) return sms.transfer;
+  // On a whole GPU, an eighth of the SMs fills NVLink. Four nearly fill PCIe, which is enough
+  // unless the GEMM is short. On a share of a GPU, two blocks are the fewest that keep the GEMM's
+  // pairs of SMs intact.
+  constexpr double kPcieBytesPerCycle = 9;
+  const double sent = c.bytes() * (1 - 1.0 / comm.ranks) * (c.traits().is_chunked() ? 1 : 2);
+  const double cycles = 1.0 * args.m * args.n * args.k / kProductsPerCycle / comm.sms;
+  const bool has_time = FloodsTheLink(c) && cycles > 0.6 * sent / kPcieBytesPerCycle;
+  return std::min(comm.sms < 64 ? 2 : has_time ? 4 : 16, comm.layout.blocks);
+}
+
+RateLimit OnLinkOf(const Collective& c, RateLimit limit) {
+  limit.awaits_stores = FloodsTheLink(c);
+  return limit;
 }
 
 // The last word of the scratch memory is no worker's count.
@@ -48,7 +64,8 @@ Overlapped PlanBoth(const CommShape& comm, const GemmArgs& args, const Collectiv
       !(by_rows || width % (run * comm.ranks) == 0)) {
     throw Error("a matmul's ", args.m, " x ", width, " values can't travel in runs of ", run);
   }
-  Plan transfer = MakeOverlappedPlan(collective, comm, TransferBlocks(comm, options.sms));
+  Plan transfer =
+      MakeOverlappedPlan(collective, comm, TransferBlocks(comm, args, collective, options.sms));
   Gemm gemm =
       PlanMatmul(args, options.sms.LeftForGemm(comm.sms, transfer.blocks), kChunkRowMultiple);
   gemm.scheduler.order = RowOrder::kInterleaved;
@@ -101,7 +118,9 @@ void LaunchAllGatherMatmul(const CommShape& comm, const DeviceComm& device_comm,
   }
   gemm.claims = NoClaimsYet(counts, stream);
   Launch(gather, transfer, device_comm, chunk, const_cast<void*>(args.a), stream,
-         {.progress = gemm.gathering.progress, .rate_limit = GatherRateLimit(transfer, gemm)}, run);
+         {.progress = gemm.gathering.progress,
+          .rate_limit = OnLinkOf(gather, GatherRateLimit(transfer, gemm))},
+         run);
   sm90::LaunchGemm(gemm, stream);
   // These clusters start when the gather has ended, on the SMs that it leaves.
   const int all_clusters = std::min(options.sms.LeftForGemm(comm.sms) / 2, gemm.scheduler.items());
@@ -123,7 +142,9 @@ void LaunchMatmulSum(Operation operation, const CommShape& comm, const DeviceCom
   gemm.claims = NoClaimsYet(counts, stream);
   sm90::LaunchGemm(gemm, stream);
   Launch(collective, transfer, device_comm, args.d, sum, stream,
-         {gemm.departure, SumRateLimit(operation, transfer, gemm), gemm.scheduler, row_units}, run);
+         {gemm.departure, OnLinkOf(collective, SumRateLimit(operation, transfer, gemm)),
+          gemm.scheduler, row_units},
+         run);
 }
 
 }  // namespace jaxreduce::gpu

@@ -10,6 +10,8 @@
 
 namespace jaxreduce::gpu {
 
+inline constexpr double kProductsPerCycle = 2048;  // of one SM
+
 // Of a round's time, for each pass that sends and each that reads. The rest is for signals.
 struct Shares {
   double sending, reading = 0.15;
@@ -18,12 +20,11 @@ struct Shares {
 inline RateLimit Spread(int64_t length, double round_cycles, Shares shares, const Plan& transfer) {
   const double cycles = round_cycles / transfer.tile;
   return {length, static_cast<float>(shares.sending * cycles),
-          static_cast<float>(shares.reading * cycles)};
+          static_cast<float>(shares.reading * cycles), /*awaits_stores=*/false};
 }
 
 // The time in which every cluster finishes one item.
 inline double WaveCycles(const sm90::Gemm& gemm) {
-  constexpr double kProductsPerCycle = 2048;  // of one SM
   return TileRows(gemm.shape) * TileColumns(gemm.shape) / kProductsPerCycle * gemm.args.k;
 }
 

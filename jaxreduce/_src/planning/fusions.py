@@ -17,6 +17,8 @@ FLOPS = 650e6
 LINK_BYTES = {"nvlink": 350e3, "pcie": 20e3}
 _MEMORY_BYTES = 2.5e6
 
+_UNLIKELY = "separate calls are likely to be as fast"
+
 
 class Matmul(NamedTuple):
     """D[m, n] = A[m, k] B[k, n] on 16-bit floats, where A is gathered or D is summed.
@@ -83,6 +85,12 @@ def why_no_kernel(fusion: Fusion, options: Options) -> str | None:
     return why_not_in_runs(run, fusion.width, fusion.request.ranks, fusion.launch.codec)
 
 
+def is_worth_timing(fusion: Fusion) -> bool:
+    """A matmul loses a tenth of its speed to the transfer's SMs, which a short transfer can't repay."""
+    matmul, transfer = _microseconds(fusion)
+    return transfer > matmul / 10
+
+
 def kind_of(fusion: Fusion) -> kinds.Kind[Fusion]:
     m, k, n, run, *layouts, _ = fusion.matmul
     sizes = [kinds.step_of(length) for length in (m, k, n)]
@@ -100,9 +108,9 @@ def against_separate_calls(fusion: Fusion, options: Options, found: Measurement)
     if not (fused := times.get(fusion.name)):
         if times:
             return apart("its fused form could not be timed")
-        if is_forced or _likely_gain(fusion) > copies:
+        if is_forced or (not found.why_none and _likely_gain(fusion) > copies):
             return dataclasses.replace(launch, why_unmeasured=found.why_none)
-        return apart("separate calls are likely to be as fast")
+        return apart(f"it was not measured: {found.why_none}" if found.why_none else _UNLIKELY)
     allows_xla = not (is_forced or options.algorithm or launch.codec)
     rivals = [launch.native.kernel_name, *[XLA] * allows_xla]
     separate = min(times.get(name, math.inf) for name in rivals)
@@ -117,6 +125,11 @@ def apart(reason: str) -> Launch:
 
 def _likely_gain(fusion: Fusion) -> float:
     """In microseconds. The matmul lacks the transfer's SMs, and the two need more launches."""
-    matmul = fusion.matmul.flops / FLOPS
-    transfer = (fusion.launch.bytes_sent or 0) / LINK_BYTES[str(fusion.launch.native.link)]
+    matmul, transfer = _microseconds(fusion)
     return 0.7 * min(matmul, transfer) - 0.2 * matmul - 40
+
+
+def _microseconds(fusion: Fusion) -> tuple[float, float]:
+    """Of the matmul and of the transfer, each alone."""
+    rate = LINK_BYTES[str(fusion.launch.native.link)]
+    return fusion.matmul.flops / FLOPS, (fusion.launch.bytes_sent or 0) / rate

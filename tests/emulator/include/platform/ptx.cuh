@@ -32,6 +32,7 @@ inline Vector LoadRelaxed(const Vector* source) {
 
 inline constexpr cuda::memory_order kAfterFinishedAccesses = cuda::memory_order_release;
 
+inline void AwaitStores() {}
 inline void FenceSystem() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 inline void Prefetch(const void*) {}

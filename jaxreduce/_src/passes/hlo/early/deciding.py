@@ -24,7 +24,8 @@ def decide(decider: Decider, candidates: Sequence[Candidate]) -> list[Launch]:
     """The most important come first. Also sets up the communicators of those that are fused."""
     asked = [_ask(decider, candidate) for candidate in candidates]
     found = {}
-    wanted = [*dict.fromkeys(fusions.kind_of(x) for x in asked if isinstance(x, Fusion))]
+    promising = (x for x in asked if isinstance(x, Fusion) and fusions.is_worth_timing(x))
+    wanted = [*dict.fromkeys(map(fusions.kind_of, promising))]
     if wanted and decider.session and measurements.are_wanted():
         found = decider.session.measure_early(wanted)
     planner = Planner(decider.devices, trial=decider.settings.trial)  # it knows of any new faults
