@@ -47,7 +47,7 @@ class Trial:
         self._implementation = implementation
         function, self._tensors = step.program(mesh.size)
         self._platform, self._tolerance = mesh.devices.flat[0].platform, step.tolerance
-        types = jax.tree.map(functools.partial(_type, mesh), self._tensors)
+        types = jax.tree.map(functools.partial(type_on, mesh), self._tensors)
         kept = jax.tree.map(lambda x: x.sharding, types[0])
 
         def compile(function: Any) -> Any:
@@ -77,7 +77,7 @@ class Trial:
         uses = "threads" if self._platform == "cpu" else what_xla_uses(self.versions[XLA])
         rows = jr.explain(self.versions[OURS])
         fused = jr.Explanation(row for row in rows if "matmul" in row.fused)
-        ours, theirs = (_peak_bytes(self.versions[name]) for name in (OURS, XLA))
+        ours, theirs = (peak_bytes(self.versions[name]) for name in (OURS, XLA))
         figures = rows.share, fused.total_bytes / rows.total_bytes, ours / theirs
         return Result(
             uses, *figures, seconds, measuring, verdict.error, verdict.leaf, verdict.agrees
@@ -141,13 +141,13 @@ def what_xla_uses(compiled: Any) -> str:
     return "NCCL" if not own else "own kernels" if own == len(jr.explain(compiled)) else "both"
 
 
-def _peak_bytes(compiled: Any) -> int:
+def peak_bytes(compiled: Any) -> int:
     sizes = compiled.memory_analysis()
     results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + results
 
 
-def _type(mesh: Mesh, x: Tensor) -> jax.ShapeDtypeStruct:
+def type_on(mesh: Mesh, x: Tensor) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, x.spec))
 
 

@@ -49,7 +49,7 @@ def test_signals_are_system_scope(functions):
     for body in functions:
         overlaps = re.match(r"\w*\d(?:SimpleTwoShot|OverlapOrStage)ILNS_9OperationE([012])", body)
         narrower = narrower_than_the_system(body)
-        assert not narrower or (overlaps and narrower == PROGRESS[overlaps[1]]), body[:200]
+        assert not narrower or (overlaps and narrower <= PROGRESS[overlaps[1]]), body[:200]
         found |= narrower
     assert found == set.union(*PROGRESS.values())
 

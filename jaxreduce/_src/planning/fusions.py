@@ -86,7 +86,7 @@ def why_no_kernel(fusion: Fusion, options: Options) -> str | None:
 
 
 def is_worth_timing(fusion: Fusion) -> bool:
-    """A matmul loses a tenth of its speed to the transfer's SMs, which a short transfer can't repay."""
+    """A short transfer can't repay the tenth of the matmul's speed that its SMs cost."""
     matmul, transfer = _microseconds(fusion)
     return transfer > matmul / 10
 

@@ -40,7 +40,7 @@ def rows(executable: Any) -> Iterator[Row]:
                 yield from _without_kernel(source, ragged_dots.pop(scope))
         target = instruction.custom_call_target.removeprefix(PREFIX)
         if target == "ragged_dot" or (finding.communicates(instruction) and target != "barrier"):
-            yield _with_near_miss(_native(computation, instruction, count), instruction)
+            yield _with_near_miss(of_a_call(computation, instruction, count), instruction)
         elif (opcode := instruction.opcode.removesuffix("-start")) in finding.OPCODES:
             yield _with_near_miss(_of_xla(computation, instruction, count, opcode), instruction)
     for rest in ragged_dots.values():  # XLA has not kept their names
@@ -120,7 +120,7 @@ def _of_xla(computation: Computation, collective: Message, count: int | None, op
     )
 
 
-def _native(computation: Computation, call: Message, count: int | None) -> Row:
+def of_a_call(computation: Computation, call: Message, count: int | None) -> Row:
     module, name = computation.module, call.custom_call_target.removeprefix(PREFIX)
     attributes = module.attributes(call)
     plan, sizes = json.loads(attributes["plan"]), attributes["group_sizes"]

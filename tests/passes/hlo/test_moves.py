@@ -6,6 +6,8 @@ import pytest
 from counting import assert_linear, steps
 from schedules import Program, floats
 
+from jaxreduce._src.passes.hlo.schedule import ordering
+
 OBSTACLES = {
     **{
         opcode: lambda program, x, opcode=opcode: program.add(opcode, x)
@@ -115,3 +117,16 @@ def test_computations_can_be_nested_deeply():
         caller = callee
     innermost, *_, outermost = program.module.reachable()
     assert (innermost, outermost) == (caller, program.module.entry)
+
+
+def test_what_follows_a_done_still_follows_the_writers_in_its_window():
+    program = Program()
+    x, y = program.parameter(), program.parameter()
+    start, done = program.long_sum(x)
+    reader = program.add("add", y, x)  # like `overwriter`, it may write where its operand lies
+    program.steps[-2:] = [reader, done]
+    overwriter = program.add("add", y, done)
+    program.module.entry.arrange(program.steps)
+    program.module.entry.proto.root_id = overwriter.id
+    before = ordering.predecessors(program.module.entry)
+    assert before[done.id] == {start.id} and reader.id in before[overwriter.id]

@@ -64,6 +64,11 @@ CASES = {
     "float16": ({"half": F16}, F32, BOTH),
     "without a cast": ({}, BF16, {("all_gather", ("slice",)), ("psum_scatter", ("slice", "cast"))}),
     "other arithmetic": ({"change": jnp.abs}, F32, {("psum_scatter", ("slice", "cast"))}),
+    "other bits": (
+        {"change": lambda w: w.astype(F16).view(BF16)},
+        F32,
+        {("psum_scatter", ("slice", "cast"))},
+    ),
     "a second user": ({"also": jnp.max}, F32, {("all_gather", ("slice", "cast"))}),
 }
 

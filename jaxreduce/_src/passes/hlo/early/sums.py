@@ -41,6 +41,8 @@ def match(graph: Graph, total: Message, ranks: int, codec: str | None) -> Iterat
     path = [*graph.path_to(graph.operands(total)[0], views.OPCODES), total]
     if path[0].opcode == "dot":
         yield _why_not(graph, path) or _match(graph, path, ranks, codec)
+    elif graph.path_to(path[0], _MOVES)[0].opcode == "dot":
+        yield "it sums only a part of its matmul's product, or a padded one"
 
 
 def is_merged_by_xla(graph: Graph, total: Message) -> bool:

@@ -91,7 +91,7 @@ class Slicer:
         path = self._uses.path_to(site.operands[i], ("bitcast", "async-done"))
         if not (body := self._body_of(path[0])) or not all(map(self._uses.only_user, path)):
             return None
-        if not (found := copies.read_by(body)):
+        if not (found := copies.read_by(body)) or not _has_one_type([body.root, site.operands[i]]):
             return None
         given = self._computation.operands(path[0])
         array, *counter = (given[x] for x in (found.array, found.counter) if x is not None)
@@ -122,6 +122,8 @@ class Slicer:
             or not counter
             or not self._is_own(array, kernel)
         ):
+            return None
+        if not _has_one_type([given[written[1]], site.operands[i]]):
             return None
         return Part([site.operands[i], counter, array], array.shape, found, path)
 
@@ -181,6 +183,11 @@ class Slicer:
     @functools.cached_property
     def _before(self) -> ordering.Predecessors:
         return ordering.predecessors(self._computation)
+
+
+def _has_one_type(values: Sequence[Message]) -> bool:
+    """A bitcast between them may give the same bits another type."""
+    return len({x.shape.element_type for x in values}) == 1
 
 
 def _is_plain_and_large(site: Site, launches: Sequence[Launch]) -> bool:

@@ -32,7 +32,7 @@ class Hider:
         self._dones = work.dones_by_start(computation)
         self._calls = {x.id for x in order if finding.communicates(x)} | {x.id for x in starts}
         self._large = [x for x in starts if _bytes(x) >= LEAST_BYTES]
-        self._matmuls = {x.id for x in order if self._large and _is_matmul(computation, x)}
+        self._matmuls = {x.id for x in order if self._large and is_matmul(computation, x)}
         self._taken: set[int] = set()  # each by the first call that it hides
 
     def run(self) -> None:
@@ -113,8 +113,8 @@ def _bytes(start: Message) -> int:
     return packing.nbytes(shapes.type_of(x) for side in sides for x in shapes.parts(side))
 
 
-def _is_matmul(computation: Computation, x: Message) -> bool:
+def is_matmul(computation: Computation, x: Message) -> bool:
     if x.opcode == "fusion":
-        return any(_is_matmul(c, y) for c in computation.module.callees(x) for y in c.instructions)
+        return any(is_matmul(c, y) for c in computation.module.callees(x) for y in c.instructions)
     is_library = x.custom_call_target.startswith(_LIBRARIES)
     return x.opcode == "dot" or is_library or finding.has_a_matmul(x)

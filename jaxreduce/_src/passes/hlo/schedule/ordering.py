@@ -23,8 +23,7 @@ def predecessors(computation: Computation) -> Predecessors:
     """The accesses to a buffer keep their order, unless both only read it."""
     values = _values(computation)
     found: Predecessors = {}
-    writers: dict[_Buffer, int] = {}
-    readers = collections.defaultdict[_Buffer, set[int]](set)
+    writers, readers = (collections.defaultdict[_Buffer, set[int]](set) for _ in range(2))
     for x in computation.instructions:
         before = found[x.id] = {*x.operand_ids, *x.control_predecessor_ids}
         if x.opcode in (*_FORWARDING, "parameter"):
@@ -32,11 +31,12 @@ def predecessors(computation: Computation) -> Predecessors:
         read = {buffer.owner() for id in x.operand_ids for buffer in _leaves(values[id])}
         made = _at(values[x.id], [1] * work.is_our_start(computation, x))
         written = {buffer.owner() for buffer in _leaves(made)}
-        if not _is_our_done(computation, x):  # whose start has waited for those already
-            before |= {writers[buffer] for buffer in read | written if buffer in writers}
+        # A done need not follow the writers in its window, so what follows it has to follow them.
+        if not (is_done := _is_our_done(computation, x)):
+            before.update(*(writers[buffer] for buffer in read | written))
         for buffer in written:
             before |= readers.pop(buffer, set())
-            writers[buffer] = x.id
+            writers[buffer] = writers[buffer] | {x.id} if is_done else {x.id}
         for buffer in read - written:
             readers[buffer].add(x.id)
     return found
