@@ -46,9 +46,11 @@ def exposed(computation: Computation, runs: int = 1) -> Iterator[tuple[int, bool
 
 
 def _calls(computation: Computation, x: Message) -> Iterator[tuple[Computation, Message]]:
-    if work.is_our_start(computation, x):
-        return ((work.body_of(computation, x), y) for y in work.calls_of(computation, x))
-    return iter([(computation, x)] * finding.communicates(x))
+    if finding.communicates(x):
+        yield computation, x
+    for callee in computation.module.callees(x) if x.opcode in ("async-start", "call") else ():
+        for y in callee.instructions:
+            yield from _calls(callee, y)
 
 
 def compare(name: str, compile: Callable[[], Any], rounds: int) -> list[Any]:
