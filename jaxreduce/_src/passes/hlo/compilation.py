@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from jax.extend.mlir import ir
 
 from jaxreduce._src.core.digests import digest
-from jaxreduce._src.passes.hlo.early import deciding
+from jaxreduce._src.passes.hlo.early import deciding, fusing, signature
 from jaxreduce._src.passes.hlo.early.deciding import Candidate
-from jaxreduce._src.passes.hlo.early.fusing import Fuser
 from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.late import divergence
 from jaxreduce._src.passes.hlo.late.deciding import Collective, Decider, Decision
@@ -37,11 +36,12 @@ class Compilation:
     decisions: list[Decision] = dataclasses.field(default_factory=list)
     candidates: list[Candidate] = dataclasses.field(default_factory=list)
     fusions: list[Launch] = dataclasses.field(default_factory=list)  # one for each candidate
+    fusing_obstacle: str | None = None  # why the earlier stage could not edit the program
     error: BaseException | None = None  # for the user; XLA would turn it into one of its own
     failure: str | None = _NOT_RUN  # why the program is unchanged
 
-    def edits(self) -> dict[str, Callable[[Module], None]]:
-        """By the name of their stage in XLA's pipeline.
+    def edits(self) -> dict[str, Callable[[Module], bool]]:
+        """By the name of their stage in XLA's pipeline. Each says whether XLA is to take the result.
 
         After the scheduler, XLA has combined, laid out and ordered its collectives, and we keep
         all that. Before it, a collective's neighbours are still plain instructions.
@@ -49,14 +49,22 @@ class Compilation:
         early = {"PRE_SCHEDULER": self.fuse} if self.fuses else {}
         return early | {"POST_SCHEDULER": self.rewrite}
 
-    def fuse(self, module: Module) -> None:
+    def fuse(self, module: Module) -> bool:
         assert self.decider
-        if not (self.decider.refusal or divergence.is_possible(module, self.devices, self.source)):
-            codec = self.decider.settings.options.compression
-            Fuser(module, len(self.devices), codec).run(self._decide_fusions)
+        if self.decider.refusal or divergence.is_possible(module, self.devices, self.source):
+            return False
+        self.fusing_obstacle = signature.why_not_kept(module)
+        if self.fusing_obstacle:
+            return False
+        codec = self.decider.settings.options.compression
+        fusing.Fuser(module, len(self.devices), codec).run(self._decide_fusions)
+        signature.keep(module)
+        return True
 
-    def rewrite(self, module: Module) -> None:
+    def rewrite(self, module: Module) -> bool:
         ranks_part = divergence.is_possible(module, self.devices, self.source)
+        if self.fusing_obstacle:
+            fusing.note_on_large_calls(module, self.fusing_obstacle)
         if self.decider:
             obstacle = divergence.REASON if ranks_part else None
             needs_roles = bool(self.decider.settings.options.compression)
@@ -75,6 +83,7 @@ class Compilation:
             )
         if self.needs_guards:
             guards.add(module, can_meet=not (ranks_part or work.has_receives(module)))
+        return True
 
     def transform(self, stage: str, module: Module) -> bytes | None:
         """The new program. If a stage fails, XLA keeps the old one, and no later stage runs."""
@@ -85,8 +94,7 @@ class Compilation:
         ):
             return None
         try:
-            edit(module)
-            serialized = module.serialize()
+            serialized = module.serialize() if edit(module) else None
         except Exception as error:
             self.failure = f"jaxreduce's pass failed with {error!r}"
             return None

@@ -151,6 +151,15 @@ def near_misses(instruction: Message) -> list[str]:
     return [*dict.fromkeys(_NOTE.findall(instruction.metadata.op_name))]
 
 
+def note_on_large_calls(module: Module, reason: str) -> None:
+    """After the scheduler, for a program that this stage has left alone."""
+    for site in finding.sites(module):
+        arrays = [x.shape for x in site.operands], site.results
+        size = max(packing.nbytes(map(shapes.type_of, x)) for x in arrays)
+        if site.spec in finding.WITH_A_MATMUL and size >= LEAST_BYTES:
+            _note(site.collective, reason)
+
+
 def _note(collective: Message, reason: str) -> None:
     name = _NOTE.sub("", collective.metadata.op_name)
     collective.metadata.op_name = f"{name}/not_fused<{reason}>" if reason else name

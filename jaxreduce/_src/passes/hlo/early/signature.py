@@ -1,0 +1,40 @@
+"""Keeps the layouts of a program's arguments and results through the stage before the scheduler.
+
+XLA takes them from the entry's parameters and root after an edit, and has not yet laid those out.
+"""
+
+from collections.abc import Iterator
+
+from jaxreduce._src.passes.hlo.ir import schema
+from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.ir.schema import Message
+
+
+def why_not_kept(module: Module) -> str | None:
+    signature = module.proto.host_program_shape
+    for shape in (*signature.parameters, signature.result):
+        for array in _arrays(shape):
+            if array.layout.memory_space:  # XLA would spread it to the parameter's users
+                return "the program has an argument or a result in host memory"
+            if len(array.layout.minor_to_major) != len(array.dimensions):
+                return "XLA is to choose the layout of an argument or a result"
+    return None
+
+
+def keep(module: Module) -> None:
+    """The root gets a copy, because its own layout can be one that a custom call needs."""
+    signature, entry = module.proto.host_program_shape, module.entry
+    for x in entry.instructions:
+        if x.opcode == "parameter":
+            x.shape.CopyFrom(signature.parameters[x.parameter_number])
+    if entry.root.shape != signature.result:
+        copy = entry.make("copy", signature.result, operand_ids=[entry.root.id])
+        entry.replace_values({}, [copy])
+        entry.proto.root_id = copy.id
+
+
+def _arrays(shape: Message) -> Iterator[Message]:
+    if shape.element_type != schema.TUPLE:
+        yield shape
+    for part in shape.tuple_shapes:
+        yield from _arrays(part)
