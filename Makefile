@@ -77,11 +77,14 @@ dist: $(VENV)/dependencies
 wheel:
 	$(MAKE) -f build_support/wheel.mk PYTHON=$(PYTHON) VENV=$(VENV)-wheel
 
-bench: $(VENV)/installed
+bench: $(VENV)/installed $(PLUGIN)
 	for name in cpu fp8 swap_psum; do JAX_PLATFORMS=cpu $(BIN)/python benchmarks/$$name.py || exit; done
+	PYTHONPATH=$(PLUGIN) $(BIN)/python benchmarks/exposure.py
 
 bench-gpu: $(VENV)/gpu-programs
 	$(BIN)/python benchmarks/real_models.py $(if $(filter 1,$(GPUS)),--split)
+	JAXREDUCE_TRANSPORT=host $(BIN)/python benchmarks/real_models.py --native tp:2 prefill-70b:2 \
+	  $(if $(filter 1,$(GPUS)),--split)
 	for name in all_reduce exchanges fused_norm; do \
 	  $(BIN)/python benchmarks/plans.py | $(VENV)/build/benchmarks/$$name || exit; \
 	done

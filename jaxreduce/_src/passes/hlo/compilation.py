@@ -41,7 +41,7 @@ class Compilation:
     failure: str | None = _NOT_RUN  # why the program is unchanged
 
     def edits(self) -> dict[str, Callable[[Module], bool]]:
-        """By the name of their stage in XLA's pipeline. Each says whether XLA is to take the result.
+        """By the name of their stage in XLA's pipeline. Each says whether it has run.
 
         After the scheduler, XLA has combined, laid out and ordered its collectives, and we keep
         all that. Before it, a collective's neighbours are still plain instructions.
