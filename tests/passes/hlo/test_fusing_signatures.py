@@ -25,9 +25,7 @@ def compile_both(function, mesh, *, inputs, output, dtype=jnp.bfloat16):
     types = [jax.ShapeDtypeStruct((2048, 2048), x) for x in (jnp.bfloat16, dtype)]
 
     def compile():
-        jitted = jax.jit(
-            lambda x, w: function(x, w), in_shardings=inputs, out_shardings=output
-        )
+        jitted = jax.jit(lambda x, w: function(x, w), in_shardings=inputs, out_shardings=output)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return jitted.lower(*types).compile()
 
