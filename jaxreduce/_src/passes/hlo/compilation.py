@@ -40,8 +40,8 @@ class Compilation:
     error: BaseException | None = None  # for the user; XLA would turn it into one of its own
     failure: str | None = _NOT_RUN  # why the program is unchanged
 
-    def edits(self) -> dict[str, Callable[[Module], bool]]:
-        """By the name of their stage in XLA's pipeline. Each says whether it has run.
+    def edits(self) -> dict[str, Callable[[Module], None]]:
+        """By the name of their stage in XLA's pipeline.
 
         After the scheduler, XLA has combined, laid out and ordered its collectives, and we keep
         all that. Before it, a collective's neighbours are still plain instructions.
@@ -49,19 +49,17 @@ class Compilation:
         early = {"PRE_SCHEDULER": self.fuse} if self.fuses else {}
         return early | {"POST_SCHEDULER": self.rewrite}
 
-    def fuse(self, module: Module) -> bool:
+    def fuse(self, module: Module) -> None:
         assert self.decider
-        if self.decider.refusal or divergence.is_possible(module, self.devices, self.source):
-            return False
         self.fusing_obstacle = signature.why_not_kept(module)
         if self.fusing_obstacle:
-            return False
-        codec = self.decider.settings.options.compression
-        fusing.Fuser(module, len(self.devices), codec).run(self._decide_fusions)
+            return
+        if not (self.decider.refusal or divergence.is_possible(module, self.devices, self.source)):
+            codec = self.decider.settings.options.compression
+            fusing.Fuser(module, len(self.devices), codec).run(self._decide_fusions)
         signature.keep(module)
-        return True
 
-    def rewrite(self, module: Module) -> bool:
+    def rewrite(self, module: Module) -> None:
         ranks_part = divergence.is_possible(module, self.devices, self.source)
         if self.fusing_obstacle:
             fusing.note_on_large_calls(module, self.fusing_obstacle)
@@ -83,7 +81,6 @@ class Compilation:
             )
         if self.needs_guards:
             guards.add(module, can_meet=not (ranks_part or work.has_receives(module)))
-        return True
 
     def transform(self, stage: str, module: Module) -> bytes | None:
         """The new program. If a stage fails, XLA keeps the old one, and no later stage runs."""
@@ -94,7 +91,10 @@ class Compilation:
         ):
             return None
         try:
-            serialized = module.serialize() if edit(module) else None
+            edit(module)
+            if edit == self.fuse and self.fusing_obstacle:
+                return None
+            serialized = module.serialize()
         except Exception as error:
             self.failure = f"jaxreduce's pass failed with {error!r}"
             return None
