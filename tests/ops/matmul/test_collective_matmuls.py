@@ -295,7 +295,7 @@ def test_the_ranks_can_be_the_examples_of_a_vmap(axis):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_columns_beside_an_axis_that_is_not_manual(axis_type):
-    def results(ops, devices):
+    def results(ops, devices, axis_type):
         mesh = Mesh(devices, ("i", "j"), axis_types=(axis_type,) * 2)
         program = functools.partial(gradient(mlp), along(-1, ops))
         specs = P(None, None, "i"), P(None, "i"), P("i")
@@ -305,8 +305,9 @@ def test_columns_beside_an_axis_that_is_not_manual(axis_type):
             return jax.device_get(jax.jit(mapped)(*placed))
 
     args = [normal(shape) / 3 for shape in [(2, 3, 8), (8, 10), (10, 6)]]
-    actual = results(jr, make_mesh(i=2, j=2).devices)
-    expected = results(LAX, np.reshape(jax.devices("cpu")[:4], (2, 2)))
+    actual = results(jr, make_mesh(i=2, j=2).devices, axis_type)
+    # jax 0.10 cannot lower lax's form beside an explicit axis.
+    expected = results(LAX, np.reshape(jax.devices("cpu")[:4], (2, 2)), AxisType.Auto)
     close = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-4, strict=True)
     jax.tree.map(close, actual, expected)
 
