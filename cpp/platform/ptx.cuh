@@ -1,6 +1,7 @@
 // The instructions that need inline PTX. The emulator has a stand-in for this header.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <cuda/atomic>
 
@@ -50,6 +51,45 @@ __device__ inline void PrefetchVectors(const Vector* first, uint32_t count) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first),
                "r"(count * uint32_t{sizeof(Vector)}));
 #endif
+}
+
+// The same on any GPU, for a multiple of 16 bytes.
+__device__ inline void PrefetchIntoL2(const std::byte* first, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  PrefetchVectors(reinterpret_cast<const Vector*>(first), bytes / sizeof(Vector));
+#else
+  for (uint32_t at = 0; at < bytes; at += 64) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
+  }
+#endif
+}
+
+// These two are within 2 units in the last place, and have no branches.
+__device__ inline float RoughQuotient(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ inline float RoughRoot(float a) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+// A warp's sums[16, 8] += a[16, 16] b[16, 8], on the tensor cores. PTX's manual says which lane has
+// which values, under mma.m16n8k16.
+template <class Format>
+__device__ void MultiplyAdd(Vector a, uint2 b, float (&sums)[4]) {
+#define JR_MMA(type)                                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                              \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                        \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (Format::kMax == 65504) {
+    JR_MMA("f16");
+  } else {
+    JR_MMA("bf16");
+  }
+#undef JR_MMA
 }
 
 __device__ inline uint64_t Nanoseconds() {

@@ -102,6 +102,8 @@ bool SharesHostAddresses(int gpu) {
 
 int SmCount(int gpu) { return Attribute(gpu, cudaDevAttrMultiProcessorCount); }
 
+int L2Bytes(int gpu) { return Attribute(gpu, cudaDevAttrL2CacheSize); }
+
 int ArchitectureOf(int gpu) {
   return 10 * Attribute(gpu, cudaDevAttrComputeCapabilityMajor) +
          Attribute(gpu, cudaDevAttrComputeCapabilityMinor);

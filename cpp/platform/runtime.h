@@ -36,6 +36,7 @@ std::string ModelOf(int gpu);
 std::string BusOf(int gpu);
 
 int SmCount(int gpu);
+int L2Bytes(int gpu);
 int ArchitectureOf(int gpu);  // 86 for sm_86
 bool IsSm90(int gpu);
 int NumaNodeOf(int gpu);  // the host's nearest one, or -1

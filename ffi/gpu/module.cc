@@ -1,16 +1,23 @@
 // jaxreduce._src._cuda: the XLA handlers for NVIDIA GPUs.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <string>
 #include <vector>
 
 #include "ffi/common/export.h"
 #include "ffi/gpu/call_site.h"
 #include "ffi/gpu/communicators.h"
 #include "ffi/gpu/exchanges.h"
+#include "ffi/gpu/fused_sum.h"
 #include "ffi/gpu/matmul.h"
 #include "ffi/gpu/ragged_dot.h"
 #include "ffi/gpu/sliced.h"
 #include "gpu/collectives/arrays.h"
+#include "gpu/collectives/plan.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/collective_matmul.h"
+#include "gpu/fused/fused_sum.h"
 #include "gpu/gemm/async_input.h"
 #include "gpu/quantize/quantize.h"
 
@@ -129,6 +136,7 @@ NB_MODULE(_cuda, module) {
     return kHandler;
   });
   AddMatmuls(targets);
+  AddFusedSum(targets);
   AddRaggedDot(targets);
   HandlersOfExchanges().AddTo(targets);
   Export<GpuCallSite>(module, kInstantiate, targets);
@@ -144,6 +152,18 @@ NB_MODULE(_cuda, module) {
   constants["MAX_GROUPED_LENGTH"] = sm90::kMostGroupedLength;
   constants["MAX_PROGRESS_COUNTS"] = kMaxProgressCounts;
   constants["MAX_PARTIAL_MAXIMA"] = kMaxPartialMaxima;
+  constants["MAX_FUSED_VECTORS"] = kMaxFusedVectors;
+  constants["MAX_ROW_INSTRUCTIONS"] = kMaxRowInstructions;
+  constants["MAX_ROW_ARRAYS"] = kMaxRowArrays;
+  constants["ROW_SLOTS"] = kRowSlots;
+  constants["ROW_VALUES"] = kRowValues;
+#define JR_NAME(name) #name,
+  constants["ROW_OPERATIONS"] = std::vector<std::string>{JR_ROW_OPERATIONS(JR_NAME)};
+#undef JR_NAME
+  constants["MAX_SKINNY_ROWS"] = kMaxSkinnyRows;
+  constants["MAX_WEIGHTS"] = kMaxWeights;
+  constants["SKINNY_COLUMNS"] = kSkinnyColumns;
+  constants["SKINNY_DEPTH"] = kSkinnyDepth;
   module.attr("has_sm90_gemm") = sm90::kHasGemm;
   module.def("check", [] {
     ThrowIfAnyGroupFailed();

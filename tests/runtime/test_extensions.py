@@ -26,7 +26,7 @@ _ON_BOTH = (
 TARGETS = {
     "cpu": _ON_BOTH,
     "cuda": f"{_ON_BOTH} prologue all_gather_matmul matmul_reduce_scatter async_input_matmul "
-    "matmul_all_reduce ragged_dot quantize_weights",
+    "matmul_all_reduce ragged_dot quantize_weights fused_all_reduce skinny_matmul",
 }
 
 

@@ -11,7 +11,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from jaxreduce._src.core.programs import PREFIX, PROLOGUE
-from jaxreduce._src.passes.hlo.late.finding import WITH_A_MATMUL
+from jaxreduce._src.passes.hlo.late.finding import FUSED_SUM, WITH_A_MATMUL
 from jaxreduce._src.runtime import backends, communicators, discovery
 
 needs_plugin = pytest.mark.for_gpus  # conftest.py skips these tests without it
@@ -61,7 +61,7 @@ def devices(count):
 def _register_targets():
     """XLA wants a handler for each target, though none will run. Any handler will do."""
     targets = backends.load("cpu").targets
-    fused = [PREFIX + name for name in WITH_A_MATMUL.values()]
+    fused = [FUSED_SUM, *(PREFIX + name for name in WITH_A_MATMUL.values())]
     for name in {*targets, PROLOGUE, "jaxreduce_ragged_dot", "jaxreduce_quantize_weights", *fused}:
         jax.ffi.register_ffi_target(name, targets["jaxreduce_all_reduce"]["execute"], "CUDA")
 

@@ -1,7 +1,7 @@
 #include "gpu/collectives/launch.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/rms_norm_epilogue.cuh"
-#include "gpu/protocol/low_latency.cuh"
+#include "gpu/fused/sum_of_rows.cuh"
 #include "platform/launch.h"
 
 namespace jaxreduce::gpu {
@@ -11,7 +11,6 @@ using NormKernel = const Kernel<NormParams>*;
 
 constexpr int kEpilogueDepth = kMaxNormRowBytes / kVectorBytes / kMaxThreads;
 
-// Each block all-reduces whole rows into its shared memory, so the norm needs no other block.
 template <class Format, int kRanks>
 __global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
     LowLatencyNorm(const __grid_constant__ NormParams params) {
@@ -19,32 +18,11 @@ __global__ void __launch_bounds__(LowLatencyProtocol<kRanks>::kThreads, 1)
   __shared__ Vector sums[kMaxFusedVectors];
   LowLatencyProtocol<kRanks> protocol(params.comm);
   NormEpilogue<Format, (kMaxFusedVectors + kThreads - 1) / kThreads> epilogue(params);
-  const int ranks = params.comm.ranks, size = epilogue.size();
-  const int chunk = params.two_shot ? (size + ranks - 1) / ranks : size;
-  const bool active = static_cast<int>(threadIdx.x) < chunk;
-  // In one-shot, every rank's chunk is the whole.
-  auto at = [&](int p) -> int { return (params.two_shot ? p * chunk : 0) + threadIdx.x; };
-  auto exists = [&](int p) { return active && InGroup<kRanks>(p, ranks) && at(p) < size; };
-
-  Vector vectors[kRanks] = {};
-  JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-    if (exists(p)) vectors[p] = static_cast<const Vector*>(params.input)[epilogue.first() + at(p)];
-  }
-  if (protocol.Open() && active) {
-    protocol.Exchange(0, vectors);
-    const Vector sum = SumInOrder<Format>(vectors, ranks, {});
-    if (params.two_shot) {
-      JR_UNROLL for (Vector& vector : vectors) vector = sum;
-      protocol.Exchange(1, vectors);
-      JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-        if (exists(p)) sums[at(p)] = vectors[p];
-      }
-    } else {
-      sums[threadIdx.x] = sum;
-    }
-  }
-  const bool ok = protocol.Close();  // also the barrier between writing and reading `sums`
-  epilogue.Run([&](int i) { return ok ? sums[i] : Vector{~0u, ~0u, ~0u, ~0u}; });
+  const int ranks = params.comm.ranks;
+  SumRows(protocol, ranks, params.two_shot, epilogue.size(),
+          static_cast<const Vector*>(params.input) + epilogue.first(), sums,
+          [&](const auto& vectors) { return SumInOrder<Format>(vectors, ranks, {}); });
+  epilogue.Run([&](int i) { return sums[i]; });
 }
 
 // For sums that an earlier kernel left in `total`.

@@ -12,3 +12,16 @@ MAX_GROUPED_LENGTH = 1 << 30  # of any dimension of a ragged matmul
 # The lengths of two scratch buffers, which XLA allocates as extra results.
 MAX_PROGRESS_COUNTS = 256
 MAX_PARTIAL_MAXIMA = 1024
+
+# A small sum with its neighbours.
+MAX_FUSED_VECTORS = 2048  # in a block's rows
+MAX_SKINNY_ROWS = 64
+MAX_WEIGHTS = 4
+SKINNY_COLUMNS, SKINNY_DEPTH = 64, 256
+MAX_ROW_INSTRUCTIONS, MAX_ROW_ARRAYS, ROW_SLOTS = 96, 16, 8
+ROW_VALUES = 16  # that a thread has
+ROW_OPERATIONS = [
+    *("load", "store", "add", "subtract", "multiply", "divide", "maximum", "minimum"),
+    *("less", "less_equal", "equal", "not_equal", "where", "unless", "convert", "negate", "abs"),
+    *("exponential", "sqrt", "rsqrt", "tanh", "erf", "row_sum", "row_max"),
+]

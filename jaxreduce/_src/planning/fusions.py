@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxreduce._src.core.constants import CHUNK_ROW_MULTIPLE, CODED_RUN_MULTIPLE, RUN_MULTIPLE
@@ -17,7 +18,7 @@ FLOPS = 650e6
 LINK_BYTES = {"nvlink": 350e3, "pcie": 20e3}
 _MEMORY_BYTES = 2.5e6
 
-_UNLIKELY = "separate calls are likely to be as fast"
+UNLIKELY = "separate calls are likely to be as fast"
 
 
 class Matmul(NamedTuple):
@@ -110,13 +111,17 @@ def against_separate_calls(fusion: Fusion, options: Options, found: Measurement)
             return apart("its fused form could not be timed")
         if is_forced or (not found.why_none and _likely_gain(fusion) > copies):
             return dataclasses.replace(launch, why_unmeasured=found.why_none)
-        return apart(f"it was not measured: {found.why_none}" if found.why_none else _UNLIKELY)
-    allows_xla = not (is_forced or options.algorithm or launch.codec)
-    rivals = [launch.native.kernel_name, *[XLA] * allows_xla]
-    separate = min(times.get(name, math.inf) for name in rivals)
+        return apart(f"it was not measured: {found.why_none}" if found.why_none else UNLIKELY)
+    separate = time_apart(launch, options, times)
     if fused + copies > separate * (1 - policy.LEAST_GAIN):
         return apart(f"it was measured to take {fused + copies:.0f} us, and apart {separate:.0f}")
     return dataclasses.replace(launch, microseconds=fused, xla_microseconds=times.get(XLA))
+
+
+def time_apart(launch: Launch, options: Options, times: Mapping[str, float]) -> float:
+    """That of the fastest separate calls that the options allow."""
+    allows_xla = not (options.requirements.must_be_native or options.algorithm or launch.codec)
+    return min(times.get(name, math.inf) for name in (launch.native.kernel_name, *[XLA] * allows_xla))
 
 
 def apart(reason: str) -> Launch:

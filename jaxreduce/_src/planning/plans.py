@@ -20,6 +20,7 @@ class Trial(NamedTuple):
     kernel: Kernel
     name: str
     timeout: float
+    form: str | None = None  # of a small sum with its neighbours
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Launch:
     microseconds: float | None = None  # measured for its kernel, or for the fastest if XLA runs it
     xla_microseconds: float | None = None
     why_unmeasured: str | None = None
+    fused: tuple[str, ...] = ()  # what else a small sum's call does
+    why_not_more: str | None = None
 
     @property
     def native(self) -> Native:
@@ -98,13 +101,13 @@ class Launch:
         chosen = self.selection
         whys = [chosen.reason] if isinstance(chosen, Fallback) else chosen.remarks
         unmeasured = self.why_unmeasured and f"not measured: {self.why_unmeasured}"
-        return [why for why in (*whys, self.codec_reason, unmeasured) if why]
+        return [why for why in (*whys, self.codec_reason, self.why_not_more, unmeasured) if why]
 
     def to_json(self) -> str:
         """What a compiled program keeps for `explain`. The keys are fields of its `Row`."""
-        names = "algorithm", "codec", "bytes_sent", "microseconds", "xla_microseconds"
+        names = "algorithm", "codec", "bytes_sent", "microseconds", "xla_microseconds", "fused"
         facts = {name: getattr(self, name) for name in names} | {"reason": "; ".join(self.reasons)}
-        return json.dumps({k: v for k, v in facts.items() if v not in (None, "")})
+        return json.dumps({k: v for k, v in facts.items() if v not in (None, "", ())})
 
     @property
     def is_refused(self) -> bool:

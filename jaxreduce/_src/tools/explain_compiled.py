@@ -8,10 +8,11 @@ from typing import Any
 
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core import packing
-from jaxreduce._src.core.collectives import COLLECTIVES, PERMUTE, RAGGED_ALL_TO_ALL, REPLACEABLE
+from jaxreduce._src.core.collectives import ALL_REDUCE, COLLECTIVES, PERMUTE, RAGGED_ALL_TO_ALL, REPLACEABLE
 from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.passes.hlo import compiling
 from jaxreduce._src.passes.hlo.early import fusing
+from jaxreduce._src.passes.hlo.early.small import calls
 from jaxreduce._src.passes.hlo.ir import shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
@@ -55,7 +56,7 @@ def had_calls_to_replace(executable: Any) -> bool:
 
 
 def _with_near_miss(row: Row, instruction: Message) -> Row:
-    misses = [f"no matmul fused: {reason}" for reason in fusing.near_misses(instruction)]
+    misses = fusing.near_misses(instruction)
     return dataclasses.replace(row, reason="; ".join(filter(None, [row.reason, *misses])) or None)
 
 
@@ -131,6 +132,9 @@ def of_a_call(computation: Computation, call: Message, count: int | None) -> Row
         plan["fused"] = ("matmul",)
         if finding.REPLACES in call.frontend_attributes.map:  # the row is that of the collective
             name, types = spec.name, types if spec.is_gather else [shapes.parts(call.shape)[1]]
+    if call.custom_call_target == finding.FUSED_SUM:
+        name, types = ALL_REDUCE.name, [calls.summed(attributes)]
+        plan["fused"] = tuple(plan["fused"])
     if "slices" in attributes:
         casts = types[0].element_type != call.shape.element_type
         plan["fused"] = ("slice",) * (attributes["slices"] > 1) + ("cast",) * casts

@@ -35,9 +35,10 @@ class Row:
       bytes_between_hosts: the part of `bytes_sent` that XLA sends for a hierarchical call.
       microseconds: the measured time of such a call with its kernel. If XLA runs the call, it is
         that of the fastest kernel. None if it has not been measured.
-      xla_microseconds: the same for XLA's call. If the call is fused with a matmul, both times
-        include that.
-      fused: what else the call does in a compiled program: "matmul", "slice" or "cast".
+      xla_microseconds: the same for XLA's call. If the call is fused with a matmul or a norm, both
+        times include that.
+      fused: what else the call does in a compiled program: "slice", "cast", "residual", "norm",
+        "prefetch", "matmul" or "activation".
     """
 
     source: str

@@ -30,6 +30,7 @@ const char* cudaGetErrorString(cudaError_t error);
 
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
+  cudaDevAttrL2CacheSize,
   cudaDevAttrHostNumaId,
   cudaDevAttrCanUseHostPointerForRegisteredMem,
   cudaDevAttrComputeCapabilityMajor,

@@ -93,6 +93,7 @@ cudaError_t cudaSetDevice(int gpu) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu) {
   if (attribute == cudaDevAttrMultiProcessorCount) *value = kSms;
+  if (attribute == cudaDevAttrL2CacheSize) *value = 1 << 20;
   if (attribute == cudaDevAttrHostNumaId) *value = 0;
   if (attribute == cudaDevAttrCanUseHostPointerForRegisteredMem) *value = 1;
   if (attribute == cudaDevAttrComputeCapabilityMajor) *value = kArchitecture / 10;

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/dtype.h"
+#include "gpu/gemm/int8.cuh"
 #include "gpu/gemm/sm90/tile.cuh"
 #include "platform/intrinsics.cuh"
 
@@ -80,17 +81,6 @@ struct Operand {
     return descriptor.desc_ + address / 16 + slice * (kMajor == Major::K ? 2 : kRowBytes);
   }
 };
-
-// Bytes 0 and 2 of the word are int8. Their low 7 bits and their sign bits each become the end of a
-// power of two whose last bit is worth 1, and the difference of those is exact.
-template <class Format>
-__device__ uint32_t WidenInt8Pair(uint32_t word) {
-  constexpr bool kIsHalf = std::is_same_v<Format, Float16>;
-  constexpr uint32_t kPower = kIsHalf ? 0x6400'6400 : 0x4300'4300;
-  using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
-  return BitCast<uint32_t>(__hsub2(BitCast<Pair>(AndOr(word, 0x007f'007f, kPower)),
-                                   BitCast<Pair>(AndOr(word, 0x0080'0080, kPower))));
-}
 
 // A warp group's 64 values of m in a box of int8, as the registers of a step's four instructions.
 // The transposing load moves pairs of bytes, so the rows of C come out interleaved.

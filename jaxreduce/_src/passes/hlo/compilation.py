@@ -15,7 +15,6 @@ from jaxreduce._src.passes.hlo.late import divergence
 from jaxreduce._src.passes.hlo.late.deciding import Collective, Decider, Decision
 from jaxreduce._src.passes.hlo.late.rewriting import Rewriter
 from jaxreduce._src.passes.hlo.schedule import guards, overlapping, streams, work
-from jaxreduce._src.planning.fusions import Matmul
 from jaxreduce._src.planning.plans import Launch
 
 _NOT_RUN = "XLA did not run jaxreduce's pass"
@@ -55,12 +54,13 @@ class Compilation:
         if self.fusing_obstacle:
             return
         if not (self.decider.refusal or divergence.is_possible(module, self.devices, self.source)):
-            codec = self.decider.settings.options.compression
-            fusing.Fuser(module, len(self.devices), codec).run(self._decide_fusions)
+            fusing.Fuser(module, self.decider).run(self._decide_fusions)
         signature.keep(module)
 
     def rewrite(self, module: Module) -> None:
-        ranks_part = divergence.is_possible(module, self.devices, self.source)
+        # The early stage has ruled that out if it has fused, and could see into its calls.
+        has_fused = any(launch.fused for launch in self.fusions)
+        ranks_part = not has_fused and divergence.is_possible(module, self.devices, self.source)
         if self.fusing_obstacle:
             fusing.note_on_large_calls(module, self.fusing_obstacle)
         if self.decider:
@@ -113,9 +113,7 @@ class Compilation:
         """Decides again for a stored program, which also sets up its communicators."""
         self.forget()
         candidates, collectives = json.loads(note)
-        self._decide_fusions(
-            [Candidate(Collective.from_json(x), Matmul(*y)) for x, y in candidates]
-        )
+        self._decide_fusions([*map(Candidate.from_json, candidates)])
         self._decide([*map(Collective.from_json, collectives)])
 
     def forget(self) -> None:

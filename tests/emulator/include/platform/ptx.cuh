@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <cuda/atomic>
+#include <numeric>
 
 #include "platform/portable.h"
 
@@ -40,6 +41,33 @@ inline void Prefetch(const void*) {}
 // It reads the last one, so that an overrun is found.
 inline void PrefetchVectors(const Vector* first, uint32_t count) {
   [[maybe_unused]] const volatile uint32_t last = first[count - 1].w;
+}
+
+inline void PrefetchIntoL2(const std::byte* first, uint32_t bytes) {
+  PrefetchVectors(reinterpret_cast<const Vector*>(first), bytes / sizeof(Vector));
+}
+
+inline float RoughQuotient(float a, float b) { return a / b; }
+inline float RoughRoot(float a) { return sqrtf(a); }
+
+template <class Format>
+void MultiplyAdd(Vector a, uint2 b, float (&sums)[4]) {
+  static thread_local float left[32][16][16], right[32][8][16];  // of each warp, by row and column
+  const int warp = threadIdx.x / 32, octet = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+  auto put = [&](float* row, uint32_t first, uint32_t second) {
+    for (int i = 0; i < 4; ++i) {
+      row[pair + i / 2 * 8 + i % 2] = Format::Widen((i < 2 ? first : second) >> i % 2 * 16);
+    }
+  };
+  put(left[warp][octet], a.x, a.z);
+  put(left[warp][octet + 8], a.y, a.w);
+  put(right[warp][octet], b.x, b.y);
+  emulator::SyncWarp(~0u);
+  for (int i = 0; i < 4; ++i) {
+    const float *row = left[warp][octet + i / 2 * 8], *column = right[warp][pair + i % 2];
+    sums[i] = std::inner_product(row, row + 16, column, sums[i]);
+  }
+  emulator::SyncWarp(~0u);
 }
 
 inline uint64_t Nanoseconds() {

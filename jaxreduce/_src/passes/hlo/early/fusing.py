@@ -1,25 +1,30 @@
-"""The stage before the scheduler. It makes one call of an exposed collective and its matmul."""
+"""The stage before the scheduler. It makes one call of a collective and its neighbours."""
 
 import functools
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxreduce._src.core import packing
-from jaxreduce._src.core.constants import MAX_PROGRESS_COUNTS
+from jaxreduce._src.core.constants import MAX_PROGRESS_COUNTS, MAX_SKINNY_ROWS
+from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.lowering import custom_calls
-from jaxreduce._src.passes.hlo.early import exposure, gathers, repeats, sums
+from jaxreduce._src.passes.hlo.early import exposure, gathers, repeats, signature, sums
 from jaxreduce._src.passes.hlo.early import graph as graphs
 from jaxreduce._src.passes.hlo.early.deciding import Candidate
 from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.early.matches import Match
+from jaxreduce._src.passes.hlo.early.small import calls
+from jaxreduce._src.passes.hlo.early.small.matching import Matcher, SmallSum
 from jaxreduce._src.passes.hlo.early.views import Builder
 from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding, rewriting
-from jaxreduce._src.passes.hlo.late.deciding import Collective
+from jaxreduce._src.passes.hlo.late.deciding import Collective, Decider
 from jaxreduce._src.passes.hlo.late.provenance import Provenance
 from jaxreduce._src.planning import fusions
 from jaxreduce._src.planning.plans import Fallback, Launch
@@ -27,42 +32,76 @@ from jaxreduce._src.planning.plans import Fallback, Launch
 # A near miss has its reason at the end of its name, which XLA keeps and none of its passes reads.
 _NOTE = re.compile(r"/?not_fused<(.*?)>")
 LEAST_BYTES = 1 << 20  # of the whole array; a smaller one's time is all latency
+_MOST_SMALL_BYTES = 1 << 20  # of a sum that can run with its norm
+
+Found = tuple[Graph, Match | SmallSum]
 
 
 class Fuser:
-    def __init__(self, module: Module, partitions: int, codec: str | None) -> None:
-        self._module, self._partitions, self._codec = module, partitions, codec
+    def __init__(self, module: Module, decider: Decider) -> None:
+        self._module, self._decider = module, decider
+        self._partitions, self._codec = len(decider.devices), decider.settings.options.compression
 
     def run(self, decide: Callable[[Sequence[Candidate]], Sequence[Launch]]) -> None:
-        found: list[tuple[Graph, Match]] = []
+        found: list[Found] = []
         for computation in graphs.computations(self._module):
             if any(x.opcode in finding.OPCODES for x in computation.instructions):
                 repeats.merge(Graph(computation, self._partitions))
                 graph = Graph(computation, self._partitions)
-                found += [(graph, match) for match in self._exposed(graph)]
+                plain = signature.has_row_major_arguments(self._module)
+                matcher = Matcher(graph, has_plain_weights=plain)
+                found += [(graph, x) for x in self._small_sums(graph, matcher)]
+                found += [(graph, x) for x in self._exposed(graph, matcher.taken)]
         # What is measured first is what runs in a loop, and then what is large.
         found.sort(key=lambda x: (x[0].computation is self._module.entry, -shapes.size(x[1].sent)))
         launches = decide([self._describe(*pair) for pair in found])
         for number, ((graph, match), launch) in enumerate(zip(found, launches, strict=True)):
             if isinstance(launch.selection, Fallback):
+                is_norm = isinstance(match, SmallSum) and "norm" in match.alone.fused
                 for collective in match.collectives:
-                    _note(collective, launch.selection.reason)
+                    _note(collective, launch.selection.reason, "norm" if is_norm else "matmul")
+                continue
+            builder = Builder(graph.computation, match.collectives[0].metadata)
+            call = functools.partial(self._call, builder, match, launch, number)
+            if isinstance(match, SmallSum):
+                values = calls.replace(match, launch.fused, self._decider.sms, builder, call)
             else:
-                builder = Builder(graph.computation, match.collectives[0].metadata)
-                call = functools.partial(self._call, builder, match, launch, number)
                 values = match.replace(builder, call)
-                graph.computation.replace_values(values, builder.made)
+            graph.computation.replace_values(values, builder.made)
 
-    def _exposed(self, graph: Graph) -> list[Match]:
+    def _small_sums(self, graph: Graph, matcher: Matcher) -> Iterator[SmallSum]:
+        for total in graph.collectives:
+            if total.opcode != "all-reduce" or not self._is_plain(graph, total):
+                continue
+            size, rows = packing.nbytes([shapes.type_of(total.shape)]), total.shape.dimensions[:-1]
+            is_small = size < LEAST_BYTES or math.prod(rows) <= MAX_SKINNY_ROWS
+            if is_small and size <= _MOST_SMALL_BYTES and (match := matcher.match(total)):
+                for what, reason in match.misses:
+                    _note(total, reason, what, is_only=False)
+                yield from [match] * match.is_worth_a_call
+
+    def _is_plain(self, graph: Graph, collective: Message) -> bool:
+        spec = finding.spec_of(self._module, collective)
+        return (
+            spec is not None
+            and not finding.why_not_global(collective, spec, self._partitions)
+            and len(collective.operand_ids) == 1
+            and len({len(group) for group in groups.members(collective)}) == 1
+            and graph.is_free(collective)
+        )
+
+    def _exposed(self, graph: Graph, taken: Container[int]) -> list[Match]:
         transfers = [
-            x for collective in graph.collectives if (x := self._transfer(graph, collective))
+            x
+            for collective in graph.collectives
+            if collective.id not in taken and (x := self._transfer(graph, collective, taken))
         ]
         chosen = exposure.choose(graph, transfers) if any(x.matches for x in transfers) else {}
         for id, outcome in chosen.items():
             _note(graph.computation[id], outcome if isinstance(outcome, str) else "")
         return [x for id, x in chosen.items() if isinstance(x, Match) and x.collectives[0].id == id]
 
-    def _transfer(self, graph: Graph, collective: Message) -> exposure.Transfer | None:
+    def _transfer(self, graph: Graph, collective: Message, taken: Container[int]) -> exposure.Transfer | None:
         """None for a small collective."""
         spec = finding.spec_of(self._module, collective)
         if not spec or finding.why_not_global(collective, spec, self._partitions):
@@ -74,73 +113,71 @@ class Fuser:
         outcomes = [*self._match(graph, collective)]
         if outcomes and isinstance(outcomes[0], str):
             _note(collective, outcomes[0])
-        matches = [x for x in outcomes if isinstance(x, Match)]
+        matches = [x for x in outcomes if isinstance(x, Match) and x.dot.id not in taken]
         return exposure.Transfer(
             collective, members, spec.bytes_sent(size, len(members[0])), matches
         )
 
     def _match(self, graph: Graph, collective: Message) -> Iterator[Match | str]:
-        sizes = {len(group) for group in groups.members(collective)}
-        if len(collective.operand_ids) != 1 or len(sizes) != 1 or not graph.is_free(collective):
-            return
-        (ranks,) = sizes
-        if collective.opcode == "all-gather":
-            yield from gathers.match(graph, collective, ranks)
-        elif collective.opcode in ("all-reduce", "reduce-scatter"):
+        if collective.opcode == "all-gather" and self._is_plain(graph, collective):
+            yield from gathers.match(graph, collective, len(groups.members(collective)[0]))
+        elif collective.opcode in sums.OPCODES and self._is_plain(graph, collective):
+            ranks = len(groups.members(collective)[0])
             yield from sums.match(graph, collective, ranks, self._codec)
 
     @functools.cached_property
     def _provenance(self) -> Provenance | None:
         return Provenance(self._module) if self._codec else None
 
-    def _describe(self, graph: Graph, match: Match) -> Candidate:
+    def _describe(self, graph: Graph, match: Match | SmallSum) -> Candidate:
         collective = match.collectives[0]
         (value,) = graph.operands(collective)
         sent = shapes.type_of(match.sent)
         operand = rewriting.describe_operand(sent, value, collective.metadata, self._provenance)
-        members = groups.members(collective)
-        return Candidate(Collective(match.spec.function, members, [operand]), match.matmul)
+        described = Collective(match.spec.function, groups.members(collective), [operand])
+        if isinstance(match, SmallSum):
+            return Candidate(described, neighbours=match.neighbours)
+        return Candidate(described, match.matmul)
 
     def _call(
         self,
         builder: Builder,
-        match: Match,
+        match: Match | SmallSum,
         launch: Launch,
         number: int,
         operands: Sequence[Message],
         results: Sequence[Message],
+        **attributes: Any,
     ) -> list[Message]:
-        results = [*results, shapes.row_major(schema.U32, [MAX_PROGRESS_COUNTS])]
+        name, scratch, marks = finding.FUSED_SUM.removeprefix(PREFIX), [], {}
+        if isinstance(match, Match):
+            name, matmul = finding.WITH_A_MATMUL[match.spec], match.matmul
+            scratch = [shapes.row_major(schema.U32, [MAX_PROGRESS_COUNTS])]
+            attributes = {
+                "run": np.int64(matmul.run),
+                "column_major_a": matmul.column_major_a,
+                "column_major_b": matmul.column_major_b,
+            }
+            # XLA's scheduler can then count on it to hide other collectives.
+            marks = {"latency_metadata": str(round(1000 * matmul.flops / fusions.FLOPS))}
         layouts = [shapes.row_major(x.shape.element_type, x.shape.dimensions) for x in operands]
-        described = custom_calls.describe_launch(
-            finding.WITH_A_MATMUL[match.spec],
-            launch,
-            [*map(shapes.type_of, layouts)],
-            [*map(shapes.type_of, results)],
-            (self._module.proto.name, "fused", number),
-            run=np.int64(match.matmul.run),
-            column_major_a=match.matmul.column_major_a,
-            column_major_b=match.matmul.column_major_b,
-        )
+        types = ([*map(shapes.type_of, xs)] for xs in (layouts, [*results, *scratch]))
+        origin = self._module.proto.name, "fused", number
+        described = custom_calls.describe_launch(name, launch, *types, origin, **attributes)
         call = builder.make(
             "custom-call",
-            shapes.as_tuple(results),
+            shapes.as_tuple([*results, *scratch]),
             *operands,
             constrain_layout=True,
             operand_shapes_with_layout=layouts,
             **rewriting.fields_of(described),
         )
-        call.frontend_attributes.map.update(
-            {
-                finding.REPLACES: match.collectives[0].opcode,
-                rewriting.NEEDS_PROLOGUE: rewriting.encode(described.prologue or {}).decode(),
-                # XLA's scheduler can then count on it to hide other collectives.
-                "latency_metadata": str(round(1000 * match.matmul.flops / fusions.FLOPS)),
-            }
-        )
+        marks[finding.REPLACES] = match.collectives[0].opcode
+        marks[rewriting.NEEDS_PROLOGUE] = rewriting.encode(described.prologue or {}).decode()
+        call.frontend_attributes.map.update(marks)
         parts = [
             builder.make("get-tuple-element", shape, call, tuple_index=i)
-            for i, shape in enumerate(results[:-1])
+            for i, shape in enumerate(results)
         ]
         # Without a barrier, XLA may have the call write into a slice that overlaps an operand.
         return [builder.make("opt-barrier", x.shape, x) for x in parts]
@@ -160,6 +197,7 @@ def note_on_large_calls(module: Module, reason: str) -> None:
             _note(site.collective, reason)
 
 
-def _note(collective: Message, reason: str) -> None:
-    name = _NOTE.sub("", collective.metadata.op_name)
-    collective.metadata.op_name = f"{name}/not_fused<{reason}>" if reason else name
+def _note(collective: Message, reason: str, what: str = "matmul", *, is_only: bool = True) -> None:
+    name = _NOTE.sub("", collective.metadata.op_name) if is_only else collective.metadata.op_name
+    note = f"/not_fused<no {what} fused: {reason}>"
+    collective.metadata.op_name = name + note * bool(reason)

@@ -58,6 +58,10 @@ class Graph(Uses):
         """The same for the program as it was given."""
         return bool(self._needed[later.id] & self._bits[earlier.id])
 
+    def is_ready_for(self, collective: Message, x: Message) -> bool:
+        """Whether it follows no collective and no work that this one does not wait for anyway."""
+        return not self._needed[x.id] & ~(self._needed[collective.id] ^ self._bits[collective.id])
+
     def waiting_for_no_more(
         self, values: Sequence[Message], than: Message, among: Sequence[Message]
     ) -> list[Message]:

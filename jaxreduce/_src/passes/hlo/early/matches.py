@@ -10,8 +10,8 @@ from jaxreduce._src.passes.hlo.early.views import Builder
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.planning.fusions import Matmul
 
-# Makes the call, from its operands and the shapes of its results, and returns those.
-Call = Callable[[Sequence[Message], Sequence[Message]], Sequence[Message]]
+# Makes the call, from its operands, the shapes of its results and any attributes. Returns those.
+Call = Callable[..., Sequence[Message]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ XLA takes them from the entry's parameters and root after an edit, and has not y
 
 from collections.abc import Iterator
 
-from jaxreduce._src.passes.hlo.ir import schema
+from jaxreduce._src.passes.hlo.ir import schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 
@@ -19,6 +19,11 @@ def why_not_kept(module: Module) -> str | None:
             if len(array.layout.minor_to_major) != len(array.dimensions):
                 return "XLA is to choose the layout of an argument or a result"
     return None
+
+
+def has_row_major_arguments(module: Module) -> bool:
+    parameters = module.proto.host_program_shape.parameters
+    return all(shapes.is_row_major(x) for shape in parameters for x in _arrays(shape))
 
 
 def keep(module: Module) -> None:

@@ -17,7 +17,7 @@ from jaxreduce._src.passes.hlo.late import finding
 from jaxreduce._src.planning import fusions
 from jaxreduce._src.planning.fusions import Matmul
 
-_SUMS = ("all-reduce", "reduce-scatter")
+OPCODES = ("all-reduce", "reduce-scatter")
 _MOVES = (*views.OPCODES, "pad", "slice")  # XLA moves a sum past these
 
 
@@ -50,10 +50,10 @@ def is_merged_by_xla(graph: Graph, total: Message) -> bool:
     x = total
     while (user := graph.only_user(x)) and user.opcode in (*_MOVES, "dynamic-slice", "select"):
         x = user
-    if not user or user.opcode not in ("add", *_SUMS):
+    if not user or user.opcode not in ("add", *OPCODES):
         return False
     has_one_use = not graph.users[user.id][1:]
-    return user.opcode in _SUMS or any(
+    return user.opcode in OPCODES or any(
         _is_sum(graph, y) or (graph.only_user(y) and graph.carried(y) is user and has_one_use)
         for y in graph.operands(user)
         if y is not x
@@ -66,7 +66,7 @@ def _is_sum(graph: Graph, x: Message) -> bool:
         return False
     if x.opcode in (*_MOVES, "dynamic-slice"):
         return _is_sum(graph, graph.operands(x)[0])
-    return x.opcode in _SUMS or (
+    return x.opcode in OPCODES or (
         x.opcode == "add" and all(_is_sum(graph, y) for y in graph.operands(x))
     )
 
@@ -96,7 +96,7 @@ def _match(graph: Graph, path: Sequence[Message], ranks: int, codec: str | None)
         if not (followed := view.inverse.of_a_part(run, ranks)):
             return "a reshape mixes the ranks' parts"
         view, run = followed[0].inverse, followed[1]
-    elif _is_sliced(graph, total):
+    elif is_sliced(graph, total):
         return "each rank takes a slice that is not known to be its equal part"
     elif n % ranks == 0 and not fusions.why_not_in_runs(n // ranks, n, ranks, codec):
         spec, run = ALL_REDUCE, n // ranks  # then every finished row can leave at once
@@ -125,9 +125,9 @@ def _scattered_dimension(graph: Graph, total: Message, scatter: Message | None) 
     return cut[0] if is_own else None
 
 
-def _is_sliced(graph: Graph, x: Message) -> bool:
+def is_sliced(graph: Graph, x: Message) -> bool:
     """XLA might make a scatter of it, which sends half as much as an all-reduce."""
     return any(
-        user.opcode == "dynamic-slice" or (user.opcode in _MOVES and _is_sliced(graph, user))
+        user.opcode == "dynamic-slice" or (user.opcode in _MOVES and is_sliced(graph, user))
         for user in graph.users[x.id]
     )

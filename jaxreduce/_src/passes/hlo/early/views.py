@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxreduce._src.passes.hlo.ir import shapes
+from jaxreduce._src.passes.hlo.ir import schema, shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation
 from jaxreduce._src.passes.hlo.ir.schema import Message
 
@@ -40,6 +40,34 @@ class Builder:
             return x
         return self.make("convert", shapes.row_major(element_type, x.shape.dimensions), x)
 
+    def reshape(self, x: Message, lengths: Sequence[int]) -> Message:
+        if [*x.shape.dimensions] == [*lengths]:
+            return x
+        return self.make("reshape", shapes.row_major(x.shape.element_type, lengths), x)
+
+    def transpose(self, x: Message, order: Sequence[int]) -> Message:
+        shape = shapes.row_major(x.shape.element_type, [x.shape.dimensions[d] for d in order])
+        return self.make("transpose", shape, x, dimensions=order)
+
+    def slice(self, x: Message, spans: Sequence[range]) -> Message:
+        shape = shapes.row_major(x.shape.element_type, [*map(len, spans)])
+        fields = [{"start": span.start, "limit": span.stop, "stride": span.step} for span in spans]
+        return self.make("slice", shape, x, slice_dimensions=fields)
+
+    def constant(self, element_type: int, **entries: Any) -> Message:
+        scalar = shapes.row_major(element_type, ())
+        literal = schema.Literal(shape=scalar, **entries).SerializeToString()
+        return self.make("constant", scalar, literal=literal)
+
+    def sum_of_parts(self, x: Message) -> Message:
+        """Over the first dimension of a float32 array."""
+        zero, thread = self.constant(schema.F32, f32s=[0]), self.computation.proto.execution_thread
+        adder = self.computation.module.new_computation([zero.shape] * 2, zero.shape, thread)
+        ids = [parameter.id for parameter in adder.instructions]
+        adder.complete([adder.make("add", zero.shape, operand_ids=ids)])
+        shape, called = shapes.row_major(schema.F32, x.shape.dimensions[1:]), [adder.proto.id]
+        return self.make("reduce", shape, x, zero, dimensions=[0], called_computation_ids=called)
+
     def stack(self, matrices: Sequence[Message]) -> Message:
         first, rows = matrices[0].shape, sum(x.shape.dimensions[0] for x in matrices)
         shape = shapes.row_major(first.element_type, (rows, first.dimensions[1]))
@@ -50,13 +78,9 @@ class Builder:
         )
 
     def unstack(self, matrix: Message, counts: Sequence[int]) -> Iterator[Message]:
-        width = matrix.shape.dimensions[1]
+        columns = range(matrix.shape.dimensions[1])
         for start, limit in itertools.pairwise(itertools.accumulate(counts, initial=0)):
-            spans = [{"start": start, "limit": limit, "stride": 1}, {"limit": width, "stride": 1}]
-            shape = shapes.row_major(matrix.shape.element_type, (limit - start, width))
-            yield (
-                self.make("slice", shape, matrix, slice_dimensions=spans) if counts[1:] else matrix
-            )
+            yield self.slice(matrix, [range(start, limit), columns]) if counts[1:] else matrix
 
 
 class Step(NamedTuple):
@@ -100,12 +124,8 @@ class View:
         return View(tuple(steps)), run
 
     def apply(self, builder: Builder, x: Message) -> Message:
-        for source, target, permutation in self.steps:
-            shape = shapes.row_major(x.shape.element_type, target)
-            if permutation:
-                x = builder.make("transpose", shape, x, dimensions=permutation)
-            elif source != target:
-                x = builder.make("reshape", shape, x)
+        for _, target, permutation in self.steps:
+            x = builder.transpose(x, permutation) if permutation else builder.reshape(x, target)
         return x
 
 

@@ -182,8 +182,7 @@ class Module:
 
     def attributes(self, call: Message) -> dict[str, Any]:
         """Those of a call of ours, which XLA's FFI keeps in MLIR's syntax. An array is a list."""
-        fields: Any = ir.Attribute.parse(self.config(call) or "{}", self._mlir_context)
-        return {x.name: x.attr.value if hasattr(x.attr, "value") else [*x.attr] for x in fields}
+        return dict(_plain(ir.Attribute.parse(self.config(call) or "{}", self._mlir_context)))
 
     @functools.cached_property
     def _mlir_context(self) -> ir.Context:
@@ -239,6 +238,12 @@ class Module:
         for x in entry.instructions:
             if x.opcode == "parameter":
                 _copy_memory_spaces(signature.parameters[x.parameter_number], x.shape)
+
+
+def _plain(attribute: Any) -> Any:
+    if isinstance(attribute, ir.DictAttr):
+        return {x.name: _plain(x.attr) for x in attribute}
+    return attribute.value if hasattr(attribute, "value") else [*attribute]
 
 
 def _copy_memory_spaces(source: Message, target: Message) -> None:

@@ -58,16 +58,20 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
         "source_target_pairs": (52, ["Pair"]),
         "constrain_layout": (56, "bool"),
         "operand_shapes_with_layout": (57, ["Shape"]),
+        "comparison_direction": (63, "string"),
         "custom_call_has_side_effect": (65, "bool"),
         "frontend_attributes": (68, "Attributes"),
         "use_global_device_ids": (71, "bool"),
+        "comparison_type": (72, "string"),
         "output_operand_aliasing": (74, ["Alias"]),
         "custom_call_api_version": (77, "int32"),
         "async_execution_thread": (79, "string"),
         "group_list": (87, "GroupList"),
+        "result_accuracy": (91, "bytes"),
         "iota_groups": (92, "IotaGroups"),
         "mesh_groups": (93, "MeshGroups"),
         "backend_config_payload": (99, "Payload"),
+        "comparison_order": (102, "string"),
     },
     "Shape": {
         "element_type": (2, "int32"),
@@ -98,10 +102,14 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
         "parameter_shape_index": (3, ["int64"]),
     },
     "Literal": {
+        "shape": (1, "Shape"),
         "s32s": (4, ["int32"]),
         "s64s": (5, ["int64"]),
         "u32s": (6, ["uint32"]),
         "u64s": (7, ["uint64"]),
+        "f32s": (8, ["float"]),
+        "f16s": (11, "bytes"),
+        "bf16s": (13, "bytes"),
     },
     "Attributes": {"map": (1, {"string": "string"})},
     "Slice": {"start": (1, "int64"), "limit": (2, "int64"), "stride": (3, "int64")},
@@ -169,7 +177,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
 
 TYPED_FFI = 4  # a custom_call_api_version
 REPLICATED = 0  # the type of a sharding
-PRED, S32, S64, U32, F32, TUPLE = 1, 4, 5, 8, 11, 13  # element types
+PRED, S8, S32, S64, U32, F32, TUPLE, E4M3 = 1, 2, 4, 5, 8, 11, 13, 20  # element types
 HALVES = (10, 16)
 DTYPES = {
     number: np.dtype(getattr(jnp, name))

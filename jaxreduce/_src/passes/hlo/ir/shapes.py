@@ -55,6 +55,10 @@ def is_row_major(shape: Message) -> bool:
     return memory_order(shape) == sorted(memory_order(shape))
 
 
+def long_dimensions(shape: Message) -> list[int]:
+    return [d for d, length in enumerate(shape.dimensions) if length > 1]
+
+
 def memory_order(shape: Message) -> list[int]:
     """The dimensions that are longer than 1, from the outermost in memory to the innermost."""
     return [d for d in reversed(shape.layout.minor_to_major) if shape.dimensions[d] > 1]

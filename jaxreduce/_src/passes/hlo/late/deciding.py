@@ -159,6 +159,12 @@ class Decider:
     def _planner(self) -> Planner:
         return Planner(self.devices)
 
+    @property
+    def sms(self) -> int:
+        """Those of a rank's share of its GPU."""
+        ranks, sms, _ = self._planner.topology.colocation(device.id for device in self.devices)
+        return max(sms // ranks, 1)
+
     @functools.cached_property
     def refusal(self) -> Fallback | None:
         """Why none of the program's collectives can be ours."""

@@ -29,12 +29,13 @@ WITH_A_MATMUL = {
     REDUCE_SCATTER: "matmul_reduce_scatter",
     ALL_REDUCE: "matmul_all_reduce",
 }
+FUSED_SUM = f"{PREFIX}fused_all_reduce"  # a small sum with its neighbours
 # These involve no other rank.
 LOCAL_TARGETS = {
     f"{PREFIX}{name}"
     for name in (
         *("quantize_fp8", "quantize_weights", "moe_route", "ragged_dot"),
-        *("async_input_matmul", "copy_when_raised"),
+        *("async_input_matmul", "copy_when_raised", "skinny_matmul"),
     )
 }
 CONTROL_FLOW = ("while", "conditional", "call")

@@ -73,7 +73,7 @@ def _makes(instruction: Message, operands: Sequence[Message]) -> Origin | None:
         return Origin.REDUCTION
     target = instruction.custom_call_target
     is_matmul = target.startswith(_MATMUL_LIBRARIES) or target.endswith(("_matmul", "_ragged_dot"))
-    is_matmul |= finding.has_a_matmul(instruction)
+    is_matmul |= finding.has_a_matmul(instruction) or target == finding.FUSED_SUM
     return Origin.MATMUL if is_matmul or opcode in ("convolution", "ragged-dot") else None
 
 

@@ -218,7 +218,7 @@ class Rewriter:
         """At the very start, where they do not divide one of XLA's CUDA graphs."""
         entry = self._module.entry
         for x in (x for c in self._module.reachable() for x in c.instructions):
-            if finding.has_a_matmul(x) and NEEDS_PROLOGUE in x.frontend_attributes.map:
+            if finding.communicates(x) and NEEDS_PROLOGUE in x.frontend_attributes.map:
                 self._prologues[x.frontend_attributes.map.pop(NEEDS_PROLOGUE).encode()] = None
         prologues = [graphs.new_prologue(entry, attributes) for attributes in self._prologues]
         entry.arrange([*prologues, *entry.instructions])

@@ -22,9 +22,11 @@ from jaxreduce._src.core.log import logger, warn_once
 from jaxreduce._src.core.topology import Topology
 from jaxreduce._src.passes.hlo.measuring.collectives import CollectivePrograms
 from jaxreduce._src.passes.hlo.measuring.contest import Contest, KernelFault, Together
+from jaxreduce._src.passes.hlo.measuring.fused_sums import FusedSumPrograms
 from jaxreduce._src.passes.hlo.measuring.fusions import FusionPrograms
 from jaxreduce._src.passes.hlo.measuring.ragged_dots import RaggedDotPrograms
 from jaxreduce._src.planning import kinds, ragged_dots
+from jaxreduce._src.planning.fused_sums import FusedSum
 from jaxreduce._src.planning.fusions import Fusion
 from jaxreduce._src.planning.implementations import Kernel
 from jaxreduce._src.planning.kinds import Kind
@@ -170,7 +172,9 @@ class Session:
                         self._finish(waiting[0], contest, together)
                         waiting.popleft()
                         faults.clear()
-                        if not has_time():
+                        # A small sum's contest is short beside the compilations that it has had.
+                        is_short = waiting and isinstance(waiting[0].example, FusedSum)
+                        if not (is_short or has_time()):
                             break
             except KernelFault as fault:
                 self._note(fault, faults)
@@ -191,22 +195,28 @@ class Session:
             programs = RaggedDotPrograms(example.call, self._devices, self._flags)
             fault = measurements.faults(self._topology).get(name)
             return fault or Contest(programs, {name: example.ours}, compilers)
-        if isinstance(example, Fusion):
+        if isinstance(example, Fusion | FusedSum):
             return self._begin_fusion(example, compilers)
         topology = discovery.topology_of(self._devices)
         if not (trials := self._trials(example, kinds.contenders(example, topology))):
             return "no kernel can run it"
         return Contest(CollectivePrograms(example, self._devices, self._flags), trials, compilers)
 
-    def _begin_fusion(self, fusion: Fusion, compilers: Any) -> Contest | str:
+    def _begin_fusion(self, fusion: Fusion | FusedSum, compilers: Any) -> Contest | str:
         kernel, faults = fusion.launch.native.kernel, measurements.faults(self._topology)
         assert kernel
-        if fault := faults.get(fusion.name) or faults.get(kernel.name):
+        if fault := faults.get(kernel.name):
             return fault
         if not (trial := self._trials(fusion.request, [kernel]).get(kernel.name)):
             return "no kernel can run it"
-        programs = FusionPrograms(fusion, self._devices, self._flags)
-        return Contest(programs, programs.contenders(trial), compilers)
+        programs = (
+            FusionPrograms(fusion, self._devices, self._flags)
+            if isinstance(fusion, Fusion)
+            else FusedSumPrograms(fusion, self._devices, self._flags)
+        )
+        every = programs.contenders(trial)
+        sound = {name: x for name, x in every.items() if name not in faults}
+        return Contest(programs, sound, compilers) if len(sound) > 1 else faults[[*every][-1]]
 
     def _trials(self, request: Request, kernels: Sequence[Kernel]) -> dict[str, Trial]:
         """It sets up their communicators, in an order that processes share."""

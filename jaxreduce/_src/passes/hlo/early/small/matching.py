@@ -1,0 +1,318 @@
+"""Finds each small sum's neighbours: the arithmetic on its rows, and the matmuls on both sides."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxreduce._src.core.collectives import ALL_REDUCE
+from jaxreduce._src.core.constants import MAX_WEIGHTS
+from jaxreduce._src.passes.hlo.early import sums
+from jaxreduce._src.passes.hlo.early.graph import Graph
+from jaxreduce._src.passes.hlo.early.small import products, regions
+from jaxreduce._src.passes.hlo.early.small.assembling import (
+    Array,
+    Assembler,
+    Expression,
+    Place,
+    load,
+    walk,
+)
+from jaxreduce._src.passes.hlo.early.small.products import Product, Weights
+from jaxreduce._src.passes.hlo.early.small.regions import FLOATS, Region
+from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
+from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.planning.fused_sums import Neighbours
+
+BEFORE, AFTER = "before", "after"  # the buffers of the matmuls' parts, as an Array names them
+_MOST_PARTS = 16  # of a reduction that the program has before the sum
+_LONGEST_NORM = 24  # instructions from a sum to the reduction of a norm that was missed
+_ROOM_TO_PREFETCH = 12 << 20  # with fewer bytes of weights, those of a later matmul come too
+
+
+class Step(NamedTuple):
+    region: Region
+    upcoming: Sequence[Weights]
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """One way to run a sum with some of its neighbours."""
+
+    term: Expression  # what a rank adds
+    sum: Step
+    before: Product | None = None
+    after: Sequence[Product] = ()
+    activation: Step | None = None
+
+    @property
+    def fused(self) -> tuple[str, ...]:
+        """In the words of `explain`."""
+        region = self.sum.region
+        steps = [*walk(value for value, _ in region.stores)]
+        added = (y.source for x in steps if x.operation == "add" for y in x.operands)
+        does = {
+            "cast": (self.term.source is None and not self.before)
+            or any(x.shape.element_type == schema.E4M3 for x in region.results),
+            "residual": any(
+                isinstance(x, Array) and x.row_stride == region.width for x in added
+            ),
+            "norm": any(x.operation == "row_sum" for x in steps),
+            "prefetch": self.sum.upcoming,
+            "matmul": self.before or self.after,
+            "activation": self.activation,
+        }
+        return tuple(name for name, is_done in does.items() if is_done)
+
+
+@dataclasses.dataclass(frozen=True)
+class SmallSum:
+    total: Message
+    alone: Form
+    with_matmuls: Form | None
+    misses: Sequence[tuple[str, str]]  # what is not fused, and why
+    spec = ALL_REDUCE
+
+    @property
+    def collectives(self) -> list[Message]:
+        return [self.total]
+
+    @property
+    def sent(self) -> Message:
+        """As a matrix."""
+        region = self.alone.sum.region
+        return shapes.row_major(self.total.shape.element_type, (region.rows, region.width))
+
+    @property
+    def is_worth_a_call(self) -> bool:
+        """XLA adds a residual by itself at no cost, within the next kernel."""
+        return bool(self.with_matmuls) or "norm" in self.alone.fused
+
+    @property
+    def neighbours(self) -> Neighbours:
+        form = self.with_matmuls or self.alone
+        return Neighbours(
+            self.alone.fused,
+            self.with_matmuls.fused if self.with_matmuls else (),
+            form.before.k if form.before else 0,
+            [columns for x in form.after for columns in x.columns],
+            any(x.has_int8 for x in filter(None, [form.before, *form.after])),
+        )
+
+
+class Matcher:
+    """For one computation. No two of its matches have an instruction in common."""
+
+    def __init__(self, graph: Graph, *, has_plain_weights: bool) -> None:
+        self._graph, self._has_plain_weights = graph, has_plain_weights
+        self.taken: set[int] = set()
+
+    def match(self, total: Message) -> SmallSum | None:
+        graph, lengths = self._graph, total.shape.dimensions
+        if not (lengths and lengths[-1] % 8 == 0 and total.shape.element_type in FLOATS):
+            return None
+        if finding.reducer_of(graph.computation.module, total) != "add" or self._is_shared(total):
+            return None
+        rows = math.prod(lengths[:-1])
+        before, term_of_matmul, why_not_before = self._before(total, rows)
+        term = self._term(total, rows)
+        beside = Assembler()
+        beside.add([(term_of_matmul or term, Place.SUM)])
+        region = self._region(total, rows, lengths[-1])
+        region.seed(total, load(Place.SUM))
+        region.grow(beside, reduces=True)
+
+        readers = [*self._readers(region)]
+        alone = Form(term, Step(region, self._ready(total, readers)))
+        after, why_not_after = self._after(total, region, readers)
+        misses = [("matmul", x) for x in (why_not_before, why_not_after) if x]
+        if "norm" not in alone.fused:
+            misses += [("norm", x) for x in self._why_no_norm(region)]
+        with_matmuls = None
+        if before or after:
+            activation = self._activation(total, after)
+            later = () if activation else self._later(total, after)
+            step = Step(region, self._ready(total, [*readers, *later]))
+            with_matmuls = Form(term_of_matmul or term, step, before, after, activation)
+            self.taken |= {x.root.id for x in filter(None, [before, *after])}
+            self.taken |= {x.id for x in activation.region.members} if activation else set()
+        found = SmallSum(total, alone, with_matmuls, misses)
+        self.taken |= {x.id for x in region.members if found.is_worth_a_call}
+        return found
+
+    @functools.cached_property
+    def _products(self) -> list[Product]:
+        return products.find(self._graph) if self._has_plain_weights else []
+
+    def _region(self, total: Message, rows: int, width: int) -> Region:
+        is_input = functools.partial(self._graph.is_ready_for, total)
+        return Region(self._graph, rows, width, is_input, self.taken)
+
+    def _is_shared(self, total: Message) -> bool:
+        """Whether XLA could send it together with another sum, as it does gradients."""
+        graph = self._graph
+        if sums.is_merged_by_xla(graph, total) or sums.is_sliced(graph, total):
+            return True
+        return not any(graph.follows(x, total) for x in graph.work) and any(
+            x.opcode == "all-reduce"
+            and not (graph.follows(x, total) or graph.follows(total, x))
+            and groups.members(x) == groups.members(total)
+            for x in graph.collectives
+        )
+
+    def _term(self, total: Message, rows: int) -> Expression:
+        """It takes over a cast, and the sum of a split matmul's parts before that."""
+        graph, width = self._graph, total.shape.dimensions[-1]
+        (x,) = graph.operands(total)
+        if x.opcode == "convert" and self._is_only_for_its_user(x):
+            (wide,) = graph.operands(x)
+            x = wide if wide.shape.element_type in FLOATS else x
+        parts = 1
+        if x.opcode == "reduce" and x.dimensions == [0] and self._is_only_for_its_user(x):
+            whole = graph.operands(x)[0]
+            if products.is_plain_sum(graph, x) and whole.shape.dimensions[0] <= _MOST_PARTS:
+                x, parts = whole, whole.shape.dimensions[0]
+        term = load(Array(x.id, 0, width, True, parts))
+        is_cast = x.shape.element_type != total.shape.element_type
+        return Expression("convert", [term], regions.name_of(total)) if is_cast else term
+
+    def _is_only_for_its_user(self, x: Message) -> bool:
+        graph = self._graph
+        return bool(graph.only_user(x)) and graph.is_free(x) and x.id not in self.taken
+
+    def _before(
+        self, total: Message, rows: int
+    ) -> tuple[Product | None, Expression | None, str | None]:
+        """The matmul whose product becomes a rank's term, and that term. Or else why not."""
+        graph, width = self._graph, total.shape.dimensions[-1]
+        for product in self._products:
+            path = [product.result] if product.result and product.root.id not in self.taken else []
+            while path and path[-1].id != total.id and len(path) < 8:
+                path = [*path, user] if (user := graph.only_user(path[-1])) else []
+            if not path or path[-1].id != total.id or shapes.size(path[0].shape) != rows * width:
+                continue
+            region = self._region(total, rows, width)
+            region.seed(path[0], _load_parts(BEFORE, 0, width, path[0]))
+            if all(map(region.add, path[1:-1])) and path[-2].shape.element_type in FLOATS:
+                if product.obstacle or product.m != rows:
+                    return None, None, product.obstacle
+                return product, region[path[-2]], None
+        is_product = graph.path_to(graph.operands(total)[0], ("convert", "reshape"))[0].opcode
+        return None, None, _COMPUTED if is_product == "dot" else None
+
+    def _readers(self, region: Region) -> Iterator[Product]:
+        """The matmuls of its results. Unless it is cast on the way, their `x` is such a result."""
+        for product in self._products:
+            if self._graph.path_to(product.x, ("convert", "reshape"))[0] in region:
+                nearest = self._graph.path_to(product.x, ("reshape",))[::-1]
+                yield dataclasses.replace(
+                    product, x=next(filter(region.__contains__, nearest), product.x)
+                )
+
+    def _after(
+        self, total: Message, region: Region, readers: Sequence[Product]
+    ) -> tuple[list[Product], str | None]:
+        """Those that one launch can take, and why it can't take the others."""
+        taken: list[Product] = []
+        reason = None
+        for x in readers:
+            fits = (
+                x.x in region
+                and (x.m, x.k) == (region.rows, region.width)
+                and x.root.id not in self.taken
+                and len(self._ready(total, [x])) == len(x.weights)
+                and sum(len(y.weights) for y in (*taken, x)) <= MAX_WEIGHTS
+                and all(_types(y) == _types(x) for y in taken)
+            )
+            taken += [x] * (fits and not x.obstacle)
+            reason = reason or x.obstacle
+        users = (y for x in region.results for y in self._graph.users[x.id])
+        return taken, _COMPUTED if not readers and any(x.opcode == "dot" for x in users) else reason
+
+    def _activation(self, total: Message, after: Sequence[Product]) -> Step | None:
+        """The arithmetic from these products to the operand of the next matmul."""
+        if not after or len(results := [*filter(None, (x.result for x in after))]) < len(after):
+            return None
+        rows, widths = after[0].m, [sum(x.columns) for x in after]
+        firsts = itertools.accumulate(widths, initial=0)
+        seeds = [
+            (x, first + offset)
+            for result, first in zip(results, firsts, strict=False)
+            for x, offset in self._column_ranges(result, rows)
+        ]
+        size = shapes.size(seeds[0][0].shape)
+        if any(shapes.size(x.shape) != size or first % 8 for x, first in seeds) or size // rows % 8:
+            return None
+        region = self._region(total, rows, size // rows)
+        for x, first in seeds:
+            region.seed(x, _load_parts(AFTER, first, sum(widths), x))
+        region.grow(Assembler(), reduces=False)
+        readers = [*self._readers(region)]
+        is_all_read = {x.id for x in region.results} == {x.x.id for x in readers}
+        if not is_all_read or any(x.id in region.seeds for x in region.results):
+            return None
+        return Step(region, self._ready(total, readers))
+
+    def _column_ranges(self, x: Message, rows: int) -> Iterator[tuple[Message, int]]:
+        """The slices that take the product apart, each with its first column. Or else itself."""
+        graph = self._graph
+        while (user := graph.only_user(x)) and user.opcode == "reshape":
+            x = user
+        firsts = [_first_column(y, x, rows) for y in graph.users[x.id]]
+        if not firsts or None in firsts:
+            yield x, 0
+        else:
+            yield from zip(graph.users[x.id], (first or 0 for first in firsts), strict=True)
+
+    def _later(self, total: Message, after: Sequence[Product]) -> Sequence[Product]:
+        """The next matmul after these, such as the one after the attention."""
+        graph = self._graph
+        last = max((graph.position[x.root.id] for x in after), default=math.inf)
+        later = [x for x in self._products if graph.position[x.root.id] > last][:1]
+        size = sum(weights.nbytes for x in (*after, *later) for weights in x.weights)
+        return later if size <= _ROOM_TO_PREFETCH else ()
+
+    def _ready(self, total: Message, readers: Sequence[Product]) -> list[Weights]:
+        """Their weights, unless the call would have to wait to learn which layer it is."""
+        return [
+            x
+            for reader in readers
+            for x in reader.weights
+            if isinstance(x.layer, int | None) or self._graph.is_ready_for(total, x.layer)
+        ][:MAX_WEIGHTS]
+
+    def _why_no_norm(self, region: Region) -> Iterator[str]:
+        graph, size = self._graph, region.rows * region.width
+        for refused in region.refused:
+            found = [(region.members[0], refused)]
+            for operand, x in itertools.islice(found, _LONGEST_NORM):
+                if x.opcode == "reduce" and regions.reduces_rows(x, operand, region.rows):
+                    yield f"its kernel can't take the {refused.opcode} on the way, with those operands"
+                    return
+                if shapes.size(x.shape) == size and x.opcode not in ("dot", *finding.OPCODES):
+                    found += [(x, user) for user in graph.users[x.id]]
+
+
+_COMPUTED = "its matmul's weights are computed in the program, or have a layout of their own"
+
+
+def _types(product: Product) -> tuple[int, bool]:
+    return product.x.shape.element_type, product.has_int8
+
+
+def _load_parts(buffer: str, first: int, stride: int, like: Message) -> Expression:
+    return Expression("convert", [load(Array(buffer, first, stride, True))], regions.name_of(like))
+
+
+def _first_column(x: Message, whole: Message, rows: int) -> int | None:
+    """If it is a slice that takes the same run of columns from every row."""
+    lengths = whole.shape.dimensions
+    if x.opcode != "slice" or any(span.stride != 1 for span in x.slice_dimensions):
+        return None
+    cut = [d for d, length in enumerate(lengths) if x.shape.dimensions[d] != length]
+    if len(cut) != 1 or math.prod(lengths[: cut[0]]) != rows:
+        return None
+    return int(x.slice_dimensions[cut[0]].start * math.prod(lengths[cut[0] + 1 :]))
