@@ -8,7 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreduce._src.core.constants import ROW_OPERATIONS
+from jaxreduce._src.core.constants import (
+    MAX_ROW_ARRAYS,
+    MAX_ROW_INSTRUCTIONS,
+    ROW_OPERATIONS,
+    ROW_SLOTS,
+)
 
 ROW_TYPES = ("float32", "float16", "bfloat16")
 _COMMUTATIVE = {"add", "multiply", "maximum", "minimum", "equal", "not_equal"}
@@ -39,6 +44,9 @@ class Expression:
     source: Memory | float | None = None  # of a load
 
 
+Stores = Sequence[tuple[Expression, Memory]]
+
+
 def load(source: Memory | float) -> Expression:
     return Expression("load", source=source)
 
@@ -46,9 +54,23 @@ def load(source: Memory | float) -> Expression:
 def walk(roots: Iterable[Expression]) -> Iterator[Expression]:
     """Each of them and all that they need, once."""
     found = [*dict.fromkeys(roots)]
+    seen = {*found}
     for x in found:
         yield x
-        found += [y for y in dict.fromkeys(x.operands) if y not in found]
+        found += [y for y in dict.fromkeys(x.operands) if y not in seen]
+        seen.update(x.operands)
+
+
+def fits(*steps: Stores) -> bool:
+    """Whether one program has room for them, one after the other."""
+    assembler = Assembler()
+    for stores in steps:
+        assembler.add(stores)
+    return (
+        len(assembler.code) <= MAX_ROW_INSTRUCTIONS
+        and len(assembler.arrays) <= MAX_ROW_ARRAYS
+        and assembler.slots <= ROW_SLOTS
+    )
 
 
 class Assembler:
@@ -59,7 +81,7 @@ class Assembler:
         self.arrays: list[Array] = []
         self.slots = 0  # how many it has used
 
-    def add(self, stores: Sequence[tuple[Expression, Memory]]) -> None:
+    def add(self, stores: Stores) -> None:
         """The last value comes first, because it passes through the others on its way."""
         self._stores, self._kept = [*stores], dict[Expression, int]()
         self._current: Expression | None = None

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxreduce._src.core.collectives import ALL_REDUCE
-from jaxreduce._src.core.constants import MAX_WEIGHTS
+from jaxreduce._src.core.constants import MAX_WEIGHTS, VECTOR_BYTES
 from jaxreduce._src.passes.hlo.early import sums
 from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.early.small import products, regions
 from jaxreduce._src.passes.hlo.early.small.assembling import (
     Array,
-    Assembler,
     Expression,
     Place,
+    fits,
     load,
     walk,
 )
@@ -28,7 +28,9 @@ from jaxreduce._src.passes.hlo.late import finding
 from jaxreduce._src.planning.fused_sums import Neighbours
 
 BEFORE, AFTER = "before", "after"  # the buffers of the matmuls' parts, as an Array names them
+_COMPUTED = "its matmul's weights are computed in the program, or have a layout of their own"
 _MOST_PARTS = 16  # of a reduction that the program has before the sum
+_LONGEST_TERM = 8  # instructions from a matmul to its sum
 _LONGEST_NORM = 24  # instructions from a sum to the reduction of a norm that was missed
 _ROOM_TO_PREFETCH = 12 << 20  # with fewer bytes of weights, those of a later matmul come too
 
@@ -57,9 +59,7 @@ class Form:
         does = {
             "cast": (self.term.source is None and not self.before)
             or any(x.shape.element_type == schema.E4M3 for x in region.results),
-            "residual": any(
-                isinstance(x, Array) and x.row_stride == region.width for x in added
-            ),
+            "residual": any(isinstance(x, Array) and x.row_stride == region.width for x in added),
             "norm": any(x.operation == "row_sum" for x in steps),
             "prefetch": self.sum.upcoming,
             "matmul": self.before or self.after,
@@ -109,28 +109,33 @@ class Matcher:
     def __init__(self, graph: Graph, *, has_plain_weights: bool) -> None:
         self._graph, self._has_plain_weights = graph, has_plain_weights
         self.taken: set[int] = set()
+        self._hidden: set[int] = set()  # those of them whose values no call gives out
 
     def match(self, total: Message) -> SmallSum | None:
         graph, lengths = self._graph, total.shape.dimensions
-        if not (lengths and lengths[-1] % 8 == 0 and total.shape.element_type in FLOATS):
+        if not (lengths and total.shape.element_type in FLOATS):
             return None
         if finding.reducer_of(graph.computation.module, total) != "add" or self._is_shared(total):
             return None
         rows = math.prod(lengths[:-1])
         before, term_of_matmul, why_not_before = self._before(total, rows)
         term = self._term(total, rows)
-        beside = Assembler()
-        beside.add([(term_of_matmul or term, Place.SUM)])
         region = self._region(total, rows, lengths[-1])
         region.seed(total, load(Place.SUM))
-        region.grow(beside, reduces=True)
+        if lengths[-1] % 8:
+            reason = f"its rows of {lengths[-1]} values are no multiple of 8"
+            misses = [("norm", reason)] * any(
+                self._leads_to_a_norm(region, x) for x in graph.users[total.id]
+            )
+            return SmallSum(total, Form(term, Step(region, ())), None, misses)
+        region.grow([(term_of_matmul or term, Place.SUM)], reduces=True)
 
         readers = [*self._readers(region)]
         alone = Form(term, Step(region, self._ready(total, readers)))
         after, why_not_after = self._after(total, region, readers)
         misses = [("matmul", x) for x in (why_not_before, why_not_after) if x]
-        if "norm" not in alone.fused:
-            misses += [("norm", x) for x in self._why_no_norm(region)]
+        if "norm" not in alone.fused and (why_no_norm := self._why_no_norm(region)):
+            misses.append(("norm", why_no_norm))
         with_matmuls = None
         if before or after:
             activation = self._activation(total, after)
@@ -138,10 +143,17 @@ class Matcher:
             step = Step(region, self._ready(total, [*readers, *later]))
             with_matmuls = Form(term_of_matmul or term, step, before, after, activation)
             self.taken |= {x.root.id for x in filter(None, [before, *after])}
-            self.taken |= {x.id for x in activation.region.members} if activation else set()
+            if activation:
+                self._take(activation.region)
         found = SmallSum(total, alone, with_matmuls, misses)
-        self.taken |= {x.id for x in region.members if found.is_worth_a_call}
+        if found.is_worth_a_call:
+            self._take(region)
         return found
+
+    def _take(self, region: Region) -> None:
+        members = {x.id for x in region.members}
+        self.taken |= members
+        self._hidden |= members - {x.id for x in region.results}
 
     @functools.cached_property
     def _products(self) -> list[Product]:
@@ -181,7 +193,8 @@ class Matcher:
 
     def _is_only_for_its_user(self, x: Message) -> bool:
         graph = self._graph
-        return bool(graph.only_user(x)) and graph.is_free(x) and x.id not in self.taken
+        is_open = x.id not in self.taken and regions.can_look_through(graph, x)
+        return is_open and bool(graph.only_user(x))
 
     def _before(
         self, total: Message, rows: int
@@ -190,16 +203,19 @@ class Matcher:
         graph, width = self._graph, total.shape.dimensions[-1]
         for product in self._products:
             path = [product.result] if product.result and product.root.id not in self.taken else []
-            while path and path[-1].id != total.id and len(path) < 8:
+            while path and path[-1].id != total.id and len(path) < _LONGEST_TERM:
                 path = [*path, user] if (user := graph.only_user(path[-1])) else []
             if not path or path[-1].id != total.id or shapes.size(path[0].shape) != rows * width:
                 continue
             region = self._region(total, rows, width)
             region.seed(path[0], _load_parts(BEFORE, 0, width, path[0]))
             if all(map(region.add, path[1:-1])) and path[-2].shape.element_type in FLOATS:
-                if product.obstacle or product.m != rows:
+                term = region[path[-2]]
+                if product.obstacle or product.m != rows or product.x.id in self._hidden:
                     return None, None, product.obstacle
-                return product, region[path[-2]], None
+                if not fits([(term, Place.SUM)]):
+                    return None, None, "the arithmetic before the sum does not fit in its kernel"
+                return product, term, None
         is_product = graph.path_to(graph.operands(total)[0], ("convert", "reshape"))[0].opcode
         return None, None, _COMPUTED if is_product == "dot" else None
 
@@ -217,31 +233,32 @@ class Matcher:
     ) -> tuple[list[Product], str | None]:
         """Those that one launch can take, and why it can't take the others."""
         taken: list[Product] = []
-        reason = None
+        reason, results = None, {x.id for x in region.results}
         for x in readers:
-            fits = (
-                x.x in region
+            can_join = (
+                x.x.id in results
                 and (x.m, x.k) == (region.rows, region.width)
                 and x.root.id not in self.taken
                 and len(self._ready(total, [x])) == len(x.weights)
                 and sum(len(y.weights) for y in (*taken, x)) <= MAX_WEIGHTS
                 and all(_types(y) == _types(x) for y in taken)
             )
-            taken += [x] * (fits and not x.obstacle)
+            taken += [x] * (can_join and not x.obstacle)
             reason = reason or x.obstacle
         users = (y for x in region.results for y in self._graph.users[x.id])
         return taken, _COMPUTED if not readers and any(x.opcode == "dot" for x in users) else reason
 
     def _activation(self, total: Message, after: Sequence[Product]) -> Step | None:
         """The arithmetic from these products to the operand of the next matmul."""
-        if not after or len(results := [*filter(None, (x.result for x in after))]) < len(after):
+        if not after or not all(x.pieces for x in after):
             return None
         rows, widths = after[0].m, [sum(x.columns) for x in after]
         firsts = itertools.accumulate(widths, initial=0)
         seeds = [
-            (x, first + offset)
-            for result, first in zip(results, firsts, strict=False)
-            for x, offset in self._column_ranges(result, rows)
+            (x, first + start + offset)
+            for product, first in zip(after, firsts, strict=False)
+            for piece, start in product.pieces
+            for x, offset in self._column_ranges(piece, rows)
         ]
         size = shapes.size(seeds[0][0].shape)
         if any(shapes.size(x.shape) != size or first % 8 for x, first in seeds) or size // rows % 8:
@@ -249,7 +266,7 @@ class Matcher:
         region = self._region(total, rows, size // rows)
         for x, first in seeds:
             region.seed(x, _load_parts(AFTER, first, sum(widths), x))
-        region.grow(Assembler(), reduces=False)
+        region.grow(reduces=False)
         readers = [*self._readers(region)]
         is_all_read = {x.id for x in region.results} == {x.x.id for x in readers}
         if not is_all_read or any(x.id in region.seeds for x in region.results):
@@ -276,27 +293,34 @@ class Matcher:
         return later if size <= _ROOM_TO_PREFETCH else ()
 
     def _ready(self, total: Message, readers: Sequence[Product]) -> list[Weights]:
-        """Their weights, unless the call would have to wait to learn which layer it is."""
+        """Their weights, unless the call would have to wait to learn which layer it is.
+
+        A prefetch also needs the start of each layer to be aligned.
+        """
         return [
             x
             for reader in readers
             for x in reader.weights
+            if x.nbytes % VECTOR_BYTES == 0
             if isinstance(x.layer, int | None) or self._graph.is_ready_for(total, x.layer)
         ][:MAX_WEIGHTS]
 
-    def _why_no_norm(self, region: Region) -> Iterator[str]:
-        graph, size = self._graph, region.rows * region.width
-        for refused in region.refused:
-            found = [(region.members[0], refused)]
-            for operand, x in itertools.islice(found, _LONGEST_NORM):
-                if x.opcode == "reduce" and regions.reduces_rows(x, operand, region.rows):
-                    yield f"its kernel can't take the {refused.opcode} on the way, with those operands"
-                    return
-                if shapes.size(x.shape) == size and x.opcode not in ("dot", *finding.OPCODES):
-                    found += [(x, user) for user in graph.users[x.id]]
+    def _why_no_norm(self, region: Region) -> str | None:
+        for x in region.refused:
+            if self._leads_to_a_norm(region, x):
+                return f"its kernel can't take the {x.opcode} on the way, with those operands"
+        if any(self._leads_to_a_norm(region, x) for x in region.dropped):
+            return "the arithmetic on the way is too long, or gives out a value that is no float"
+        return None
 
-
-_COMPUTED = "its matmul's weights are computed in the program, or have a layout of their own"
+    def _leads_to_a_norm(self, region: Region, start: Message) -> bool:
+        graph, size, found = self._graph, region.rows * region.width, [start]
+        for x in itertools.islice(found, _LONGEST_NORM):
+            if x.opcode == "reduce" and regions.reduces_rows(x, graph.operands(x)[0], region.rows):
+                return finding.reducer_of(graph.computation.module, x) == "add"
+            if shapes.size(x.shape) == size and x.opcode not in ("dot", *finding.OPCODES):
+                found += graph.users[x.id]
+        return False
 
 
 def _types(product: Product) -> tuple[int, bool]:

@@ -1,19 +1,25 @@
 """Finds the matmuls of a few tokens whose weights already lie in memory, as [k, n]."""
 
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxreduce._src.core.constants import MAX_SKINNY_ROWS, MAX_WEIGHTS
 from jaxreduce._src.passes.hlo.early.graph import Graph
+from jaxreduce._src.passes.hlo.early.small.regions import is_widening
 from jaxreduce._src.passes.hlo.early.views import Builder
 from jaxreduce._src.passes.hlo.ir import schema, shapes
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
 
-_MOVES = ("convert", "transpose", "slice")  # XLA can put these between a product and its sums
+_CASTS = ("convert", "reshape")
+_OTHER_TYPES = "its matmul's operands are not both bfloat16 or both float16"
 
 
 class Weights(NamedTuple):
@@ -35,7 +41,11 @@ class Product:
     k: int
     weights: Sequence[Weights]
     paths: Sequence[Sequence[Message]]  # from after the root, or from a dot, to each of its results
-    obstacle: str | None  # why the kernel can't take it
+    is_transposed: bool = False  # whether it is a dot that gives [n, m]
+    obstacle: str | None = None  # why the kernel can't take it
+
+    def refused(self, obstacle: str | None) -> "Product":
+        return dataclasses.replace(self, obstacle=obstacle)
 
     @property
     def m(self) -> int:
@@ -49,43 +59,60 @@ class Product:
     def has_int8(self) -> bool:
         return bool(self.weights[0].stack.shape.element_type == schema.S8)
 
+    @functools.cached_property
+    def pieces(self) -> list[tuple[Message, int]]:
+        """Each result with its first column. Empty unless all are runs of columns, as [m, any]."""
+        if self.root.opcode == "dot":
+            return [] if self.is_transposed else [(self.root, 0)]
+        found = []
+        for path in self.paths:
+            columns = np.arange(sum(self.columns)).reshape(self._lengths_when_summed)
+            for step in path:
+                if step.opcode == "transpose":
+                    columns = columns.transpose(step.dimensions)
+                elif step.opcode == "slice":
+                    columns = columns[np.ix_(*_spans(step, columns.shape))]
+            if (np.diff(columns.ravel()) != 1).any():
+                return []
+            found.append((path[-1], int(columns.flat[0])))
+        return found
+
     @property
     def result(self) -> Message | None:
         """The instruction that has the whole product as [m, n], if there is only that."""
-        moves = (x for x in self.paths[0] if x.opcode in ("transpose", "slice"))
-        return None if self.paths[1:] or any(moves) or self._is_transposed else self.paths[0][-1]
-
-    @property
-    def _is_transposed(self) -> bool:
-        is_dot = self.root.opcode == "dot"
-        return is_dot and self.m > 1 and tuple(self.root.shape.dimensions) != self._lengths
-
-    @property
-    def _lengths(self) -> tuple[int, int]:
-        return self.m, sum(self.columns)
+        sizes = [shapes.size(x.shape) for x, _ in self.pieces]
+        return self.pieces[0][0] if sizes == [self.m * sum(self.columns)] else None
 
     def rebuild(self, builder: Builder, product: Message) -> Iterator[tuple[int, Message]]:
         """The id and the value of each result, from the float32 matrix."""
         for path in self.paths:
-            yield path[-1].id, builder.reshape(
-                builder.cast(self._along(path, builder, product), path[-1].shape.element_type),
-                path[-1].shape.dimensions,
-            )
+            shape, value = path[-1].shape, self._along(path, builder, product)
+            value = builder.cast(value, shape.element_type)
+            yield path[-1].id, builder.reshape(value, shape.dimensions)
 
     def _along(self, path: Sequence[Message], builder: Builder, x: Message) -> Message:
         if self.root.opcode == "dot":
-            return builder.transpose(x, (1, 0)) if self._is_transposed else x
-        lengths = self.root.shape.dimensions
-        is_kept = [math.prod(lengths[:d]) >= self.k for d in range(len(lengths))]
-        x = builder.reshape(x, [*itertools.compress(lengths, is_kept)])
+            return builder.transpose(x, (1, 0)) if self.is_transposed else x
+        x = builder.reshape(x, self._lengths_when_summed)
         for step in path:
             if step.opcode == "transpose":
-                order = [sum(is_kept[:d]) for d in step.dimensions if is_kept[d]]
-                x, is_kept = builder.transpose(x, order), [is_kept[d] for d in step.dimensions]
+                x = builder.transpose(x, step.dimensions)
             elif step.opcode == "slice":
-                spans = (range(y.start, y.limit, y.stride) for y in step.slice_dimensions)
-                x = builder.slice(x, [*itertools.compress(spans, is_kept)])
+                x = builder.slice(x, _spans(step, x.shape.dimensions))
         return x
+
+    @property
+    def _lengths_when_summed(self) -> list[int]:
+        """Those of a multiplication. The summed dimensions keep their places."""
+        lengths = self.root.shape.dimensions
+        pairs = zip(lengths, itertools.accumulate(lengths, operator.mul), strict=True)
+        return [length if size > self.k else 1 for length, size in pairs]
+
+
+def _spans(x: Message, lengths: Sequence[int]) -> list[range]:
+    """Of a slice, when its operand has these lengths instead."""
+    pairs = zip(x.slice_dimensions, lengths, strict=True)
+    return [range(span.start, min(span.limit, length), span.stride) for span, length in pairs]
 
 
 def find(graph: Graph) -> list[Product]:
@@ -98,49 +125,54 @@ def find(graph: Graph) -> list[Product]:
 def _of_a_dot(graph: Graph, dot: Message) -> Product | None:
     numbers, operands = dot.dot_dimension_numbers, graph.operands(dot)
     contracted = [*numbers.lhs_contracting_dimensions], [*numbers.rhs_contracting_dimensions]
-    if numbers.lhs_batch_dimensions or len(contracted[0]) != 1:
+    if numbers.lhs_batch_dimensions or len(contracted[0]) != 1 or shapes.why_not_plain(dot.shape):
         return None
+    found = []
     for side in (1, 0):
         x, w = operands[1 - side], operands[side]
-        if weights := _weights(graph, w):
-            is_in_order = contracted[side] == [0]
-            is_in_order &= contracted[1 - side] == [len(x.shape.dimensions) - 1]
-            obstacle = None if is_in_order else "its matmul has a transposed operand"
-            if dot.precision_config.algorithm or not graph.is_free(dot):
-                obstacle = "its matmul is annotated"
-            k = w.shape.dimensions[contracted[side][0]]
-            return _product(graph, dot, x, w, k, weights, [[dot]], obstacle)
-    return None
+        if not (weights := _weights(graph, w)):
+            continue
+        k = w.shape.dimensions[contracted[side][0]]
+        is_transposed = side == 0 and shapes.size(x.shape) > k
+        product = _checked(graph, Product(dot, x, k, weights, [[dot]], is_transposed), w)
+        if dot.precision_config.algorithm or not graph.is_free(dot):
+            product = product.refused("its matmul is annotated")
+        elif contracted[side] != [0] or contracted[1 - side] != [len(x.shape.dimensions) - 1]:
+            product = product.refused("its matmul has a transposed operand")
+        elif is_transposed and len(dot.shape.dimensions) != 2:
+            product = product.refused("its matmul's product is no matrix")
+        found.append(product)
+    return min(found, key=lambda x: bool(x.obstacle), default=None)
 
 
 def _of_one_token(graph: Graph, root: Message) -> Product | None:
-    """XLA multiplies the weights by a broadcast, and adds up their first dimensions."""
+    """XLA multiplies the weights by a broadcast, and adds up their first long dimensions."""
+    long = shapes.long_dimensions(root.shape)
     for repeated, w in itertools.permutations(graph.operands(root)):
-        first = [*range(len(repeated.dimensions))]
-        if repeated.opcode != "broadcast" or not first or repeated.dimensions != first:
+        summed = [d for d in repeated.dimensions if d in long]
+        if repeated.opcode != "broadcast" or not summed or summed != long[: len(summed)]:
             continue
         (x,) = graph.operands(repeated)
-        is_summed = [d in first for d in range(len(root.shape.dimensions))]
-        weights = _weights(graph, w)
-        if weights and (paths := _paths_to_sums(graph, root, is_summed)):
-            return _product(graph, root, x, w, shapes.size(x.shape), weights, paths, None)
+        if (weights := _weights(graph, w)) and (paths := _paths_to_sums(graph, root, {*summed})):
+            return _checked(graph, Product(root, x, shapes.size(x.shape), weights, paths), w)
     return None
 
 
-def _paths_to_sums(graph: Graph, x: Message, is_summed: Sequence[bool]) -> list[list[Message]]:
-    """None at all, unless every use ends in such a sum."""
+def _paths_to_sums(graph: Graph, x: Message, summed: set[int]) -> list[list[Message]]:
+    """Through what XLA can put between a product and its sums. Empty if it has any other use."""
     if x.id == graph.computation.proto.root_id or not graph.is_free(x):
         return []
-    summed, paths = [d for d, is_it in enumerate(is_summed) if is_it], []
+    long, paths = {*shapes.long_dimensions(x.shape)}, []
     for user in graph.users[x.id]:
         found: list[list[Message]] = []
         if user.opcode == "reduce":
-            found = [[]] * (sorted(user.dimensions) == summed and is_plain_sum(graph, user))
+            found = [[]] * (long & {*user.dimensions} == summed and is_plain_sum(graph, user))
         elif user.opcode == "transpose":
-            found = _paths_to_sums(graph, user, [is_summed[d] for d in user.dimensions])
-        elif user.opcode in _MOVES and user.shape.element_type == schema.F32:
+            moved = {to for to, d in enumerate(user.dimensions) if d in summed}
+            found = _paths_to_sums(graph, user, moved)
+        elif user.opcode == "slice" or is_widening(user):
             is_whole = all(user.shape.dimensions[d] == x.shape.dimensions[d] for d in summed)
-            found = _paths_to_sums(graph, user, is_summed) if is_whole else []
+            found = _paths_to_sums(graph, user, summed) if is_whole else []
         if not found:
             return []
         paths += [[user, *path] for path in found]
@@ -159,40 +191,47 @@ def is_plain_sum(graph: Graph, reduce: Message) -> bool:
     )
 
 
-def _product(
-    graph: Graph,
-    root: Message,
-    x: Message,
-    w: Message,
-    k: int,
-    weights: Sequence[Weights],
-    paths: Sequence[Sequence[Message]],
-    obstacle: str | None,
-) -> Product:
-    half, stored = x.shape.element_type, {y.stack.shape.element_type for y in weights}
-    if half not in schema.HALVES or w.shape.element_type != half:
-        obstacle = "its matmul's operands are not both bfloat16 or both float16"
-    elif stored not in ({half}, {schema.S8}):
-        obstacle = "its matmul's weights are cast from another type than int8"
-    elif not {path[-1].shape.element_type for path in paths} <= {half, schema.F32}:
-        obstacle = "its matmul's product has a third type"
-    elif shapes.size(x.shape) > MAX_SKINNY_ROWS * k:
-        obstacle = f"its matmul has more than {MAX_SKINNY_ROWS} rows"
-    elif k % 8 or any(y.size % (8 * k) for y in weights):
-        obstacle = "its matmul's sizes are not multiples of 8"
-    elif len(weights) > MAX_WEIGHTS:
-        obstacle = f"its matmul has more than {MAX_WEIGHTS} arrays of weights"
-    elif weights[1:] and graph.path_to(w, ("convert", "reshape"))[0].shape.dimensions[0] != k:
-        obstacle = obstacle or "its matmul's weights are joined in another shape"
-    return Product(root, x, k, weights, paths, obstacle)
+def _checked(graph: Graph, product: Product, w: Message) -> Product:
+    """`w` is the operand that the weights become."""
+    source = graph.path_to(product.x, ("reshape",))[0]
+    if is_widening(source) and w.shape.element_type == schema.F32:  # as the kernel does itself
+        product = dataclasses.replace(product, x=graph.operands(source)[0])
+    return product.refused(_obstacle(graph, product, w))
+
+
+def _obstacle(graph: Graph, product: Product, w: Message) -> str | None:
+    half, weights, k = product.x.shape.element_type, product.weights, product.k
+    stored = {x.stack.shape.element_type for x in weights}
+    if half not in schema.HALVES or w.shape.element_type not in (half, schema.F32):
+        return _OTHER_TYPES
+    if stored not in ({half}, {schema.S8}):
+        is_cast = stored != {w.shape.element_type}
+        return (
+            "its matmul's weights are cast from another type than int8" if is_cast else _OTHER_TYPES
+        )
+    if not {path[-1].shape.element_type for path in product.paths} <= {half, schema.F32}:
+        return "its matmul's product has a third type"
+    if product.m > MAX_SKINNY_ROWS:
+        return f"its matmul has more than {MAX_SKINNY_ROWS} rows"
+    if k % 8 or any(x.size % (8 * k) for x in weights):
+        return "its matmul's sizes are not multiples of 8"
+    if len(weights) > MAX_WEIGHTS:
+        return f"its matmul has more than {MAX_WEIGHTS} arrays of weights"
+    if weights[1:] and _rows_before_join(graph.path_to(w, _CASTS)[0]) != k:
+        return "its matmul's weights are joined in another shape"
+    return None
+
+
+def _rows_before_join(joined: Message) -> int:
+    return math.prod(joined.shape.dimensions[: joined.dimensions[0]])
 
 
 def _weights(graph: Graph, w: Message) -> list[Weights]:
     """The arrays that stand side by side in it. None at all if XLA would have to compute any."""
-    *_, source = path = graph.path_to(w, ("convert", "reshape"))[::-1]
+    *_, source = path = graph.path_to(w, _CASTS)[::-1]
     if sum(x.opcode == "convert" for x in path) > 1 or not all(map(graph.is_free, path[:-1])):
         return []
-    if source.opcode == "concatenate" and source.dimensions == [1]:
+    if source.opcode == "concatenate":
         found = [_weights(graph, x) for x in graph.operands(source)]
         is_flat = all(len(x) == 1 for x in found) and _has_one_cast(w, source, found)
         return [x for (x,) in found] if is_flat else []
@@ -212,7 +251,9 @@ def _weights(graph: Graph, w: Message) -> list[Weights]:
 def _has_one_cast(w: Message, joined: Message, parts: Sequence[Sequence[Weights]]) -> bool:
     """Whether the parts are cast either before they are joined or after, and not both."""
     stored = {x.stack.shape.element_type for (x,) in parts}
-    return stored == {joined.shape.element_type} or joined.shape.element_type == w.shape.element_type
+    return (
+        stored == {joined.shape.element_type} or joined.shape.element_type == w.shape.element_type
+    )
 
 
 def _is_at_rest(graph: Graph, x: Message) -> bool:

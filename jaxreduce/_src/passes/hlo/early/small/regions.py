@@ -11,13 +11,14 @@ from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
-from jaxreduce._src.core.constants import MAX_ROW_ARRAYS, MAX_ROW_INSTRUCTIONS, ROW_SLOTS
+from jaxreduce._src.core.constants import MAX_ROW_INSTRUCTIONS
+from jaxreduce._src.passes.hlo.early import views
 from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.early.small.assembling import (
     Array,
-    Assembler,
     Expression,
-    Memory,
+    Stores,
+    fits,
     load,
 )
 from jaxreduce._src.passes.hlo.ir import schema, shapes
@@ -56,6 +57,7 @@ class Region:
         self._inputs: dict[tuple[int, Spread], Expression | None] = {}
         self.seeds: list[int] = []
         self.refused: list[Message] = []  # users that it could not take
+        self.dropped: list[Message] = []  # former members, which did not fit or could not be stored
 
     def __contains__(self, x: Message) -> bool:
         return x.id in self._values
@@ -78,7 +80,7 @@ class Region:
         ]
 
     @property
-    def stores(self) -> list[tuple[Expression, Memory]]:
+    def stores(self) -> Stores:
         """An array's buffer is the id of its instruction."""
         return [(self[x], self._array(x, self._values[x.id][1])) for x in self.results]
 
@@ -101,8 +103,8 @@ class Region:
             self._values[x.id] = value, spread
         return bool(value)
 
-    def grow(self, beside: Assembler, *, reduces: bool) -> None:
-        """Takes all that it can, and that fits in one program with the code `beside`."""
+    def grow(self, earlier: Stores = (), *, reduces: bool) -> None:
+        """Takes all that it can, and that fits in one program with the `earlier` stores."""
         graph = self.graph
         waiting = sorted(graph.position[x.id] for id in self._values for x in graph.users[id])
         while waiting and len(self._values) < 2 * MAX_ROW_INSTRUCTIONS:
@@ -113,30 +115,19 @@ class Region:
                 continue
             for user in graph.users[x.id]:
                 heapq.heappush(waiting, graph.position[user.id])
-        while needless := self._needless(beside):
+        while needless := self._needless(earlier):
             self._remove(needless)
 
-    def _needless(self, beside: Assembler) -> Message | None:
+    def _needless(self, earlier: Stores) -> Message | None:
         results = [x for x in self.results if x.id not in self.seeds]
         for x in results:
             is_last = not any(map(self.__contains__, self.graph.users[x.id]))
             is_storable = x.shape.element_type in FLOATS or (
                 x.shape.element_type == schema.E4M3 and self._values[x.id][1] is Spread.BOTH
             )
-            if not is_storable or (is_last and self._is_free_for_xla(x)):
+            if not is_storable or (is_last and _is_view(x)):
                 return x
-        own = Assembler()
-        own.add(self.stores)
-        fits = (
-            len(own.code) + len(beside.code) <= MAX_ROW_INSTRUCTIONS
-            and len(own.arrays) + len(beside.arrays) <= MAX_ROW_ARRAYS
-            and own.slots <= ROW_SLOTS
-        )
-        return None if fits or not results else self.members[-1]
-
-    def _is_free_for_xla(self, x: Message) -> bool:
-        """Its user would do it on the way, and read no more."""
-        return x.opcode in ("reshape", "broadcast") or self._widens(x)
+        return None if not results or fits(earlier, self.stores) else self.members[-1]
 
     def _remove(self, x: Message) -> None:
         gone = {x.id}
@@ -144,6 +135,7 @@ class Region:
             if member.id in gone or not gone.isdisjoint(member.operand_ids):
                 gone.add(member.id)
                 del self._values[member.id]
+                self.dropped.append(member)
 
     def _operand(self, x: Message, spread: Spread, depth: int) -> Expression | None:
         if x.shape.element_type not in (*FLOATS, schema.PRED):
@@ -160,11 +152,12 @@ class Region:
             return None
         if (constant := _constant(x)) is not None:
             return load(constant)
-        is_view = self._is_free_for_xla(x)
-        if x.id not in self._taken and (is_view or (depth and spread is not Spread.BOTH)):
-            value = self.graph.is_free(x) and self._translate(x, spread, depth - (not is_view))
-            if value:
-                return value
+        graph = self.graph
+        is_vector = spread is not Spread.BOTH or (self.rows == 1 and graph.only_user(x))
+        is_cheap = _is_view(x) or (depth and is_vector)
+        is_wanted = is_cheap and x.id not in self._taken and can_look_through(graph, x)
+        if is_wanted and (value := self._translate(x, spread, depth - (not _is_view(x)))):
+            return value
         return load(self._array(x, spread)) if x.shape.element_type in FLOATS else None
 
     def _array(self, x: Message, spread: Spread) -> Array:
@@ -184,10 +177,7 @@ class Region:
         ]
         if len(values := [*filter(None, operands)]) < len(operands):
             return None
-        return values[0] if self._is_free_for_xla(x) else _elementwise(x, values)
-
-    def _widens(self, x: Message) -> bool:
-        return x.opcode == "convert" and x.shape.element_type == schema.F32
+        return values[0] if _is_view(x) else _elementwise(x, values)
 
     def _before_broadcast(self, x: Message, spread: Spread) -> Spread | None:
         lengths = x.shape.dimensions
@@ -210,6 +200,23 @@ class Region:
         if not (value and key in _REDUCTIONS and reduces_rows(x, operand, self.rows)):
             return None
         return Expression(_REDUCTIONS[key], [value], name_of(x))
+
+
+def is_widening(x: Message) -> bool:
+    return x.opcode == "convert" and x.shape.element_type == schema.F32
+
+
+def _is_view(x: Message) -> bool:
+    """Whether XLA would do it on the way in its user, and read no more."""
+    return x.opcode in ("reshape", "broadcast") or is_widening(x)
+
+
+def can_look_through(graph: Graph, x: Message) -> bool:
+    """Not the cast of a matmul that may run with a gather. That call leaves no uncast product."""
+    dots = (y for y in graph.operands(x) if y.opcode == "dot" and x.opcode == "convert")
+    moves = *views.OPCODES, "concatenate"
+    sources = (graph.path_to(y, moves)[0] for dot in dots for y in graph.operands(dot))
+    return graph.is_free(x) and not any(y.opcode == "all-gather" for y in sources)
 
 
 def reduces_rows(x: Message, operand: Message, rows: int) -> bool:
