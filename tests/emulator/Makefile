@@ -15,7 +15,8 @@ export CMAKE_GENERATOR ?= $(if $(shell PATH="$(PATH)" command -v ninja),Ninja,Un
 export JAXREDUCE_WORKSPACE_BYTES ?= 2097152
 RUN := timeout 300
 SANITIZED_PROTOCOLS := epochs_wrap host_memory pairwise first_call_with_a_late_rank peer_in_a_later_run \
-  gathers_keep_every_bit one_rank_cannot_lend late_rank_touches_nothing two_calls_at_once barrier_traps
+  gathers_keep_every_bit one_rank_cannot_lend late_rank_touches_nothing two_calls_at_once barrier_traps \
+  fused_sum_with_a_late_rank peer_misses_a_fused_sum
 DEADLOCKS := library_after_a_sum graph_of_a_loops_body another_group_still_loads \
   library_between_graphs another_thread_loads another_program_follows
 
@@ -53,7 +54,7 @@ python: module
 
 fusing: module
 	cd $(ROOT) && EMULATOR_ARCHITECTURE=90 PYTHONPATH=$(PLUGIN) $(PYTEST) -n 2 --dist worksteal \
-	  tests/passes/hlo/test_fusing.py tests/passes/hlo/test_fusing_mutants.py
+	  tests/passes/hlo/test_fusing.py tests/passes/hlo/test_fusing_mutants.py tests/passes/hlo/test_small_sums*.py
 
 mutants: module
 	$(RUN) $(OUT)/plain/bounds --overrun 2>&1 | grep 'wrote past the end'
@@ -62,6 +63,8 @@ mutants: module
 	$(RUN) $(OUT)/plain/gather_without_low_bits gathers_keep_every_bit | grep 'the same bits'
 	$(RUN) $(OUT)/plain/direct_without_waiting direct_calls_in_a_row | grep 'no wrong value'
 	$(RUN) $(OUT)/plain/direct_without_abort late_rank_touches_nothing | grep 'no write after'
+	$(RUN) $(OUT)/plain/terms_without_sync fused_sums_in_a_row | grep 'no wrong value'
+	$(RUN) $(OUT)/plain/reduction_without_sync fused_sums_in_a_row | grep 'no wrong value'
 	$(RUN) $(OUT)/plain/host_without_wait job_waits_for_a_slow_slice | grep 'expected a finished'
 	for test in $(DEADLOCKS); do EMULATOR_DRIVER_LOCK=1 JAXREDUCE_TIMEOUT=0.5 \
 	  $(RUN) $(OUT)/plain/without_guard $$test | grep 'did not arrive' || exit; done

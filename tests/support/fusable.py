@@ -18,10 +18,13 @@ from jax.sharding import PartitionSpec as P
 import jaxreduce as jr
 from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.passes.hlo.early import fusing
+from jaxreduce._src.passes.hlo.ir import shapes
 from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.ir.uses import Uses
 from jaxreduce._src.passes.hlo.late.finding import WITH_A_MATMUL
 
 GATHER, SCATTER, SUM = "all_gather", "psum_scatter", "psum"  # as `explain` names them
+_FOR_GPUS = {"xla_gpu_autotune_level": 0, "xla_allow_excess_precision": False}
 
 
 class Input(NamedTuple):
@@ -41,6 +44,7 @@ class Program:
     axes: dict[str, int] = dataclasses.field(default_factory=lambda: {"i": 4})
     density: float = 1 / 4  # the share of values that are not zero
     largest: int = 1
+    least_bytes: int = 1024  # of a large collective; the pass would leave such programs alone
 
     @property
     def devices(self):
@@ -108,14 +112,29 @@ def assert_right(program, compiled):
 
 def on_gpus(program, **options):
     with jr.enable(implementation="native", **options):
-        compiled = program.lower(jax.devices()).compile({"xla_gpu_autotune_level": 0})
+        compiled = program.lower(jax.devices()).compile(_FOR_GPUS)
     rows = jr.explain(compiled)
     return Outcome(
         compiled,
         sorted(row.operation for row in rows if "matmul" in row.fused),
         sum(row.shape.count("[") for row in rows if row.operation == GATHER),
-        "; ".join(row.reason for row in rows if "no matmul fused: " in (row.reason or "")),
+        "; ".join(row.reason for row in rows if " fused: " in (row.reason or "")),
     )
+
+
+def _copies_a_tuple(x):
+    return x.opcode == "copy" and x.shape.tuple_shapes
+
+
+def _with_row_major_results(serialized):
+    """Layouts mean nothing yet. Shardy refuses a tuple with others, and XLA a copy of that."""
+    module = Module(serialized)
+    module.entry.proto.root_id = Uses(module.entry).path_to(module.entry.root, ["copy"])[0].id
+    module.entry.arrange(x for x in module.entry.instructions if not _copies_a_tuple(x))
+    for shape in shapes.parts(module.entry.root.shape):
+        shape.CopyFrom(shapes.row_major(shape.element_type, shape.dimensions))
+    module.entry.is_edited = True
+    return module.serialize()
 
 
 def on_the_emulator(program, **options):
@@ -124,7 +143,7 @@ def on_the_emulator(program, **options):
     serialized = transplanting.after_early_stage(
         program.lower, program.devices, implementation="native", **options
     )
-    body = transplanting.as_function(serialized)
+    body = transplanting.as_function(_with_row_major_results(serialized))
     flat = dataclasses.replace(
         program,
         function=lambda *xs: tuple(body(*xs)),
@@ -145,16 +164,16 @@ def on_the_emulator(program, **options):
 
 
 @contextlib.contextmanager
-def at_any_size():
-    """The pass would leave such small programs alone."""
+def at_any_size(least_bytes=Program.least_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fusing, "LEAST_BYTES", 1024)
+        patch.setattr(fusing, "LEAST_BYTES", least_bytes)
+        patch.setattr(fusing, "_MOST_SMALL_BYTES", min(least_bytes, fusing._MOST_SMALL_BYTES))
         yield
 
 
 def compile_fused(program, **options):
     make_mesh(**program.axes)  # which skips the test if there are too few devices
-    with at_any_size():
+    with at_any_size(program.least_bytes):
         return (on_gpus if ON_GPU else on_the_emulator)(program, **options)
 
 
