@@ -3,6 +3,7 @@
 #include <array>
 #include <string_view>
 
+#include "fused_sums.h"
 #include "gpu/collectives/arrays.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/collective_matmul.h"
@@ -154,6 +155,31 @@ void Norms() {
       }
     }
   }
+}
+
+// Lengths that end within a block's columns and within its depth. Of the indices into the stacks,
+// the first and the last are out of range.
+void FusedSumsAndMatmuls() {
+  Rig rig(3, kVectorBytes);
+  rig.timeout = 30s;
+  const FusedSums fused(rig);
+  uint32_t seed = 0;
+  for (FusedForm form : {FusedForm{.rows = 1, .width = 8, .depth = 1288, .columns = {1032}},
+                         {.rows = 9, .width = 264, .depth = 8, .columns = {8, 72}, .splits = 3},
+                         {.rows = 33, .width = 56, .depth = 488, .columns = {56}, .splits = 2},
+                         {.rows = 64, .width = 24, .depth = 40, .columns = {72, 8}},
+                         {.rows = 2, .width = 8200},
+                         {.rows = 199, .width = 40}}) {
+    for (bool has_int8 : {false, true}) {
+      form.activates = form.n(), form.prefetches = true;
+      form.has_int8 = has_int8, form.sums_float32 = has_int8 && form.rows > 2;
+      form.layer = has_int8 == form.rows % 2 ? 0 : std::size(FusedSums::kLayers) - 1;
+      ++seed;
+      OnEveryRank(rig, [&](int r, const DeviceComm&) { fused.Run(r, form, seed); });
+    }
+  }
+  const Tally tally = rig.TakeTally();
+  Expect(tally.wrong + tally.nans == 0, "no wrong value");
 }
 
 void Quantize(Dtype dtype, Scaling scaling, int64_t width, int missing_bytes = 0) {
@@ -350,6 +376,7 @@ int main(int argc, char** argv) {
                    {"several_arrays", SeveralArrays},
                    {"exchanges", Exchanges},
                    {"norms", Norms},
+                   {"fused_sums", FusedSumsAndMatmuls},
                    {"quantizers", Quantizers},
                    {"expert_weights", ExpertWeights},
                    {"async_inputs", AsyncInputs},

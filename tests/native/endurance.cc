@@ -1,10 +1,11 @@
-// endurance [CALLS]: checked calls of every protocol, mixed in CUDA graphs, on kernels that stall
-// at random. Groups of several sizes share the GPU and run at the same time.
+// endurance [CALLS]: checked calls of every protocol and fused sums, mixed in CUDA graphs, on
+// kernels that stall at random. Groups of several sizes share the GPU and run at the same time.
 #include <cstdio>
 #include <cstdlib>
 #include <list>
 #include <set>
 
+#include "fused_sums.h"
 #include "random_calls.h"
 
 namespace jaxreduce::gpu {
@@ -18,6 +19,7 @@ constexpr GroupShape kGroups[] = {{2, 3}, {3, 2}, {4, 2}, {8, 1}};
 constexpr int kMostReplays = 3;
 constexpr int kAllRanks = 17;
 constexpr int kCallsInAGraph = 1001;  // odd, so that the next replay finds the other buffers
+constexpr int kCallsForAFusedSum = 12;
 constexpr int64_t kMaxBytes = 1 << 20;
 
 // These streams are made before any other, so that no two ranks share one of the GPU's 32 queues.
@@ -35,6 +37,7 @@ class Group {
   Group(GroupShape shape, const Stream* streams)
       : rig_(shape.ranks, kMaxBytes, {}, kAllRanks),
         trips_(rig_, kMaxBytes),
+        fused_(rig_),
         graphs_(shape.ranks),
         streams_(streams),
         replays_(shape.replays) {
@@ -65,6 +68,10 @@ class Group {
     std::mt19937 random(rig_.ranks());
     Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "can't capture");
     for (int call = 0; call < kCallsInAGraph; ++call) {
+      if (random() % kCallsForAFusedSum == 0) {
+        fused_.Run(rank, FusedForm::Random(random, rig_.shape()), call);
+        continue;
+      }
       const RandomCall drawn(random, rig_.shape(), kMaxBytes);
       kernels.insert(MakePlan(drawn.collective, rig_.shape()).kernel);
       drawn.Run(rig_, trips_, rank, call);
@@ -78,6 +85,7 @@ class Group {
 
   Rig rig_;
   RoundTrips trips_;
+  FusedSums fused_;
   std::vector<cudaGraphExec_t> graphs_;
   const Stream* streams_;
   int replays_;

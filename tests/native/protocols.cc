@@ -4,6 +4,7 @@
 #include <string>
 #include <thread>
 
+#include "fused_sums.h"
 #include "random_calls.h"
 #include "runner.h"
 
@@ -168,6 +169,74 @@ void DirectCallsInARow() {
   Expect(DirectLaunches().first == lent + 4 * kCalls, "every launch to lend its buffers");
 }
 
+// They take turns with plain calls in the same channels and slots, across the epochs' wrap.
+void FusedSumsInARow() {
+  for (int ranks = 2; ranks <= std::min(kMaxRanks, SmCount(0)); ++ranks) {
+    // As if there were more ranks, so that a block has several rows.
+    Rig rig(ranks, 64 << 10, {.first_epoch = 0u - 4}, ranks % 2 ? SmCount(0) / 2 : 0);
+    const FusedSums fused(rig);
+    std::mt19937 random(ranks);
+    for (int call = 0; call < (kEmulated ? 6 : 300); ++call) {
+      FusedForm form{.rows = 5, .width = 2056};  // several warps reduce each row
+      if (call) form = FusedForm::Random(random, rig.shape(), kEmulated ? 640 : 4096);
+      const Collective plain = Of(kOperations[random() % 3], ranks * (4 << 10), kSmall);
+      const bool is_mixed = random() % 2;
+      for (int rank = 0; rank < ranks; ++rank) {
+        fused.Run(rank, form, call);
+        if (is_mixed) CheckedCall(rig, rank, plain, call);
+      }
+    }
+    ExpectAllRight(rig);
+  }
+}
+
+// A call with every step, whose second matmul has a block for each of a rank's SMs.
+FusedForm WholeFusedSum(const Rig& rig, int rows, Method method) {
+  return {.rows = rows,
+          .width = 40,
+          .depth = 24,
+          .columns = {kSkinnyColumns * std::min(rig.shape().sms, 40)},
+          .activates = true,
+          .prefetches = true,
+          .method = method};
+}
+
+// The matmuls that have started early must leave the late rank an SM. Among 132 SMs, they may start
+// early with 10 rows and no more.
+void FusedSumWithALateRank() {
+  Rig rig(4, kVectorBytes);
+  const FusedSums fused(rig);
+  for (int rows : {1, 10, 33}) {
+    const FusedForm form = WholeFusedSum(rig, rows, rows == 1 ? kOneShots[0] : kSmall);
+    for (int rank : {3, 0, 2}) fused.Run(rank, form, rows);
+    std::this_thread::sleep_for(50ms);
+    fused.Run(1, form, rows);
+    ExpectAllRight(rig);
+  }
+}
+
+void PeerMissesAFusedSum() {
+  for (Method method : {kOneShots[0], kSmall}) {
+    Rig rig(4, kVectorBytes);
+    const FusedSums fused(rig);
+    const FusedForm form = WholeFusedSum(rig, 5, method);
+    rig.timeout = kShortTimeout;
+    for (int rank : {0, 1, 3}) fused.Run(rank, form, 1);
+    Expect(rig.TakeTally().nans == 3 * form.Results(), "only NaN after the timeout");
+    ExpectFailure(rig, "rank 2 (device 2) did not arrive");
+
+    rig.timeout = 1h;  // later calls must not wait again
+    fused.Run(2, form, 1);
+    const Tally late = rig.TakeTally();
+    // In one shot, its peers have sent all that it needs.
+    const bool is_whole = method.algorithm == Algorithm::kOneShot && late.nans == 0;
+    Expect(late.wrong == 0 && (is_whole || late.nans == form.Results()),
+           "right values or only NaN");
+    for (int rank : {0, 1, 3}) fused.Run(rank, form, 2);
+    Expect(rig.TakeTally().nans == 3 * form.Results(), "only NaN from a failed group");
+  }
+}
+
 void OneRankCannotLend() {
   for (bool output : {false, true}) {
     Rig rig(4, kMaxBytes);
@@ -311,6 +380,9 @@ int main(int argc, char** argv) {
                               {"gathers_keep_every_bit", GathersKeepEveryBit},
                               {"staged_calls_in_a_row", StagedCallsInARow},
                               {"direct_calls_in_a_row", DirectCallsInARow},
+                              {"fused_sums_in_a_row", FusedSumsInARow},
+                              {"fused_sum_with_a_late_rank", FusedSumWithALateRank},
+                              {"peer_misses_a_fused_sum", PeerMissesAFusedSum},
                               {"one_rank_cannot_lend", OneRankCannotLend},
                               {"late_rank_touches_nothing", LateRankTouchesNothing},
                               {"first_call_with_a_late_rank", FirstCallWithALateRank},

@@ -1,3 +1,4 @@
+#include "fused_sums.h"
 #include "rig.h"
 
 namespace jaxreduce::gpu {
@@ -74,6 +75,67 @@ __global__ void CompareKernel(Collective c, Data data, int rank, int ranks, void
   }
 }
 
+__device__ float Rounded(RowType type, float value) {
+  if (type == RowType::kFloat32) return value;
+  return type == RowType::kFloat16 ? Float16::Widen(Float16::Round(value))
+                                   : BFloat16::Widen(BFloat16::Round(value));
+}
+
+__device__ float ValueAt(const RowArray& array, int row, int column = 0) {
+  const int at = row * array.row_stride + column;
+  if (array.type != RowType::kFloat32) {
+    const uint16_t bits = reinterpret_cast<const uint16_t*>(array.data)[at];
+    return array.type == RowType::kFloat16 ? Float16::Widen(bits) : BFloat16::Widen(bits);
+  }
+  float sum = 0;
+  for (int part = 0; part < array.parts; ++part) {
+    sum += reinterpret_cast<const float*>(array.data)[part * array.part_stride + at];
+  }
+  return sum;
+}
+
+__global__ void CompareFusedKernel(FusedArrays a, Data data, int ranks, Tally* tally) {
+  auto expect = [&](const RowArray& array, int row, int column, float right) {
+    const float found = ValueAt(array, row, column);
+    if (found != Rounded(array.type, right)) {
+      atomicAdd(isnan(found) ? &tally->nans : &tally->wrong, 1);
+    }
+  };
+  auto for_each = [&](int columns, auto visit) {
+    for (int i = FirstIndex(); i < a.rows * columns; i += IndexStride()) {
+      visit(i / columns, i % columns);
+    }
+  };
+  for (const FusedArrays::Product& p : a.products) {
+    for_each(p.columns, [&](int row, int column) {
+      float sum = 0;
+      for (int i = 0; i < p.k; ++i) sum += ValueAt(p.x, row, i) * p.weights[i * p.columns + column];
+      expect(p.parts, row, column, sum);
+    });
+  }
+  for_each(a.width, [&](int row, int column) {
+    const float product = a.products[0].columns ? ValueAt(a.products[0].parts, row, column) : 0;
+    float total = 0;
+    for (int rank = 0; rank < ranks; ++rank) {
+      total += Rounded(a.total.type, product + data.At(rank, row * a.width + column));
+    }
+    expect(a.total, row, column, total);
+    expect(a.shifted, row, column, ValueAt(a.total, row, column) - ValueAt(a.largest, row));
+  });
+  for_each(1, [&](int row, int) {
+    float sum = 0, largest = -INFINITY;
+    for (int column = 0; column < a.width; ++column) {
+      const float total = ValueAt(a.total, row, column);
+      sum += total, largest = fmaxf(largest, total);
+    }
+    expect(a.row_sum, row, 0, sum);
+    expect(a.largest, row, 0, largest);
+  });
+  for_each(a.activation.row_stride, [&](int row, int column) {
+    expect(a.activation, row, column, -ValueAt(a.products[1].parts, row, column));
+  });
+}
+
 }  // namespace
 
 void Generate(Dtype dtype, Data data, int rank, int64_t count, void* input, Stream stream) {
@@ -92,6 +154,10 @@ void Compare(const Collective& c, Data data, int rank, int ranks, void* output, 
     }
     kernel<<<16, 256, 0, stream>>>(c, data, rank, ranks, output, tally);
   });
+}
+
+void Compare(const FusedArrays& arrays, Data data, int ranks, Tally* tally, Stream stream) {
+  CompareFusedKernel<<<kEmulated ? 1 : 16, 256, 0, stream>>>(arrays, data, ranks, tally);
 }
 
 }  // namespace jaxreduce::gpu

@@ -89,6 +89,7 @@ class Rig {
   cudaStream_t stream(int rank) const { return streams_[rank]; }
   void* input(int rank) const { return inputs_[rank].get(); }
   void* output(int rank) const { return outputs_[rank].get(); }
+  Tally* tally() const { return reinterpret_cast<Tally*>(tally_.get()); }
 
   void* Operand(int rank, const Collective& c) const {
     return c.in_place ? output(rank) : input(rank);
@@ -112,8 +113,7 @@ class Rig {
   }
 
   void Verify(int rank, const Collective& c, Data data) {
-    Compare(c, data, rank, ranks(), output(rank), reinterpret_cast<Tally*>(tally_.get()),
-            stream(rank));
+    Compare(c, data, rank, ranks(), output(rank), tally(), stream(rank));
   }
 
   // Waits for all ranks, and returns what Verify has found since the last time.
