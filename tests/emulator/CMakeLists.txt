@@ -55,8 +55,8 @@ function(add_unity_library name)
   target_link_libraries(${name} PUBLIC cuda)
 endfunction()
 list(FILTER copies INCLUDE REGEX "/translated/(cpp|tests/native)/")
-if(SANITIZE)  # their programs launch only collectives
-  list(FILTER copies EXCLUDE REGEX "/gpu/(fused/|gemm/|quantize/|collectives/arrays)")
+if(SANITIZE)  # their programs launch only collectives and fused sums
+  list(FILTER copies EXCLUDE REGEX "/gpu/quantize/|/(all_reduce_rms_norm|sliced|async_input|arrays)\\.cu$")
 endif()
 add_unity_library(kernels ${copies})
 target_compile_options(kernels PRIVATE ${like_nvcc})
@@ -109,6 +109,17 @@ add_protocol_mutant(pause_of_one_barrier simple "s/Exchange() && Exchange()/Exch
 add_protocol_mutant(gather_without_low_bits low_latency "s/|= low_bits.z/|= 0/")
 add_protocol_mutant(direct_without_waiting direct "s/ok = AwaitLeaving(channel_.Peer())/{}/")
 add_protocol_mutant(direct_without_abort direct "s/if (aborted)/if (false)/")
+# The library's one object defines LaunchFusedSum too, and the linker takes the first.
+function(add_fused_mutant name file edit)
+  add_mutant(${name} gpu/fused/${file} "${edit}" $<TARGET_OBJECTS:protocol_tests> ${ARGN})
+  target_compile_options(${name} PRIVATE ${like_nvcc} -O0)
+  target_link_options(${name} PRIVATE LINKER:--allow-multiple-definition)
+endfunction()
+add_fused_mutant(terms_without_sync fused_sum.cu "s/__syncthreads()//")
+set_source_files_properties("${PROJECT_BINARY_DIR}/mutated/terms_without_sync/gpu/fused/fused_sum.cu"
+  PROPERTIES LANGUAGE CXX)
+add_fused_mutant(reduction_without_sync row_machine.cuh "s/__syncthreads()//"
+  "${TRANSLATED}/cpp/gpu/fused/fused_sum.cu")
 add_mutant(without_guard gpu/collectives/launch_guard.h
   "s/needed_ = devices_.size() > 1/needed_ = false/" launch_guard.cc)
 add_mutant(host_without_wait cpu/job.h "s/unfinished_.wait()//" "${ROOT}tests/native/host.cc")
