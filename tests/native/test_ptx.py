@@ -38,6 +38,12 @@ def functions():
     return re.split(r"\.(?:entry|func) ", ptx)[1:] or pytest.skip("built without PTX")
 
 
+def named(kernel, functions):
+    bodies = [body for body in functions if re.match(rf"\w*\d{kernel}(?!Protocol)", body)]
+    assert bodies
+    return bodies
+
+
 def narrower_than_the_system(body):
     orders = r"(?:ld|st)\.(?:relaxed|acquire|release|volatile)|fence\.\w+|membar"
     return set(re.findall(rf"\s((?:{orders})\.(?!sys)[\w.]+)", body))
@@ -63,7 +69,13 @@ def test_signals_are_system_scope(functions):
         ),
         *(
             (name, ["st.relaxed.sys"])
-            for name in ("LowLatencyI", "CombinedLowLatency", "LowLatencyNorm", "LowLatencyDense")
+            for name in (
+                "LowLatencyI",
+                "CombinedLowLatency",
+                "LowLatencyNorm",
+                "LowLatencyRows",
+                "LowLatencyDense",
+            )
         ),
         *(
             (name, ["st.relaxed.sys", "st.release.sys", "ld.acquire.sys"])
@@ -72,9 +84,13 @@ def test_signals_are_system_scope(functions):
     ],
 )
 def test_every_kernel_signals(kernel, instructions, functions):
-    bodies = [body for body in functions if re.match(rf"\w*\d{kernel}(?!Protocol)", body)]
-    assert bodies
-    assert all(instruction in body for body in bodies for instruction in instructions)
+    assert all(x in body for body in named(kernel, functions) for x in instructions)
+
+
+@pytest.mark.parametrize("kernel", ["SkinnyI", "LowLatencyRows", "ActivationE"])
+def test_a_kernel_that_starts_early_awaits_the_previous_one(kernel, functions):
+    """The emulator runs a stream's kernels one after another, so it can't miss the wait."""
+    assert all("griddepcontrol.wait" in body for body in named(kernel, functions))
 
 
 def test_the_only_global_atomic_is_a_ranks_claim_on_its_own_channel(functions):
@@ -91,6 +107,7 @@ def test_the_platform_code_compiles_for_sm_80_and_with_jitter(tmp_path):
         #include "gpu/collectives/direct.cuh"
         #include "gpu/collectives/low_latency.cuh"
         #include "gpu/fused/rms_norm_epilogue.cuh"
+        #include "gpu/gemm/int8.cuh"
         namespace jaxreduce::gpu {
         auto a = LowLatency<Operation::kAllReduce, Float16, 2>;
         auto b = SimpleTwoShot<Operation::kAllGather, Plain<Float32>, 2>;
@@ -99,6 +116,14 @@ def test_the_platform_code_compiles_for_sm_80_and_with_jitter(tmp_path):
         auto e = Direct<Operation::kAllGather, Float32, 4>;
         __global__ void Epilogue(NormParams params) {
           NormEpilogue<BFloat16, 1>(params).Run([](int) { return Vector{}; });
+        }
+        __global__ void Instructions(const std::byte* weights, Vector a, float (*sums)[4]) {
+          AwaitPreviousKernel();
+          AllowNextKernel();
+          PrefetchIntoL2(weights, a.x);
+          MultiplyAdd<Float16>(a, {WidenInt8Pair<Float16>(a.x), a.y}, *sums);
+          MultiplyAdd<BFloat16>(a, {WidenInt8Pair<BFloat16>(a.x), a.y}, *sums);
+          **sums = RoughQuotient(1, RoughRoot(**sums));
         }
         }
     """)
