@@ -86,6 +86,10 @@ def dense(new, x, columns):
     return x @ new.weights(x.shape[-1], columns, dtype=x.dtype)
 
 
+def rounding_dense(new, x, columns):
+    return float32_dense(new, x, columns).astype(BF16)
+
+
 def int8_dense(new, x, columns):
     product = x @ new.weights(x.shape[-1], columns, dtype=jnp.int8).astype(x.dtype) / 256
     return product * new(columns, dtype=x.dtype)
@@ -188,6 +192,7 @@ case("a layer in float16 for 1", layer(1, dtype=F16, mlp=plain(jax.nn.relu)), *L
 for count in (1, M):
     for name, how in {
         "biases": {"dense": biased, "norm": layer_norm, "mlp": plain(jax.nn.gelu)},
+        "float32 products": {"dense": rounding_dense, "mlp": in_one_array},
         "int8": {"dense": int8_dense},
         "int8 that is scaled first": {"dense": int8_dense_scaled_first, "mlp": plain(jax.nn.relu)},
         "a gated gelu": {"mlp": gated(jax.nn.gelu), "norm": one_plus_weight},
@@ -307,7 +312,8 @@ def transposed_term(new):
 
 
 def by_heads(new, x):
-    return [jnp.einsum("mk,khd->hmd", x, new(W, heads, 8, depth=W)) for heads in (4, 2, 2)]
+    order = "hmd" if len(x) == 1 else "mhd"
+    return [jnp.einsum(f"mk,khd->{order}", x, new(W, heads, 8, depth=W)) for heads in (4, 2, 2)]
 
 
 def with_gathered_weights(new):
@@ -327,7 +333,7 @@ def with_many_scales(new):
 def widened(new, x):
     """The norm needs the matmul's operand in float32 too."""
     x = (x * new(W)).astype(F32)
-    return x @ new.weights(W, W).astype(F32), mean_square(x)
+    return (x.T * new.weights(W, W).astype(F32)).sum(0), mean_square(x)
 
 
 def widened_before(new, x):
@@ -382,8 +388,8 @@ case("a transposed square before", transposed_term, "norm", quick=True)
 case("heads", after_a_norm(by_heads), "norm after")
 case("heads for one token", after_a_norm(by_heads, 1), "norm after", quick=True)
 case("gathered weights", with_gathered_weights, "norm", least_bytes=4096, quick=True)
-case("a widened operand", after_a_sum(widened), "norm")
-case("a widened operand before", after_a_sum(widened_before), "norm", "norm")
+case("a widened operand", after_a_sum(widened, 1), "norm")
+case("a widened operand before", after_a_sum(widened_before, 1), "norm", "norm")
 case("many scales before", with_many_scales, "norm", reason="does not fit", quick=True)
 case("columns of a square", after_a_sum(along_columns, **SQUARE), "norm", quick=True)
 case("every operation", after_a_sum(with_every_operation), "norm", quick=True)

@@ -20,6 +20,8 @@ class _Writer:
     def __init__(self, rng, new, ranks):
         self.rng, self.new, self.results, self.earlier = rng, new, [], []
         self.half = rng.choice([BF16, BF16, F16]) if ranks == 2 else BF16  # CPUs add in float16
+        self.oddness = rng.choice([0.25, 1])  # the plainer ones get as far as an activation
+        self.stored = rng.choice([self.half] * 3 + [jnp.int8])
         self.tokens = rng.choice([(1,), (1,), (1, 1), (3,), (8,), (8,), (16,), (2, 4), (8, 1)])
 
     def write(self):
@@ -29,7 +31,7 @@ class _Writer:
         return [*self.results, x]
 
     def maybe(self, chance):
-        return self.rng.random() < chance
+        return self.rng.random() < chance * (self.oddness if chance <= 0.2 else 1)
 
     def width(self):
         """Often as many as there are rows."""
@@ -139,7 +141,7 @@ class _Writer:
 
     def matmul(self, x, columns=None):
         rng, half, columns = self.rng, self.half, columns or self.width()
-        stored = rng.choice([half] * 6 + [jnp.int8, jnp.int8, BF16, F32])
+        stored = rng.choice([jnp.int8, jnp.int8, BF16, F32]) if self.maybe(0.2) else self.stored
         stored = half if stored == jnp.int8 and x.size == x.shape[-1] else stored  # see `Step`
         x, weights = x.astype(half), self.weights(x.shape[-1], columns, stored).astype(half)
         options = {"preferred_element_type": rng.choice([half, half, F32])}
@@ -157,7 +159,9 @@ class _Writer:
             halves = rng.choice([jnp.split(both, 2, -1)] * 3 + [(both[..., ::2], both[..., 1::2])])
             products = rng.sample([*halves], 2)
         else:
-            inputs = [self.some(x, self.combine, 0.1) for _ in range(rng.choice([1, 2, 2, 3, 5]))]
+            inputs = [
+                self.some(x, self.combine, 0.1) for _ in range(rng.choice([1, 1, 2, 2, 3, 5]))
+            ]
             products = [self.matmul(y, columns) for y in inputs]
         first, *others = (self.some(y, self.combine, 0.2) for y in products)
         y = self.some(first, self.unary, 0.7)

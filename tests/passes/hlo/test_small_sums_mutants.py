@@ -30,7 +30,7 @@ WITH_WRONG_RESULTS = [
     ("columns of a square", Region._operand, "own is spread", "True"),
     ("a transposed square", products._of_a_dot, "side == 0 and", "False and"),
     ("near miss: transposed weights", products._of_a_dot, "contracted[side] != [0]", "False"),
-    ("a layer for [1, 1]", Matcher._activation, "first + start + offset", "first + offset"),
+    ("a layer for [1, 1]", Matcher._activation, "first + start + offset", "first"),
     ("indexed layers", products._weights, "source.slice_dimensions[0].start", "0"),
 ]
 # These leave a program that lacks a value.

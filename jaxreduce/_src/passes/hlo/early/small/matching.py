@@ -273,16 +273,16 @@ class Matcher:
             return None
         return Step(region, self._ready(total, readers))
 
-    def _column_ranges(self, x: Message, rows: int) -> Iterator[tuple[Message, int]]:
+    def _column_ranges(self, x: Message, rows: int) -> list[tuple[Message, int]]:
         """The slices that take the product apart, each with its first column. Or else itself."""
-        graph = self._graph
-        while (user := graph.only_user(x)) and user.opcode == "reshape":
-            x = user
-        firsts = [_first_column(y, x, rows) for y in graph.users[x.id]]
-        if not firsts or None in firsts:
-            yield x, 0
-        else:
-            yield from zip(graph.users[x.id], (first or 0 for first in firsts), strict=True)
+        graph, whole = self._graph, x
+        while (user := graph.only_user(whole)) and _keeps_the_product(whole, user):
+            whole = user
+        slices = graph.users[whole.id]
+        firsts = [first for y in slices if (first := _first_column(y, whole, rows)) is not None]
+        if slices and len(firsts) == len(slices):
+            return [*zip(slices, firsts, strict=True)]
+        return [(x, 0)]
 
     def _later(self, total: Message, after: Sequence[Product]) -> Sequence[Product]:
         """The next matmul after these, such as the one after the attention."""
@@ -329,6 +329,12 @@ def _types(product: Product) -> tuple[int, bool]:
 
 def _load_parts(buffer: str, first: int, stride: int, like: Message) -> Expression:
     return Expression("convert", [load(Array(buffer, first, stride, True))], regions.name_of(like))
+
+
+def _keeps_the_product(x: Message, user: Message) -> bool:
+    """Whether one rounding of the float32 product, to the user's type, still gives its values."""
+    is_rounding = x.shape.element_type == schema.F32 and user.shape.element_type in schema.HALVES
+    return user.opcode == "reshape" or (user.opcode == "convert" and is_rounding)
 
 
 def _first_column(x: Message, whole: Message, rows: int) -> int | None:
