@@ -316,6 +316,11 @@ def by_heads(new, x):
     return [jnp.einsum(f"mk,khd->{order}", x, new(W, heads, 8, depth=W)) for heads in (4, 2, 2)]
 
 
+def from_heads(new):
+    heads = (new(1, 4, 8) * new(1, 4, 8)).reshape(1, 32)
+    return rms_norm(new, total(heads @ new(4, 8, W, depth=32).reshape(32, W)))
+
+
 def with_gathered_weights(new):
     weights = lax.all_gather(new.weights(128, 128), "i", axis=1, tiled=True)
     return rms_norm(
@@ -387,6 +392,7 @@ case("a transposed square", after_a_norm(transposed_product, N), "norm after", q
 case("a transposed square before", transposed_term, "norm", quick=True)
 case("heads", after_a_norm(by_heads), "norm after")
 case("heads for one token", after_a_norm(by_heads, 1), "norm after", quick=True)
+case("from the heads of one token", from_heads, "norm before")
 case("gathered weights", with_gathered_weights, "norm", least_bytes=4096, quick=True)
 case("a widened operand", after_a_sum(widened, 1), "norm")
 case("a widened operand before", after_a_sum(widened_before, 1), "norm", "norm")

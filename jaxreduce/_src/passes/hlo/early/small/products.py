@@ -147,15 +147,25 @@ def _of_a_dot(graph: Graph, dot: Message) -> Product | None:
 
 def _of_one_token(graph: Graph, root: Message) -> Product | None:
     """XLA multiplies the weights by a broadcast, and adds up their first long dimensions."""
-    long = shapes.long_dimensions(root.shape)
-    for repeated, w in itertools.permutations(graph.operands(root)):
-        summed = [d for d in repeated.dimensions if d in long]
-        if repeated.opcode != "broadcast" or not summed or summed != long[: len(summed)]:
+    for operand, w in itertools.permutations(graph.operands(root)):
+        repeated = graph.path_to(operand, ("reshape",))[0]
+        if repeated.opcode != "broadcast":
             continue
         (x,) = graph.operands(repeated)
+        k, long = shapes.size(x.shape), shapes.long_dimensions(repeated.shape)
+        is_outermost = [d for d in repeated.dimensions if d in long] == _outermost(repeated, k)
+        if not (is_outermost and (summed := _outermost(root, k))):
+            continue
         if (weights := _weights(graph, w)) and (paths := _paths_to_sums(graph, root, {*summed})):
-            return _checked(graph, Product(root, x, shapes.size(x.shape), weights, paths), w)
+            return _checked(graph, Product(root, x, k, weights, paths), w)
     return None
+
+
+def _outermost(x: Message, size: int) -> list[int]:
+    """Its first long dimensions, if they have that many values together."""
+    long = shapes.long_dimensions(x.shape)
+    sizes = [*itertools.accumulate((x.shape.dimensions[d] for d in long), operator.mul)]
+    return long[: sizes.index(size) + 1] if size in sizes else []
 
 
 def _paths_to_sums(graph: Graph, x: Message, summed: set[int]) -> list[list[Message]]:
