@@ -132,7 +132,7 @@ def in_one_array(new, x, dense):
     return silu(gate) * up
 
 
-def layer(*tokens, dtype=BF16, width=W, norm=rms_norm, dense=dense, mlp=None):
+def layer(*tokens, dtype=BF16, width=W, norm=rms_norm, dense=dense, mlp=None, head=8):
     """From the attention's last matmul to the next layer's Q, K and V."""
     tokens, mlp = tokens or (M,), mlp or gated(silu)
 
@@ -142,7 +142,7 @@ def layer(*tokens, dtype=BF16, width=W, norm=rms_norm, dense=dense, mlp=None):
         )
         x += total(dense(new, mlp(new, norm(new, x), dense), width))
         normed = norm(new, x)
-        return x, [dense(new, normed, columns) for columns in (2 * N, 8, 8)]
+        return x, [dense(new, normed, columns) for columns in (2 * N, head, head)]
 
     return function
 
@@ -170,6 +170,7 @@ def after_a_sum(rest, tokens=M, width=W):
 FIRST, SECOND = "residual norm before after activation", "residual norm before after"
 LAYER, NORM = (FIRST, SECOND), "residual norm"
 SPELLINGS = rms_norm, weight_first, one_plus_weight, layer_norm, standardized, by_its_length
+FOR_INT8 = {"width": 48, "head": 16}  # its columns are multiples of 16
 OF_FLAX = of_flax("RMSNorm", "scale"), of_flax("LayerNorm", "scale", "bias")
 
 case("spellings", norms(*SPELLINGS), "norm", *[NORM] * 5, quick=True)
@@ -193,8 +194,12 @@ for count in (1, M):
     for name, how in {
         "biases": {"dense": biased, "norm": layer_norm, "mlp": plain(jax.nn.gelu)},
         "float32 products": {"dense": rounding_dense, "mlp": in_one_array},
-        "int8": {"dense": int8_dense},
-        "int8 that is scaled first": {"dense": int8_dense_scaled_first, "mlp": plain(jax.nn.relu)},
+        "int8": {"dense": int8_dense, **FOR_INT8},
+        "int8 that is scaled first": {
+            "dense": int8_dense_scaled_first,
+            "mlp": plain(jax.nn.relu),
+            **FOR_INT8,
+        },
         "a gated gelu": {"mlp": gated(jax.nn.gelu), "norm": one_plus_weight},
         "an exact gelu": {"mlp": plain(lambda x: x * (1 + lax.erf(x * 0.5**0.5)) / 2)},
         "a squared relu": {"mlp": plain(lambda x: jax.nn.relu(x) ** 2), "norm": weight_first},
@@ -205,7 +210,16 @@ for count in (1, M):
     jax_silu = layer(count, mlp=gated(jax.nn.silu))
     case(f"a layer for {count} with JAX's silu", jax_silu, *LAYER)
     with_float32_sums = layer(count, dtype=F32, dense=float32_dense)
-    case(f"a layer for {count} with float32 sums", with_float32_sums, *LAYER, quick=count == 1)
+    # A function of a float32 value has no table.
+    case(
+        f"a layer for {count} with float32 sums",
+        with_float32_sums,
+        SECOND,
+        SECOND,
+        quick=count == 1,
+    )
+    with_float32_relu = layer(count, dtype=F32, dense=float32_dense, mlp=gated(jax.nn.relu))
+    case(f"a layer for {count} with a float32 relu", with_float32_relu, *LAYER)
 for ranks in (3, 4, 8):
     case(f"a layer on {ranks} ranks", layer(), *LAYER, axes={"i": ranks})
 case("a layer in two groups", layer(), *LAYER, axes={"i": 2, "j": 2})
@@ -362,10 +376,33 @@ def along_columns(new, x):
 
 
 def with_every_operation(new, x):
-    y, wide = new(M, W), x.astype(F32)
-    tests = x < y, x <= 0, x > y, x >= 1, jnp.maximum(x, 0) == 0, jnp.minimum(x, y) != y
-    picks = [jnp.where(test, x, -y) for test in tests]
-    return picks, y - x, y / x, jnp.tanh(x), wide.max(-1), (wide - wide.sum(-1, keepdims=True))
+    """On rows. The machine lacks some of these, and the norm comes after them."""
+    y = new(M, W)
+    lacking = jnp.where(x < y, x, -y), y / x, jnp.tanh(x), x.astype(F32).max(-1)
+    others = y - x, x - new(W), jnp.maximum(x, y), jnp.minimum(0.5, -x), x / new(M, 1, dtype=F32)
+    return lacking, others, rms_norm(new, x)
+
+
+def with_a_table(new, x):
+    x = dense(new, x, 4 * N)
+    tests = x < -1, x <= 0, x > 0.5, x >= 1, jnp.maximum(x, 0) == 0, jnp.minimum(x, 0.25) != x
+    size = abs(x) + 1
+    terms = jnp.tanh(x), jnp.exp(-size), lax.erf(x), jnp.sqrt(size), lax.rsqrt(size), x / size
+    for test, term in zip(tests, terms, strict=True):
+        x = jnp.where(test, x - term, x)
+    return dense(new, x, N)
+
+
+def with_scalars(*comparisons):
+    def function(new, x):
+        a, b = x.astype(F32).sum(-1, keepdims=True), new(len(x), 1, dtype=F32)
+        pairs = (a, b), (jnp.maximum(a, b), b), (jnp.minimum(a, b), a)
+        picks = [
+            jnp.where(test(*pair), a, -b) for test, pair in zip(comparisons, pairs, strict=True)
+        ]
+        return picks, (a - b) / jnp.sqrt(a * a + 1)
+
+    return function
 
 
 def with_a_long_tail(new, x):
@@ -399,6 +436,9 @@ case("a widened operand before", after_a_sum(widened_before, 1), "norm", "norm")
 case("many scales before", with_many_scales, "norm", reason="does not fit", quick=True)
 case("columns of a square", after_a_sum(along_columns, **SQUARE), "norm", quick=True)
 case("every operation", after_a_sum(with_every_operation), "norm", quick=True)
+case("every operation in a table", after_a_norm(with_a_table), "norm after activation", quick=True)
+case("scalars", after_a_sum(with_scalars(lax.gt, lax.le, lax.eq), 16), "norm", quick=True)
+case("other scalars", after_a_sum(with_scalars(lax.lt, lax.ne, lax.ge), 16), "norm")
 case("too many arrays", after_a_norm(with_a_long_tail), NORM, quick=True)
 case("too many live values", after_a_norm(with_many_live_values), "norm")
 case("independent sums", independent)

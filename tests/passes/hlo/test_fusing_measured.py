@@ -1,6 +1,10 @@
-"""`enable` fuses a collective with its matmul only where that is measured to be faster."""
+"""`enable` fuses a collective with its neighbours only where that is measured to be faster."""
 
+import dataclasses
+
+import absent_gpus
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from enabling import compile_enabled
@@ -15,12 +19,21 @@ from harness import (
     shard_rows,
 )
 from jax import lax
-from measuring import Stopwatch
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from measuring import SMALL, Stopwatch
 
 import jaxreduce as jr
+from jaxreduce._src.core.collectives import ALL_REDUCE
+from jaxreduce._src.core.options import Options
 from jaxreduce._src.lowering import custom_calls
-
-pytestmark = [needs_hopper, needs_xla_collectives]
+from jaxreduce._src.passes.hlo.measuring.fused_sums import FusedSumPrograms
+from jaxreduce._src.passes.hlo.measuring.session import Session
+from jaxreduce._src.planning.fused_sums import FusedSum, Neighbours
+from jaxreduce._src.planning.planner import Planner
+from jaxreduce._src.planning.request import Request
+from jaxreduce._src.runtime import discovery
+from jaxreduce._src.runtime.measurements import Measurement
 
 APART, FUSED = "peer two_shot direct", "matmul with peer two_shot direct"
 XS, WS = integers((2, 512, 32)), integers((2, 32, 2048), seed=1)
@@ -65,6 +78,8 @@ def row_of(name="psum", **options):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@needs_hopper
+@needs_xla_collectives
 def test_the_faster_form_is_taken_and_a_later_run_measures_nothing(watch, name):
     watch.seconds[FUSED] = 0.5
     first = row_of(name)
@@ -74,6 +89,8 @@ def test_the_faster_form_is_taken_and_a_later_run_measures_nothing(watch, name):
     assert row_of(name) == first and not watch.contests
 
 
+@needs_hopper
+@needs_xla_collectives
 def test_a_slower_fusion_is_left_and_says_so(watch):
     watch.seconds[FUSED] = 1.5
     for options in ({}, {"implementation": "native"}):
@@ -81,17 +98,23 @@ def test_a_slower_fusion_is_left_and_says_so(watch):
         assert not row.fused and "it was measured to take" in row.reason
 
 
+@needs_hopper
+@needs_xla_collectives
 def test_xla_counts_unless_an_option_needs_the_kernels(watch):
     watch.seconds |= {FUSED: 0.5, "xla": 0.4}
     assert not row_of().fused and row_of(implementation="native").fused
 
 
+@needs_hopper
+@needs_xla_collectives
 def test_a_codec_is_timed_as_it_will_run(watch):
     watch.seconds["matmul with peer two_shot simple"] = 0.5
     row = row_of(compression="q4", where="all")
     assert (row.fused, row.codec) == (("matmul",), "q4") and row.microseconds
 
 
+@needs_hopper
+@needs_xla_collectives
 def test_a_wrong_fusion_is_never_used_again(watch, monkeypatch):
     def broken(name, *args, **attributes):
         return describe(
@@ -104,3 +127,109 @@ def test_a_wrong_fusion_is_never_used_again(watch, monkeypatch):
         assert not row_of().fused
     watch.restart()
     assert "failed its test" in row_of().reason
+
+
+NORM, MATMULS = (f"{form} with {SMALL}" for form in ("norm", "matmuls"))
+
+
+@pytest.fixture
+def small_row(monkeypatch):
+    """Gives the row of a small sum between two matmuls, if its forms have those times."""
+
+    def layer(x, before, after):
+        y = lax.psum(x @ before, "i").astype(np.float32)
+        return (y * lax.rsqrt(jnp.mean(y * y, 1, keepdims=True))).astype(x.dtype) @ after
+
+    def row(norm=None, matmuls=None, xla=20, why_none=None, no_gemm=None, faults=None):
+        mesh = absent_gpus.pretend(monkeypatch)
+        topology = dataclasses.replace(discovery.topology_of(mesh.devices), faults=faults or {})
+        monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
+        monkeypatch.setenv("JAXREDUCE_MEASURE", "1")
+        monkeypatch.setattr(discovery, "why_no_gemm", lambda _: no_gemm)
+        times = {SMALL: 10, "xla": xla, NORM: norm, MATMULS: matmuls}
+        found = Measurement({} if why_none else {n: t for n, t in times.items() if t}, why_none)
+        monkeypatch.setattr(Session, "measure_early", lambda _, kinds: dict.fromkeys(kinds, found))
+        monkeypatch.setattr(
+            Session, "measure", lambda _, kinds: dict.fromkeys(kinds, Measurement({}))
+        )
+        sharding = NamedSharding(mesh, P("i"))
+        shapes = (4 * 3, 16), (4 * 16, 32), (4 * 32, 16)
+        args = [jax.ShapeDtypeStruct(x, jnp.bfloat16, sharding=sharding) for x in shapes]
+        mapped = jax.shard_map(layer, mesh=mesh, in_specs=P("i"), out_specs=P("i"), check_vma=False)
+        (row,) = jr.explain(compile_enabled(mapped, *args))
+        return row
+
+    return row
+
+
+@absent_gpus.needs_plugin
+def test_a_small_sum_takes_its_fastest_form(small_row):
+    row = small_row(norm=8, matmuls=6)
+    assert {"norm", "matmul"} <= {*row.fused} and (row.microseconds, row.xla_microseconds) == (
+        6,
+        20,
+    )
+
+
+@absent_gpus.needs_plugin
+def test_a_small_sum_leaves_the_matmuls_that_slow_it_down(small_row):
+    row = small_row(norm=6, matmuls=8)
+    assert "norm" in row.fused and "matmul" not in row.fused
+    assert "measured to take 8.0 us with them" in row.reason
+
+
+@pytest.mark.parametrize(
+    ("found", "reason"),
+    [
+        ({"norm": 9.8, "matmuls": 9.9}, "measured to take 9.8 us, and apart 10.0"),
+        ({"norm": 8, "matmuls": 6, "xla": 5}, "measured to take 6.0 us, and apart 5.0"),
+        ({"why_none": "time ran out"}, "it was not measured: time ran out"),
+        ({}, "could not be timed"),
+    ],
+)
+@absent_gpus.needs_plugin
+def test_a_small_sum_stays_apart_without_a_measured_gain(small_row, found, reason):
+    row = small_row(**found)
+    assert not row.fused and reason in row.reason
+
+
+@pytest.mark.parametrize("faulty", [[MATMULS], [NORM, MATMULS]])
+@absent_gpus.needs_plugin
+def test_a_form_that_has_failed_is_not_taken(small_row, faulty):
+    row = small_row(norm=8, matmuls=6, faults=dict.fromkeys(faulty, "it failed its test"))
+    assert "matmul" not in row.fused and ("norm" in row.fused) == (NORM not in faulty)
+    assert row.fused or "failed its test" in row.reason
+
+
+@absent_gpus.needs_plugin
+def test_a_gpu_without_the_matmuls_kernel_gets_the_norm(small_row):
+    row = small_row(norm=8, matmuls=6, no_gemm="the kernel is for sm_90")
+    assert "norm" in row.fused and "matmul" not in row.fused
+    assert "no matmul fused: the kernel is for sm_90" in row.reason
+
+
+@pytest.mark.parametrize(
+    ("dtype", "neighbours"),
+    [
+        ("bfloat16", Neighbours(["norm"], ["norm", "matmul", "activation"], 16, [32, 32], True)),
+        ("float32", Neighbours(["norm"], [], 0, [], False)),
+    ],
+)
+@needs_xla_collectives
+def test_the_check_of_a_small_sum_passes_xla_and_notices_a_wrong_result(dtype, neighbours):
+    devices = [*make_mesh(i=2).devices.flat]
+    groups, x = (tuple(x.id for x in devices),), jax.ShapeDtypeStruct((3, 64), jnp.dtype(dtype))
+    request = Request(ALL_REDUCE, groups, [x], "rows", True)
+    launch = Planner(devices).choose(request, Options(implementation="native"))
+    programs = FusedSumPrograms(FusedSum(request, neighbours, launch), devices, {})
+    with programs.in_use():
+        seed, check = programs.seed(3), programs.compile_check()
+        results, last = programs.compile_chain(None)(programs.compile_fill()(seed))
+        assert np.all(check(seed, results)) and np.isfinite(last).all()
+        for i, right in enumerate(results):
+            for factor in (1.125, np.nan):
+                wrong = [*results]
+                wrong[i] = jax.device_put(
+                    np.asarray(right) * right.dtype.type(factor), right.sharding
+                )
+                assert not np.any(check(seed, wrong))

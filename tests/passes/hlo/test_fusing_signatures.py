@@ -84,3 +84,16 @@ def test_an_array_in_host_memory_stays_there(mesh, which):
     )
     assert "S(5)" in signature
     assert "no matmul fused: the program has an argument or a result in host memory" in row.reason
+
+
+def test_results_of_several_types_of_floats_keep_their_layouts(mesh):
+    """XLA can't copy such a tuple as a whole, and the transposed result needs a copy."""
+
+    @jax.shard_map(mesh=mesh, in_specs=P("i"), out_specs=P("i"), check_vma=False)
+    def function(x, w):
+        return (w @ w.T).T * 2, w.T, jax.lax.psum(x, "i").astype(jnp.float32)
+
+    x = jax.ShapeDtypeStruct((32, 16), jnp.bfloat16, sharding=NamedSharding(mesh, P("i")))
+    with jr.enable():
+        compiled = jax.jit(function).lower(x, x).compile()
+    assert ")->(bf16[8,8]{1,0}, bf16[16,8]{1,0}, f32[8,16]{1,0})" in compiled.as_text()

@@ -25,7 +25,8 @@ pytestmark = [
 WITH_WRONG_RESULTS = [
     ("FP8", regions._elementwise, "x.opcode in _EXACT", 'x.opcode in (*_EXACT, "convert")'),
     ("a layer for 3 with biases", matching._load_parts, "regions.name_of(like)", '"float32"'),
-    ("every operation", regions._elementwise, "operands[::-1]", "operands"),
+    ("every operation in a table", regions._elementwise, "operands[::-1]", "operands"),
+    ("scalars", regions._elementwise, "operands[::-1]", "operands"),
     ("columns of a square", regions.reduces_rows, "kept == long[: len(kept)] != long and", ""),
     ("columns of a square", Region._operand, "own is spread", "True"),
     ("a transposed square", products._of_a_dot, "side == 0 and", "False and"),

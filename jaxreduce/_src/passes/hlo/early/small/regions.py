@@ -14,13 +14,8 @@ import numpy as np
 from jaxreduce._src.core.constants import MAX_ROW_INSTRUCTIONS
 from jaxreduce._src.passes.hlo.early import views
 from jaxreduce._src.passes.hlo.early.graph import Graph
-from jaxreduce._src.passes.hlo.early.small.assembling import (
-    Array,
-    Expression,
-    Stores,
-    fits,
-    load,
-)
+from jaxreduce._src.passes.hlo.early.small.assembling import fits
+from jaxreduce._src.passes.hlo.early.small.expressions import Array, Expression, Stores, load, walk
 from jaxreduce._src.passes.hlo.ir import schema, shapes
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
@@ -116,7 +111,10 @@ class Region:
             for user in graph.users[x.id]:
                 heapq.heappush(waiting, graph.position[user.id])
         while needless := self._needless(earlier):
-            self._remove(needless)
+            if self._is_repeated(needless):  # XLA spreads it again, and its users here can stay
+                del self._values[needless.id]
+            else:
+                self._remove(needless)
 
     def _needless(self, earlier: Stores) -> Message | None:
         results = [x for x in self.results if x.id not in self.seeds]
@@ -125,9 +123,25 @@ class Region:
             is_storable = x.shape.element_type in FLOATS or (
                 x.shape.element_type == schema.E4M3 and self._values[x.id][1] is Spread.BOTH
             )
-            if not is_storable or (is_last and _is_view(x)):
+            if not is_storable or self._is_repeated(x) or (is_last and _is_view(x)):
                 return x
-        return None if not results or fits(earlier, self.stores) else self.members[-1]
+        if not results or fits(earlier, self.stores):
+            return None
+        stores = dict(zip((x.id for x in self.results), self.stores, strict=True))
+        impossible = (x for x in reversed(results) if not fits(earlier, [stores[x.id]]))
+        return next(impossible, None) or self._least_useful()
+
+    def _least_useful(self) -> Message:
+        """The last member that has no part in a norm, or else the last of all."""
+        members = self.members
+        normed = (x for x in map(self.__getitem__, members) if _has_a_sum(x))
+        useful = {*walk(normed), *(self._values[id][0] for id in self.seeds)}
+        return next((x for x in reversed(members) if self[x] not in useful), members[-1])
+
+    def _is_repeated(self, x: Message) -> bool:
+        """Whether it spreads a scalar over a row, which the machine can't store."""
+        value, spread = self._values[x.id]
+        return spread is Spread.BOTH and not value.has_columns
 
     def _remove(self, x: Message) -> None:
         gone = {x.id}
@@ -200,6 +214,10 @@ class Region:
         if not (value and key in _REDUCTIONS and reduces_rows(x, operand, self.rows)):
             return None
         return Expression(_REDUCTIONS[key], [value], name_of(x))
+
+
+def _has_a_sum(x: Expression) -> bool:
+    return any(y.operation == "row_sum" for y in walk([x]))
 
 
 def is_widening(x: Message) -> bool:
