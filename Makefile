@@ -91,6 +91,7 @@ bench-gpu: $(VENV)/gpu-programs
 	$(VENV)/build/benchmarks/compression
 	$(VENV)/build/benchmarks/overlap
 	$(BIN)/python benchmarks/fp8.py
+	$(BIN)/python benchmarks/skinny_matmul.py
 	$(ON_DEVICES) $(BIN)/python benchmarks/norm.py
 	NVLINK=1 tests/split_gpu/run.sh 2 $(BIN)/python benchmarks/small_sums.py
 	NVLINK=1 tests/split_gpu/run.sh 4 $(BIN)/python benchmarks/small_sums.py 64

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cuda/atomic>
 
+#include "platform/arch.h"
 #include "platform/portable.h"
 #include "platform/ptx.cuh"
 
@@ -61,6 +62,14 @@ __device__ inline uint32_t WarpMax(uint32_t value) { return __reduce_max_sync(~0
 __device__ inline uint32_t WarpSum(uint32_t value) { return __reduce_add_sync(~0u, value); }
 __device__ inline uint32_t WarpVotes(bool vote, uint32_t lanes = ~0u) {
   return __ballot_sync(lanes, vote);
+}
+
+// Every lane gets it. It is a binary tree, neighbours first.
+__device__ inline float SumOfWarp(float value) {
+  JR_UNROLL for (int distance = 1; distance < kWarp; distance *= 2) {
+    value += __shfl_xor_sync(~0u, value, distance);
+  }
+  return value;
 }
 
 __device__ inline void Sleep(uint32_t nanoseconds) { __nanosleep(nanoseconds); }

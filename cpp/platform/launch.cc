@@ -41,6 +41,10 @@ void AnyKernel::Load(int gpu) const {
   if (needs_.sm90 && !IsSm90(gpu)) return;
   cudaFuncAttributes attributes;
   CheckKernel(cudaFuncGetAttributes(&attributes, function_), "can't load a kernel");
+  if (needs_.has_company) {
+    Check(cudaFuncSetAttribute(function_, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
+          "can't give a kernel its shared memory");
+  }
   if (needs_.shared_bytes == 0) return;
   Check(cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              needs_.shared_bytes),

@@ -22,6 +22,9 @@ struct UnsupportedGpu : Error {
 struct KernelNeeds {
   int shared_bytes = 0;  // of dynamic shared memory
   bool sm90 = false;     // the kernel has no code for other GPUs
+  // An SM divides its memory into shared memory and cache only while it is idle. Kernels that are
+  // to run on it together all ask for the most shared memory.
+  bool has_company = false;
 };
 
 struct LaunchShape {
@@ -68,9 +71,9 @@ class Kernel : public AnyKernel {
 inline constexpr int kPortableSharedBytes = (99 - 48) << 10;
 
 // The table's entry for a kernel function that takes one argument.
-template <auto kFunction, int kSharedBytes = 0, bool kSm90 = false>
+template <auto kFunction, int kSharedBytes = 0, bool kSm90 = false, bool kHasCompany = false>
   requires(kSm90 || kSharedBytes <= kPortableSharedBytes)
-inline const Kernel kKernel(kFunction, KernelNeeds{kSharedBytes, kSm90});
+inline const Kernel kKernel(kFunction, KernelNeeds{kSharedBytes, kSm90, kHasCompany});
 
 // Loads every kernel that this GPU can run. Only the first call for a GPU does any work.
 void LoadKernelTable(int gpu);

@@ -79,10 +79,10 @@ __device__ inline float RoughRoot(float a) {
 // which values, under mma.m16n8k16.
 template <class Format>
 __device__ void MultiplyAdd(Vector a, uint2 b, float (&sums)[4]) {
-#define JR_MMA(type)                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                              \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                        \
+#define JR_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
   if constexpr (Format::kMax == 65504) {
     JR_MMA("f16");
@@ -103,7 +103,12 @@ __device__ inline void SyncThreadGroup(int thread_group) {
   asm volatile("barrier.sync %0, %1;" ::"r"(thread_group), "r"(blockDim.x) : "memory");
 }
 
-// The same, returning whether every thread passed true.
+// A barrier for some whole warps. There are 16 of them, and the thread groups have the first.
+__device__ inline void SyncWarps(int barrier, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * 32) : "memory");
+}
+
+// The barrier of a thread group, returning whether every thread passed true.
 __device__ inline bool AllInThreadGroup(int thread_group, bool ok) {
   uint32_t all;
   asm volatile(

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "ffi/gpu/call_site.h"
+#include "ffi/gpu/matmul.h"
 #include "gpu/fused/fused_sum.h"
 
 namespace jaxreduce::gpu {
@@ -43,7 +44,8 @@ class StepDecoder {
     for (auto* term = matmul.terms; const auto [x, stack, layer] : terms) {
       const Weights weights = WeightsAt(stack, layer);
       const int columns = At(stack).element_count() / weights.layers / k;
-      if (matmul.dtype == Dtype::kFloat32 || k % 8 || columns % 8) {
+      if (matmul.dtype == Dtype::kFloat32 || k % 8 || columns % (has_int8 ? 16 : 8) ||
+          matmul.splits > CeilDiv(k, kSkinnyDepth)) {
         throw Error("a skinny matmul can't take ", k, " x ", columns, " weights for ", x_type);
       }
       Require(At(x), x_type, m * k);
@@ -62,17 +64,16 @@ class StepDecoder {
                      .length_before_sum = Attribute<int32_t>(step, "length_before_sum"),
                      .sum_type = static_cast<RowType>(Attribute<int32_t>(step, "sum_type"))}};
     RowProgram& program = decoded.program;
-    for (const auto& array : DecodeTable<5>(step, "arrays", kMaxRowArrays)) {
-      program.arrays[program.array_count++] = ArrayOf(program, array);
+    for (RowArray* array = program.arrays;
+         const auto& fields : DecodeTable<5>(step, "arrays", kMaxRowArrays)) {
+      *array++ = ArrayOf(program, fields);
     }
-    for (const auto [operation, rounding, swaps, place, operand] :
-         DecodeTable<5>(step, "code", kMaxRowInstructions)) {
-      const RowInstruction now{static_cast<RowOperation>(operation), static_cast<RowType>(rounding),
-                               swaps != 0, static_cast<RowPlace>(place), operand};
-      program.code[program.length++] = now;
-      if (now.place == RowPlace::kArray && now.operation == RowOperation::store) {
-        program.arrays[operand].is_result = true;
-      }
+    for (float* scalar = program.scalars;
+         const auto [bits] : DecodeTable<1>(step, "scalars", kRowScalars)) {
+      *scalar++ = BitCast<float>(bits);
+    }
+    for (const auto& words : DecodeTable<3>(step, "code", kMaxRowInstructions)) {
+      program.code[program.length++] = BitCast<RowInstruction>(words);
     }
     Weights* upcoming = decoded.upcoming;
     for (const auto [stack, layer] : DecodeTable<2>(step, "upcoming", kMaxWeights)) {
@@ -100,21 +101,17 @@ class StepDecoder {
   }
 
   RowArray ArrayOf(const RowProgram& program, const std::array<int32_t, 5>& fields) const {
-    const auto [number, first, row_stride, has_columns, parts] = fields;
+    const auto [number, first, row_stride, length, parts] = fields;
     const Buffer& buffer = At(number);
     const int64_t part_stride = buffer.element_count() / parts;
-    if (first + (program.rows - 1) * row_stride + (has_columns ? program.width : 1) > part_stride) {
+    if (first + (program.rows - 1) * row_stride + length > part_stride) {
       throw Error("a native call's rows do not fit in their buffer");
     }
     const ffi::DataType type = buffer.element_type();
-    return {static_cast<std::byte*>(has_columns ? Data(buffer) : buffer.untyped_data()) +
+    return {static_cast<std::byte*>(length > 1 ? Data(buffer) : buffer.untyped_data()) +
                 first * ffi::ByteWidth(type),
             type == ffi::F8E4M3FN ? RowType::kE4M3Fn : static_cast<RowType>(DecodeDtype(type)),
-            has_columns != 0,
-            /*is_result=*/false,
-            parts,
-            static_cast<int>(part_stride),
-            row_stride};
+            parts, static_cast<int>(part_stride), row_stride};
   }
 
   std::vector<Buffer> buffers_;
@@ -135,17 +132,20 @@ ffi::Error FusedAllReduce(GpuCallSite* site, ffi::RunId run, int32_t device,
     if (attributes.contains("before")) call.before = decoder.Matmul(step("before"));
     if (attributes.contains("after")) call.after = decoder.Matmul(step("after"));
     if (attributes.contains("activation")) call.activation = decoder.Rows(step("activation"));
-    LaunchFusedSum(call, GpuOfOrdinal(device), shape, comm, stream);
+    if (call.before || call.after) RequireSm90(device);
+    const int gpu = GpuOfOrdinal(device);
+    call.matmul_sms = site->matmul_sms.LeftForGemm(SmCount(gpu));
+    LaunchFusedSum(call, gpu, shape, comm, stream);
   };
   return LaunchOnRank(*site, run, device, stream, launch);
 }
 
-ffi::Error MatmulAlone(GpuCallSite*, ffi::RunId, int32_t, ffi::Dictionary attributes, Stream stream,
-                       ffi::RemainingArgs operands, ffi::RemainingRets results) {
+ffi::Error MatmulAlone(GpuCallSite*, ffi::RunId, int32_t device, ffi::Dictionary attributes,
+                       Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results) {
   const TraceRange range("jaxreduce_skinny_matmul");
   return Guard([&] {
     const SkinnyMatmul matmul = StepDecoder(operands, results).Matmul(attributes);
-    LaunchSkinnyMatmul(matmul, BlocksFor(matmul), /*starts_early=*/false, stream);
+    LaunchSkinnyMatmul(matmul, SmCount(RequireSm90(device)), /*starts_early=*/false, stream);
   });
 }
 

@@ -153,9 +153,10 @@ NB_MODULE(_cuda, module) {
   constants["MAX_PROGRESS_COUNTS"] = kMaxProgressCounts;
   constants["MAX_PARTIAL_MAXIMA"] = kMaxPartialMaxima;
   constants["MAX_FUSED_VECTORS"] = kMaxFusedVectors;
+  constants["MAX_ROW_THREADS"] = kMaxRowThreads;
   constants["MAX_ROW_INSTRUCTIONS"] = kMaxRowInstructions;
   constants["MAX_ROW_ARRAYS"] = kMaxRowArrays;
-  constants["ROW_SLOTS"] = kRowSlots;
+  constants["ROW_SCALARS"] = kRowScalars;
   constants["ROW_VALUES"] = kRowValues;
 #define JR_NAME(name) #name,
   constants["ROW_OPERATIONS"] = std::vector<std::string>{JR_ROW_OPERATIONS(JR_NAME)};

@@ -63,7 +63,7 @@ target_compile_options(kernels PRIVATE ${like_nvcc})
 target_include_directories(kernels PUBLIC "${ROOT}tests/native")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${ROOT}cpp/*.cc")
-list(FILTER sources EXCLUDE REGEX "/(platform/graph_memory|platform/reach|gemm/unavailable)\\.cc$")
+list(FILTER sources EXCLUDE REGEX "/(platform/graph_memory|platform/reach|platform/tensor_map|gemm/unavailable)\\.cc$")
 add_unity_library(product ${sources} stand_ins.cc gemm.cc)
 target_link_libraries(product PUBLIC kernels)
 target_link_libraries(kernels PUBLIC product)
@@ -118,7 +118,7 @@ endfunction()
 add_fused_mutant(terms_without_sync fused_sum.cu "s/__syncthreads()//")
 set_source_files_properties("${PROJECT_BINARY_DIR}/mutated/terms_without_sync/gpu/fused/fused_sum.cu"
   PROPERTIES LANGUAGE CXX)
-add_fused_mutant(reduction_without_sync row_machine.cuh "s/__syncthreads()//"
+add_fused_mutant(reduction_without_sync row_machine.cuh "s/SyncWarps(.*);//"
   "${TRANSLATED}/cpp/gpu/fused/fused_sum.cu")
 add_mutant(without_guard gpu/collectives/launch_guard.h
   "s/needed_ = devices_.size() > 1/needed_ = false/" launch_guard.cc)

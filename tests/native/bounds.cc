@@ -164,16 +164,18 @@ void FusedSumsAndMatmuls() {
   rig.timeout = 30s;
   const FusedSums fused(rig);
   uint32_t seed = 0;
-  for (FusedForm form : {FusedForm{.rows = 1, .width = 8, .depth = 1288, .columns = {1032}},
-                         {.rows = 9, .width = 264, .depth = 8, .columns = {8, 72}, .splits = 3},
-                         {.rows = 33, .width = 56, .depth = 488, .columns = {56}, .splits = 2},
-                         {.rows = 64, .width = 24, .depth = 40, .columns = {72, 8}},
+  for (FusedForm form : {FusedForm{.rows = 1, .width = 16, .depth = 1288, .columns = {1040}},
+                         {.rows = 9, .width = 144, .depth = 136, .columns = {16, 80}, .splits = 2},
+                         {.rows = 33, .width = 144, .depth = 200, .columns = {48}, .splits = 2},
+                         {.rows = 64, .width = 48, .depth = 40, .columns = {144, 16}},
+                         {.rows = 3, .width = 8, .depth = 8, .columns = {8, 136}},
                          {.rows = 2, .width = 8200},
-                         {.rows = 199, .width = 40}}) {
+                         {.rows = 119, .width = 40}}) {
     for (bool has_int8 : {false, true}) {
       form.activates = form.n(), form.prefetches = true;
       form.has_int8 = has_int8, form.sums_float32 = has_int8 && form.rows > 2;
       form.layer = has_int8 == form.rows % 2 ? 0 : std::size(FusedSums::kLayers) - 1;
+      if (has_int8 && form.width == 8) continue;  // its rows would not be whole vectors
       ++seed;
       OnEveryRank(rig, [&](int r, const DeviceComm&) { fused.Run(r, form, seed); });
     }

@@ -29,10 +29,10 @@ struct FusedArrays {
 void Compare(const FusedArrays& arrays, Data data, int ranks, Tally* tally, Stream stream);
 
 //   total      = the sum over the ranks of x @ weights + input, where only the input differs
-//   shifted    = total - its row's largest, with the row's sum beside it
+//   shifted    = total - its row's largest magnitude, with the row's sum beside it
 //   activation = -(shifted @ two arrays of weights)
 struct FusedForm {
-  static constexpr int kMaxValues = 1 << (kEmulated ? 15 : 17);  // of an array or a layer
+  static constexpr int kMaxValues = 1 << (kEmulated ? 15 : 18);  // of an array or a layer
 
   int rows, width;
   int depth = 0;        // of the matmul before the sum, if there is one
@@ -64,9 +64,14 @@ struct FusedForm {
 
   bool Fits(const CommShape& shape) const {
     const int row_vectors = width * SizeOf(collective().dtype) / kVectorBytes;
-    return splits * rows * std::max({width, depth, n()}) <= kMaxValues &&
-           width * std::max(depth, n()) <= kMaxValues &&
-           MakeFusedPlan(collective(), rows, row_vectors, shape);
+    const int chunks = method.algorithm == Algorithm::kOneShot ? 1 : shape.ranks;
+    const auto plan = MakeFusedPlan(collective(), rows, row_vectors, shape);
+    const int multiplied[] = {depth ? width : 0, columns[0], columns[1]};
+    return !(has_int8 && std::ranges::any_of(multiplied, [](int n) { return n % 16; })) &&
+           splits <= CeilDiv(std::min(depth ? depth : width, width), kSkinnyDepth) &&
+           splits * rows * std::max({width, depth, n()}) <= kMaxValues &&
+           width * std::max(depth, n()) <= kMaxValues && plan &&
+           CeilDiv(plan->rows * row_vectors, chunks) <= kMaxRowThreads;
   }
 
   int n() const { return columns[0] + columns[1]; }
@@ -103,7 +108,6 @@ class FusedSums {
       std::byte* end = buffers_[next++].get() + kBufferBytes;
       return RowArray{.data = end - parts * rows * length * SizeOf(dtype),
                       .type = static_cast<RowType>(dtype),
-                      .has_columns = length > 1,
                       .parts = parts,
                       .part_stride = rows * length,
                       .row_stride = length};
@@ -122,36 +126,38 @@ class FusedSums {
     using enum RowOperation;
     RowProgram& sum = call.sum.program = {rows, width};
     sum.sum_type = input.type;
-    Emit(sum, load, input);
+    Writer code{sum};
+    code({.operation = load, .array = code.Number(input)});
     if (form.depth) {
       const RowArray x = array(form.half, form.depth), parts = array(wide, width, form.splits);
       Generate(form.half, {~seed, /*integers=*/true}, 0, rows * form.depth, x.data, stream);
       call.before = Matmul(form, x, {width}, parts, arrays.products);
-      Emit(sum, add, parts);
+      code({.operation = keep});
+      code({.operation = load, .array = code.Number(parts)});
+      code({.operation = add, .array = kTheKept});
     }
-    Emit(sum, store, RowPlace::kSum);
+    code({.operation = store, .array = kTheSum});
     sum.length_before_sum = sum.length;
-    Emit(sum, load, RowPlace::kSum);
-    Emit(sum, store, arrays.total);
-    Emit(sum, row_sum);
-    Emit(sum, store, arrays.row_sum);
-    Emit(sum, load, RowPlace::kSum);
-    Emit(sum, row_max);
-    Emit(sum, store, arrays.largest);
-    Emit(sum, store, RowPlace::kSlot, kRowSlots - 1);
-    Emit(sum, load, RowPlace::kSum);
-    Emit(sum, subtract, RowPlace::kSlot, kRowSlots - 1);
-    Emit(sum, store, arrays.shifted);
+    code({.operation = load, .array = kTheSum});
+    code({.operation = store, .array = code.Number(arrays.total)});
+    code({.operation = row_sum, .target = 1});
+    code({.operation = store, .target = 1, .left = 1, .array = code.Number(arrays.row_sum)});
+    code({.operation = largest_magnitude, .target = kRowScalars - 1});
+    code({.operation = convert, .target = 2, .left = kRowScalars - 1});
+    code({.operation = store, .target = 2, .left = 2, .array = code.Number(arrays.largest)});
+    code({.operation = subtract, .right = 2});
+    code({.operation = store, .array = code.Number(arrays.shifted)});
 
     if (n) {
       const RowArray parts = array(wide, n, form.splits);
       call.after = Matmul(form, arrays.shifted, form.columns, parts, arrays.products + 1);
     }
     if (form.activates) {
-      RowProgram& activation = call.activation.emplace(RowStep{{rows, n}}).program;
-      Emit(activation, load, arrays.products[1].parts);
-      Emit(activation, negate);
-      Emit(activation, store, arrays.activation = array(form.half, n));
+      Writer activation{call.activation.emplace(RowStep{{rows, n}}).program};
+      activation({.operation = load, .array = activation.Number(arrays.products[1].parts)});
+      activation({.operation = multiply, .right = kMinusOne});
+      activation({.operation = store,
+                  .array = activation.Number(arrays.activation = array(form.half, n))});
     }
     if (form.prefetches) {
       call.sum.upcoming[0] = WeightsOf(form, width * form.columns[0]);
@@ -186,16 +192,22 @@ class FusedSums {
     return memory;
   }
 
-  static void Emit(RowProgram& program, RowOperation operation, RowPlace place = RowPlace::kNone,
-                   int operand = 0) {
-    program.code[program.length++] = {operation, RowType::kFloat32, false, place, operand};
-  }
+  static constexpr int8_t kMinusOne = 3;  // the scalar 0 is 1
 
-  static void Emit(RowProgram& program, RowOperation operation, RowArray array) {
-    array.is_result = operation == RowOperation::store;
-    program.arrays[program.array_count] = array;
-    Emit(program, operation, RowPlace::kArray, program.array_count++);
-  }
+  struct Writer {
+    void operator()(RowInstruction instruction) {
+      program.scalars[0] = 1, program.scalars[kMinusOne] = -1;
+      program.code[program.length++] = instruction;
+    }
+
+    int8_t Number(RowArray array) {
+      program.arrays[arrays] = array;
+      return arrays++;
+    }
+
+    RowProgram& program;
+    int8_t arrays = 0;
+  };
 
   Weights WeightsOf(const FusedForm& form, int values) const {
     const Memory& pool = form.has_int8                  ? int8_

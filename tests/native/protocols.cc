@@ -193,7 +193,7 @@ void FusedSumsInARow() {
 // A call with every step, whose second matmul has a block for each of a rank's SMs.
 FusedForm WholeFusedSum(const Rig& rig, int rows, Method method) {
   return {.rows = rows,
-          .width = 40,
+          .width = 24,
           .depth = 24,
           .columns = {kSkinnyColumns * std::min(rig.shape().sms, 40)},
           .activates = true,

@@ -123,10 +123,10 @@ __global__ void CompareFusedKernel(FusedArrays a, Data data, int ranks, Tally* t
     expect(a.shifted, row, column, ValueAt(a.total, row, column) - ValueAt(a.largest, row));
   });
   for_each(1, [&](int row, int) {
-    float sum = 0, largest = -INFINITY;
+    float sum = 0, largest = 0;
     for (int column = 0; column < a.width; ++column) {
       const float total = ValueAt(a.total, row, column);
-      sum += total, largest = fmaxf(largest, total);
+      sum += total, largest = fmaxf(largest, fabsf(total));
     }
     expect(a.row_sum, row, 0, sum);
     expect(a.largest, row, 0, largest);

@@ -20,7 +20,6 @@ from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.passes.hlo.early import fusing
 from jaxreduce._src.passes.hlo.ir import shapes
 from jaxreduce._src.passes.hlo.ir.module import Module
-from jaxreduce._src.passes.hlo.ir.uses import Uses
 from jaxreduce._src.passes.hlo.late.finding import WITH_A_MATMUL
 
 GATHER, SCATTER, SUM = "all_gather", "psum_scatter", "psum"  # as `explain` names them
@@ -122,17 +121,14 @@ def on_gpus(program, **options):
     )
 
 
-def _copies_a_tuple(x):
-    return x.opcode == "copy" and x.shape.tuple_shapes
-
-
 def _with_row_major_results(serialized):
-    """Layouts mean nothing yet. Shardy refuses a tuple with others, and XLA a copy of that."""
+    """Layouts mean nothing yet, and Shardy refuses a result with another."""
     module = Module(serialized)
-    module.entry.proto.root_id = Uses(module.entry).path_to(module.entry.root, ["copy"])[0].id
-    module.entry.arrange(x for x in module.entry.instructions if not _copies_a_tuple(x))
-    for shape in shapes.parts(module.entry.root.shape):
-        shape.CopyFrom(shapes.row_major(shape.element_type, shape.dimensions))
+    module._stage = "test"  # for names that the early stage has not used
+    for x in module.entry.instructions:
+        if x.opcode == "copy" or x.id == module.entry.root.id:
+            for shape in shapes.parts(x.shape):
+                shape.CopyFrom(shapes.row_major(shape.element_type, shape.dimensions))
     module.entry.is_edited = True
     return module.serialize()
 

@@ -13,7 +13,7 @@ import pytest
 from fusable import Input
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from small_sums import BF16, F16, F32, Step, step
+from small_sum_programs import BF16, F16, F32, Step, step
 
 M, K, W, N = 3, 24, 40, 16  # tokens, the depth before the sum, its width, the columns after it
 
@@ -130,6 +130,12 @@ def plain(activation):
 def in_one_array(new, x, dense):
     gate, up = jnp.split(dense(new, x, 2 * N), 2, axis=-1)
     return silu(gate) * up
+
+
+def with_a_tiny_divisor(_, x):
+    """The pass scales both sides first. XLA's CPUs flush subnormals, so it stays above those."""
+    wide = x.astype(F32)
+    return wide * 2.0**-100 / (abs(wide).max(-1, keepdims=True) * 2.0**-126 + 2.0**-126)
 
 
 def layer(*tokens, dtype=BF16, width=W, norm=rms_norm, dense=dense, mlp=None, head=8):
@@ -253,6 +259,7 @@ def with_gradients(new):
 case("a norm before the residual", norm_before_the_residual, SECOND, quick=True)
 case("a split matmul and casts", split_and_cast, "cast norm", "cast norm", quick=True)
 case("FP8", after_a_norm(quantized), "cast norm", quick=True)
+case("a tiny divisor", after_a_norm(with_a_tiny_divisor), "norm", quick=True)
 case("FP8 for one token", after_a_norm(quantized, 1), "cast norm")
 case("gradients", with_gradients, "norm after", keeps_roundings=False, quick=True)
 

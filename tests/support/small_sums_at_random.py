@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from small_sum_cases import silu, total
-from small_sums import BF16, F16, F32, step
+from small_sum_programs import BF16, F16, F32, step
 
 
 def program(seed):

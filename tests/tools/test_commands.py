@@ -9,7 +9,7 @@ import sys
 import jax
 import pytest
 from cluster import on_hosts, run_processes
-from harness import ON_CUDA, ON_HOPPER, make_mesh, needs_xla_collectives
+from harness import ON_CUDA, ON_GPU, ON_HOPPER, make_mesh, needs_xla_collectives
 
 import jaxreduce as jr
 from jaxreduce._src.runtime import tuning
@@ -34,6 +34,7 @@ def test_doctor():
         assert re.search(rf"^ok +{case.name} .*{outcome}", result.stdout, re.MULTILINE)
     fused = "ok +enable with a matmul +native, fused" if ON_HOPPER else "skip enable with a matmul"
     assert re.search(f"^{fused}", result.stdout, re.MULTILINE)
+    assert bool(re.search("ok +enable with a norm +native, fused", result.stdout)) == ON_GPU
     for name in ("matmul, psum, matmul", "psum in a scan", "psum on a 2-D mesh", "enable"):
         assert re.search(rf"^(ok +{name} +native|skip {name} +needs)", result.stdout, re.MULTILINE)
     assert "All checks passed" in result.stdout

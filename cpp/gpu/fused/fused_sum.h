@@ -2,12 +2,15 @@
 //
 //   [matmul]  ->  sum, residual and norm  ->  [matmul  ->  [activation]]
 //
-// Each step is a kernel. From sm_90 on, it starts while the step before it still runs, and until
-// that has ended it reads nothing but weights. The first kernel starts as any other does, so the
-// weights are ready. A kernel lets the next one start only when its own predecessor has ended.
+// Each step is a kernel. From sm_90 on, it starts while the step before it still runs. Until that
+// has ended, it touches only its channel and the call's operands, which no step writes. The first
+// kernel starts as any other does, so those are ready. A kernel lets the next one start only when
+// its own predecessor has ended.
 //
-// Only the sum waits for a peer, and it needs no later kernel of any rank. A later kernel can't
-// keep it off the GPU, because that starts only when all of the sum's blocks have.
+// Only the sum waits for a peer, and it needs no later kernel of any rank. Its own rank's matmul
+// can't keep it off the GPU, because that starts only when all of the sum's blocks have. Where
+// ranks share a GPU, that matmul starts early only if all waiting blocks leave a late rank a whole
+// SM.
 #pragma once
 
 #include <optional>
@@ -18,6 +21,9 @@
 #include "gpu/gemm/skinny.h"
 
 namespace jaxreduce::gpu {
+
+// With more threads, the sum's kernel has too few registers.
+inline constexpr int kMaxRowThreads = 640;
 
 struct RowStep {
   RowProgram program;
@@ -30,6 +36,7 @@ struct FusedSum {
   RowStep sum;
   std::optional<SkinnyMatmul> after;
   std::optional<RowStep> activation;  // it has no sum and no reduction
+  int matmul_sms = INT32_MAX;         // the most that a matmul may occupy
 };
 
 void LaunchFusedSum(const FusedSum& call, int gpu, const CommShape& shape, const DeviceComm& comm,

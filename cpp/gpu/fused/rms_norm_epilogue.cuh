@@ -119,13 +119,6 @@ class NormEpilogue {
     return values[0];
   }
 
-  __device__ static float SumOfWarp(float value) {
-    JR_UNROLL for (int distance = 1; distance < kWarp; distance *= 2) {
-      value += __shfl_xor_sync(~0u, value, distance);
-    }
-    return value;
-  }
-
   __device__ float SumOfRow(const float* of_segments) const {
     constexpr int kPerLane = kMaxSegments / kWarp;
     float values[kPerLane];

@@ -1,4 +1,4 @@
-// A matmul of a few tokens, whose time is the reading of its weights.
+// A matmul of a few tokens on sm_90, whose time is the reading of its weights.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@ namespace jaxreduce::gpu {
 
 inline constexpr int kMaxSkinnyRows = 64;
 inline constexpr int kMaxWeights = 4;
-inline constexpr int kSkinnyColumns = 64, kSkinnyDepth = 256;  // of what a block loads at once
+inline constexpr int kSkinnyColumns = 128, kSkinnyDepth = 128;  // of what a block loads at once
 
 // A matrix that no kernel of the call writes. It may be one layer of a stack.
 struct Weights {
@@ -21,15 +21,16 @@ struct Weights {
   int layers;
   const int32_t* layer;  // in device memory; not read if there is only one
 
-  JR_INLINE const std::byte* data() const {
+  JR_INLINE int Layer() const {
     const int index = layers > 1 ? *layer : 0;
-    return stack + (index < 0 ? 0 : index < layers ? index : layers - 1) * bytes;  // as XLA clamps
+    return index < 0 ? 0 : index < layers ? index : layers - 1;  // as XLA clamps it
   }
 };
 
 // parts[split, m, n] holds float32 sums over parts of k. Their total is the terms' products
-// x[m, k] weights[k, columns], side by side. All arrays are row-major, and their widths are
-// multiples of 8. The order of a sum depends only on k and on the number of splits.
+// x[m, k] weights[k, columns], side by side. All arrays are row-major, and their rows are
+// whole vectors. Each split has kSkinnyDepth of k or more. The order of a sum depends only on k and
+// on the number of splits.
 struct SkinnyMatmul {
   struct Term {
     const void* x;
@@ -44,10 +45,10 @@ struct SkinnyMatmul {
   float* parts;
 };
 
-// How many blocks have work. Fewer take it in turn.
-int BlocksFor(const SkinnyMatmul& matmul);
+// How many of the SMs it occupies.
+int BlocksFor(const SkinnyMatmul& matmul, int sms);
 
 // If it `starts_early`, it loads its first weights while the previous kernel still computes x.
-void LaunchSkinnyMatmul(const SkinnyMatmul& matmul, int blocks, bool starts_early, Stream stream);
+void LaunchSkinnyMatmul(const SkinnyMatmul& matmul, int sms, bool starts_early, Stream stream);
 
 }  // namespace jaxreduce::gpu

@@ -17,11 +17,13 @@ MAX_PARTIAL_MAXIMA = 1024
 MAX_FUSED_VECTORS = 2048  # in a block's rows
 MAX_SKINNY_ROWS = 64
 MAX_WEIGHTS = 4
-SKINNY_COLUMNS, SKINNY_DEPTH = 64, 256
-MAX_ROW_INSTRUCTIONS, MAX_ROW_ARRAYS, ROW_SLOTS = 96, 16, 8
+SKINNY_COLUMNS, SKINNY_DEPTH = 128, 128
+MAX_ROW_THREADS = 640
+MAX_ROW_INSTRUCTIONS, MAX_ROW_ARRAYS, ROW_SCALARS = 48, 16, 32
 ROW_VALUES = 16  # that a thread has
 ROW_OPERATIONS = [
-    *("load", "store", "add", "subtract", "multiply", "divide", "maximum", "minimum"),
-    *("less", "less_equal", "equal", "not_equal", "where", "unless", "convert", "negate", "abs"),
-    *("exponential", "sqrt", "rsqrt", "tanh", "erf", "row_sum", "row_max"),
+    *("add", "subtract", "multiply", "divide", "maximum", "minimum", "convert", "load", "store"),
+    *("keep", "recall", "look_up"),
+    *("sqrt", "rsqrt", "less", "less_equal", "equal", "not_equal", "where", "unless"),
+    *("row_sum", "sum_of_squares", "largest_magnitude"),
 ]

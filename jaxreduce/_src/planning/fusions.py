@@ -121,7 +121,9 @@ def against_separate_calls(fusion: Fusion, options: Options, found: Measurement)
 def time_apart(launch: Launch, options: Options, times: Mapping[str, float]) -> float:
     """That of the fastest separate calls that the options allow."""
     allows_xla = not (options.requirements.must_be_native or options.algorithm or launch.codec)
-    return min(times.get(name, math.inf) for name in (launch.native.kernel_name, *[XLA] * allows_xla))
+    return min(
+        times.get(name, math.inf) for name in (launch.native.kernel_name, *[XLA] * allows_xla)
+    )
 
 
 def apart(reason: str) -> Launch:

@@ -1,9 +1,18 @@
 """The table of ways to run a collective, and what each of them can run."""
 
+import math
 from typing import NamedTuple
 
+from jaxreduce._src.core.constants import (
+    MAX_FUSED_VECTORS,
+    MAX_ROW_THREADS,
+    ROW_VALUES,
+    VECTOR_BYTES,
+)
 from jaxreduce._src.core.topology import Topology
 from jaxreduce._src.planning.request import Request
+
+_WARP = 32
 
 
 class Kernel(NamedTuple):
@@ -48,7 +57,17 @@ class Kernel(NamedTuple):
         if is_exact_all_reduce and self.algorithm != "one_shot":
             return False  # keeping every bit takes both of the protocol's stages for one shot
         blocks, threads = topology.low_latency_grids[request.ranks]
+        if request.form == "rows":
+            return self._fits_by_rows(request, blocks, min(threads, MAX_ROW_THREADS))
         return request.vectors_to_a_peer(self.algorithm) <= blocks * threads
+
+    def _fits_by_rows(self, request: Request, blocks: int, threads: int) -> bool:
+        """A block has whole rows. cpp/gpu/fused/fused_sum.cu derives the same grid."""
+        (x,) = request.operands
+        rows, vectors = math.ceil(x.shape[0] / blocks), x.shape[1] * x.dtype.itemsize / VECTOR_BYTES
+        senders = rows * vectors / (1 if self.algorithm == "one_shot" else request.ranks)
+        has_room = rows * math.ceil(vectors / _WARP) * _WARP <= MAX_FUSED_VECTORS
+        return has_room and max(senders, x.shape[1] / ROW_VALUES) <= threads
 
 
 XLA = "xla"  # the name of the table's last row, which can run anything

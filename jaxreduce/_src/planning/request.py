@@ -12,7 +12,7 @@ from jaxreduce._src.core.collectives import PERMUTE, CollectiveSpec
 from jaxreduce._src.core.constants import VECTOR_BYTES
 from jaxreduce._src.core.topology import DeviceGroup
 
-Form = Literal["arrays", "packed", "norm", "bulk"]
+Form = Literal["arrays", "packed", "norm", "rows", "bulk"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +22,9 @@ class Request:
     Attributes:
       operands: the types of a rank's arrays.
       form: "arrays" are read where they lie, and "packed" ones are first joined and padded.
-        "norm" is a sum of rows that the same kernel normalizes. A "bulk" kernel has only the
-        protocols for large calls, as those beside a matmul and those with tables do.
+        "norm" is a sum of rows that the same kernel normalizes, and "rows" one on which it runs a
+        program. A "bulk" kernel has only the protocols for large calls, as those beside a matmul
+        and those with tables do.
       replaces_xla: whether the program has XLA's own collective here. That is in place if it is
         an all-reduce, promises no bits, and follows no option if it stays.
     """
@@ -49,7 +50,7 @@ class Request:
 
     @property
     def is_fused(self) -> bool:
-        return self.form in ("norm", "bulk")
+        return self.form in ("norm", "rows", "bulk")
 
     @property
     def has_rounding(self) -> bool:

@@ -8,7 +8,13 @@ from typing import Any
 
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core import packing
-from jaxreduce._src.core.collectives import ALL_REDUCE, COLLECTIVES, PERMUTE, RAGGED_ALL_TO_ALL, REPLACEABLE
+from jaxreduce._src.core.collectives import (
+    ALL_REDUCE,
+    COLLECTIVES,
+    PERMUTE,
+    RAGGED_ALL_TO_ALL,
+    REPLACEABLE,
+)
 from jaxreduce._src.core.programs import PREFIX
 from jaxreduce._src.passes.hlo import compiling
 from jaxreduce._src.passes.hlo.early import fusing

@@ -91,7 +91,10 @@ cudaError_t cudaIpcCloseMemHandle(void* memory);
 // Launches.
 
 struct cudaFuncAttributes {};
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaFuncAttribute {
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributePreferredSharedMemoryCarveout
+};
 
 enum cudaLaunchAttributeID {
   cudaLaunchAttributeClusterDimension,

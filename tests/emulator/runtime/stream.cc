@@ -64,7 +64,6 @@ cudaError_t emulator::Launch(const cudaLaunchConfig_t& config, const void* funct
   const unsigned threads = Volume(config.blockDim);
   if (threads == 0 || threads > kMaxThreads) Abort("a block can't have ", threads, " threads");
   if (Volume(config.gridDim) == 0) Abort("a grid can't be empty");
-  if (config.dynamicSmemBytes != 0) Abort("dynamic shared memory is not emulated");
   // The collectives use clusters only for their placement, and may start after the previous kernel.
   if (config.numAttrs && kArchitecture < 90) Abort("clusters and dependent launches need sm_90");
   CUstream_st& stream = Resolve(config.stream);

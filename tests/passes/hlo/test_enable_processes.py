@@ -40,19 +40,20 @@ def test_a_stored_program_sets_up_its_communicators_too(tmp_path):
 
 
 @needs_hopper
-def test_a_fused_program_runs_and_is_stored_too(tmp_path):
-    code = """
+@pytest.mark.parametrize(("rows", "call"), [(1000, "matmul_all_reduce"), (8, "fused_all_reduce")])
+def test_a_fused_program_runs_and_is_stored_too(tmp_path, rows, call):
+    code = f"""
     from enabling import compile_enabled, place
 
     hits = []
     jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("hits")))
     mesh = Mesh(np.array(jax.devices()), ("i",))
-    X, W = integers((1000, 64)), integers((64, 1024), seed=1)
+    X, W = integers(({rows}, 64)), integers((64, 1024), seed=1)
     x, w = place(X, mesh, None, "i"), place(W, mesh, "i")
     layer = jax.jit(jnp.matmul, out_shardings=NamedSharding(mesh, P()))
     compiled = compile_enabled(layer, x, w, implementation="native")
     print(any(hits))
-    assert native_calls(compiled) == ["matmul_all_reduce"]
+    assert native_calls(compiled) == ["{call}"]
     for _ in range(3):
         assert_own_shards(compiled(x, w), product(X, W))
     """

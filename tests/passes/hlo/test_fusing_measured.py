@@ -140,7 +140,17 @@ def small_row(monkeypatch):
         y = lax.psum(x @ before, "i").astype(np.float32)
         return (y * lax.rsqrt(jnp.mean(y * y, 1, keepdims=True))).astype(x.dtype) @ after
 
-    def row(norm=None, matmuls=None, xla=20, why_none=None, no_gemm=None, faults=None):
+    def row(
+        norm=None,
+        matmuls=None,
+        xla=20,
+        why_none=None,
+        no_gemm=None,
+        faults=None,
+        turns=2,
+        tokens=3,
+        tune=True,
+    ):
         mesh = absent_gpus.pretend(monkeypatch)
         topology = dataclasses.replace(discovery.topology_of(mesh.devices), faults=faults or {})
         monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
@@ -153,10 +163,16 @@ def small_row(monkeypatch):
             Session, "measure", lambda _, kinds: dict.fromkeys(kinds, Measurement({}))
         )
         sharding = NamedSharding(mesh, P("i"))
-        shapes = (4 * 3, 16), (4 * 16, 32), (4 * 32, 16)
+        shapes = (4 * tokens, 16), (4 * 16, 32), (4 * 32, 16)
         args = [jax.ShapeDtypeStruct(x, jnp.bfloat16, sharding=sharding) for x in shapes]
-        mapped = jax.shard_map(layer, mesh=mesh, in_specs=P("i"), out_specs=P("i"), check_vma=False)
-        (row,) = jr.explain(compile_enabled(mapped, *args))
+
+        def layers(x, *weights):
+            return lax.fori_loop(0, turns, lambda _, x: layer(x, *weights), x, unroll=turns == 1)
+
+        mapped = jax.shard_map(
+            layers, mesh=mesh, in_specs=P("i"), out_specs=P("i"), check_vma=False
+        )
+        (row,) = jr.explain(compile_enabled(mapped, *args, tune=tune))
         return row
 
     return row
@@ -169,6 +185,18 @@ def test_a_small_sum_takes_its_fastest_form(small_row):
         6,
         20,
     )
+
+
+@absent_gpus.needs_plugin
+def test_outside_a_loop_the_time_of_a_capture_counts(small_row):
+    row = small_row(matmuls=6, turns=1)
+    assert not row.fused and "outside a loop, the host can take" in row.reason
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@absent_gpus.needs_plugin
+def test_without_a_measurement_only_one_token_is_fused(small_row, tokens):
+    assert ("matmul" in small_row(tokens=tokens, tune=False).fused) == (tokens == 1)
 
 
 @absent_gpus.needs_plugin

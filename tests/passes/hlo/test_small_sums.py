@@ -9,12 +9,12 @@ import fusable
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import small_sums
+import small_sum_programs
 import small_sums_at_random
 from fusable import compile_fused, run
 from harness import ON_GPU, assert_same_bits, needs_gpu
 from small_sum_cases import CASES, LAYER, layer
-from small_sums import assert_right, step
+from small_sum_programs import assert_right, step
 
 import jaxreduce as jr
 
@@ -26,7 +26,7 @@ IS_THOROUGH = ON_GPU or "SEEDS" in os.environ
 
 def compile_layer(program, **options):
     outcome = compile_fused(program, **options)
-    assert small_sums.fused(outcome.compiled) == [*LAYER], outcome.reasons
+    assert small_sum_programs.fused(outcome.compiled) == [*LAYER], outcome.reasons
     return outcome.compiled
 
 
@@ -35,7 +35,7 @@ def test_a_named_case(name):
     case = CASES[name]
     outcome = compile_fused(program := case.program())
     assert_right(program, outcome.compiled, keeps_roundings=case.keeps_roundings)
-    assert small_sums.fused(outcome.compiled) == [*case.fused], outcome.reasons
+    assert small_sum_programs.fused(outcome.compiled) == [*case.fused], outcome.reasons
     assert case.reason in outcome.reasons
 
 
@@ -44,7 +44,7 @@ def test_random_programs(first):
     fused = []
     for seed in range(first, first + 8):
         outcome = compile_fused(program := small_sums_at_random.program(seed))
-        fused += (own := small_sums.fused(outcome.compiled))
+        fused += (own := small_sum_programs.fused(outcome.compiled))
         print(seed, own, outcome.reasons)
         assert_right(program, outcome.compiled)
     assert fused or "SEEDS" in os.environ
@@ -73,13 +73,13 @@ def test_nan_and_infinity_go_where_they_would(name):
         return values
 
     compiled = compile_fused(program := CASES[name].program()).compiled
-    assert small_sums.fused(compiled) == [*CASES[name].fused]
+    assert small_sum_programs.fused(compiled) == [*CASES[name].fused]
     assert_right(program, compiled, edit=spoil)
 
 
 def test_deterministic_leaves_the_arithmetic_to_xla():
     outcome = compile_fused(program := step(layer()), deterministic=True)
-    assert not small_sums.fused(outcome.compiled)
+    assert not small_sum_programs.fused(outcome.compiled)
     assert "deterministic=True" in outcome.reasons
     assert_right(program, outcome.compiled)
 
@@ -87,7 +87,7 @@ def test_deterministic_leaves_the_arithmetic_to_xla():
 @needs_gpu
 def test_fusing_can_be_turned_off():
     """The emulator's programs go through the early stage in any case."""
-    assert not small_sums.fused(compile_fused(step(layer()), fuse=False).compiled)
+    assert not small_sum_programs.fused(compile_fused(step(layer()), fuse=False).compiled)
 
 
 @pytest.mark.parametrize("width", [264, pytest.param(2048, marks=needs_gpu)])

@@ -7,7 +7,7 @@ import types
 
 import fusable
 import pytest
-import small_sums
+import small_sum_programs
 from harness import ON_GPU
 from small_sum_cases import CASES
 
@@ -64,7 +64,7 @@ def mutant(request, monkeypatch):
 def test_the_results_differ(mutant):
     compiled = fusable.compile_fused(mutant).compiled
     with pytest.raises(AssertionError, match="results differ"):
-        small_sums.assert_right(mutant, compiled)
+        small_sum_programs.assert_right(mutant, compiled)
 
 
 @each_of(WITH_BROKEN_PROGRAMS)

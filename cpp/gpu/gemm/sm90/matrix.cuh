@@ -2,33 +2,18 @@
 // what lies outside the matrix, and a store skips that.
 #pragma once
 
-#include <cuda.h>
-
 #include <cute/arch/copy_sm90.hpp>
 
 #include "platform/runtime.h"
+#include "platform/tma.cuh"
 
 namespace jaxreduce::gpu::sm90 {
-
-// In shared memory, a box is row-major. Rows of 64 or 128 bytes are swizzled.
-struct Box {
-  int rows, columns, value_bytes;
-
-  constexpr int row_bytes() const { return columns * value_bytes; }
-  constexpr int bytes() const { return rows * row_bytes(); }
-
-  // Where a byte of a row lies.
-  constexpr int Offset(int row, int byte) const {
-    const int plain = row * row_bytes() + byte;
-    return row_bytes() > 128 ? plain : plain ^ (plain >> 3 & (row_bytes() - 16));
-  }
-};
 
 class Matrix {
  public:
   // Its parts are `layers` matrices, one after the other.
   static Matrix Stacked(const void* data, int layers, int rows, int columns, Box box) {
-    return {data, box, columns, rows, layers, /*rows_between_layers=*/rows};
+    return {{data, columns, rows, layers}, box};
   }
 
   // Its part i is made of the first i rows. The TMA unit clips only at fixed bounds, so it gets a
@@ -36,38 +21,17 @@ class Matrix {
   static Matrix Ragged(const void* data, int rows, int columns, Box box) {
     const auto start =
         reinterpret_cast<uintptr_t>(data) - 1L * box.rows * columns * box.value_bytes;
-    return {reinterpret_cast<void*>(start), box, columns, box.rows, rows + 1L, 1};
+    return {{reinterpret_cast<void*>(start), columns, box.rows, rows + 1L, 1}, box};
   }
 
-  __device__ void Prefetch() const { cute::prefetch_tma_descriptor(&map_); }
+  __device__ void Prefetch() const { PrefetchTensorMap(map_); }
 
  private:
   friend struct Part;
 
-  Matrix(const void* data, Box box, int64_t columns, int64_t rows, int64_t layers,
-         int64_t rows_between_layers) {
-    static const auto encode =
-        DriverFunction<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-    const cuuint64_t row_bytes = columns * box.value_bytes;
-    const cuuint64_t shape[] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(layers)};
-    const cuuint64_t strides[] = {row_bytes, rows_between_layers * row_bytes};
-    const cuuint32_t box_shape[] = {cuuint32_t(box.columns), cuuint32_t(box.rows), 1};
-    const cuuint32_t steps[] = {1, 1, 1};
-    const auto type = box.value_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                      : box.value_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                             : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-    const auto swizzle = box.row_bytes() == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                         : box.row_bytes() == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                 : CU_TENSOR_MAP_SWIZZLE_NONE;
-    const CUresult status =
-        encode(&map_, type, 3, const_cast<void*>(data), shape, strides, box_shape, steps,
-               CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (status != CUDA_SUCCESS)
-      throw Error("the driver refuses a matmul's operand: error ", status);
-  }
+  Matrix(const Stack& stack, Box box) : map_(MakeTensorMap(stack, box)) {}
 
-  CUtensorMap map_;
+  TensorMap map_;
 };
 
 // Its functions move the box that has this corner, whose x is a column and whose y is a row.

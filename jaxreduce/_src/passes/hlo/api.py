@@ -39,8 +39,9 @@ def enable(
     Args:
       where: which transfers `compression` applies to, as in `swap_psum`.
       fuse: on GPUs, runs a collective beside the matmul that it feeds or follows, if nothing else
-        would hide it. It also merges repeated gathers, and the slices and casts next to a gather or
-        a scatter. With `False`, collectives are only replaced one for one.
+        would hide it. A small sum runs with its norm and its matmuls. It also merges repeated
+        gathers, and the slices and casts next to a gather or a scatter. With `False`, collectives
+        are only replaced one for one.
       tune: on GPUs, times the kernels and XLA for each kind of call when a program first has it,
         checks their results, and takes the fastest. The times are kept for later runs. With
         `False`, only the tuning file and the defaults decide.

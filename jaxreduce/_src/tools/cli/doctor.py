@@ -84,6 +84,9 @@ def _check_all(report: _Report) -> None:
         report.say("enable", obstacle, "skip")
     else:
         report.check("enable", functools.partial(_enabled, ranks))
+    if not obstacle and jax.default_backend() == "gpu":
+        small = functools.partial(first_runs.check_fused_small_sum, ranks)
+        report.check("enable with a norm", small)
     if obstacle := obstacle or discovery.why_no_gemm(jax.local_devices()):
         report.say("enable with a matmul", obstacle, "skip")
     else:

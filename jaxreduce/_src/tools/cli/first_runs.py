@@ -98,12 +98,29 @@ def check_fused(ranks: int) -> str:
     """The same for a matmul and its `lax.psum`, of which `enable` makes one call."""
     mesh, xs, operand = _operand(1, ranks, _FUSED_HEIGHT, jnp.bfloat16)
     lowered = _jit(lambda psum, x: psum(_rotate(x, x.dtype), AXES), mesh, lax.psum).lower(operand)
+    return _check_enabled(lowered, operand, np.roll(xs.astype(np.float32).sum((0, 1)), 1, -1))
+
+
+def check_fused_small_sum(ranks: int) -> str:
+    """The same for a matmul of a few tokens, its sum, and a reduction along the rows."""
+    mesh, xs, operand = _operand(1, ranks, _HEIGHT, jnp.bfloat16)
+    weights = np.roll(np.eye(_WIDTH, dtype=xs.dtype), 1, 1)
+
+    def centred(total: Any) -> Any:
+        wide = total.astype(np.float32)
+        return wide - wide.sum(-1, keepdims=True) / _WIDTH
+
+    lowered = _jit(lambda psum, x: centred(psum(x @ weights, AXES)), mesh, lax.psum).lower(operand)
+    return _check_enabled(lowered, operand, centred(np.roll(xs.sum((0, 1)), 1, -1)))
+
+
+def _check_enabled(lowered: Any, operand: jax.Array, expected: np.ndarray) -> str:
     try:
         with jr.enable(tune=False, implementation="native"):
             compiled = lowered.compile()
     except ValueError as error:  # XLA then runs such programs
         return str(error).removeprefix("jaxreduce: ")
-    _run(compiled, operand, np.roll(xs.astype(np.float32).sum((0, 1)), 1, -1))
+    _run(compiled, operand, expected)
     (row,) = jr.explain(compiled)
     return outcome_of(row) + ", fused" * bool(row.fused)
 

@@ -40,7 +40,8 @@ inline unsigned __reduce_add_sync(unsigned mask, unsigned value) {
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) { return emulator::Votes(mask, vote); }
 
-inline unsigned __shfl_sync(unsigned mask, unsigned value, int lane) {
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
   return __shfl_xor_sync(mask, value, lane ^ (threadIdx.y * blockDim.x + threadIdx.x) % 32);
 }
 

@@ -76,6 +76,8 @@ inline uint64_t Nanoseconds() {
 
 inline void SyncThreadGroup(int thread_group) { emulator::Barrier(thread_group, blockDim.x); }
 
+inline void SyncWarps(int barrier, int warps) { emulator::Barrier(barrier, warps * 32); }
+
 inline bool AllInThreadGroup(int thread_group, bool ok) {
   return emulator::Barrier(thread_group, blockDim.x, ok) == blockDim.x;
 }

@@ -49,21 +49,23 @@ def _ask(decider: Decider, planner: Planner, candidate: Candidate) -> Fusion | F
     """Or why the kernels can't run it. That is empty if the collective's own row will say so."""
     if isinstance(question := decider.ask(candidate.collective), Launch):
         return ""
-    if candidate.matmul and (reason := discovery.why_no_gemm(decider.devices)):
-        return reason
-    request = dataclasses.replace(question.request, form="bulk" if candidate.matmul else "norm")
+    request = dataclasses.replace(question.request, form="bulk" if candidate.matmul else "rows")
     options = dataclasses.replace(question.options, implementation="native")
     launch = planner.choose(request, options)
     if isinstance(launch.selection, Fallback):
         return ""
-    reason = launch.codec_reason or question.choices[0].reason or None
-    launch = dataclasses.replace(launch, codec_reason=reason)
+    reason, no_gemm = question.choices[0].reason or None, discovery.why_no_gemm(decider.devices)
+    launch = dataclasses.replace(launch, codec_reason=launch.codec_reason or reason)
     if candidate.matmul:
         fusion = Fusion(request, candidate.matmul, launch)
-        return fusions.why_no_kernel(fusion, options) or fusion
-    assert candidate.neighbours
-    fused = FusedSum(request, candidate.neighbours, launch)
-    return fused_sums.why_no_kernel(fused, options, planner.topology) or fused
+        return no_gemm or fusions.why_no_kernel(fusion, options) or fusion
+    neighbours = candidate.neighbours
+    assert neighbours
+    if no_gemm and neighbours.with_matmuls:
+        neighbours = neighbours._replace(with_matmuls=())
+        launch = dataclasses.replace(launch, why_not_more=f"no matmul fused: {no_gemm}")
+    fused = FusedSum(request, neighbours, launch)
+    return fused_sums.why_no_kernel(fused, options) or (fused if fused.forms else no_gemm or "")
 
 
 def _kind_to_time(x: Fusion | FusedSum | str) -> Kind | None:
@@ -81,8 +83,7 @@ def _answer(decider: Decider, planner: Planner, x: Fusion | FusedSum, found: Mea
         launch = fusions.against_separate_calls(x, options, found)
     else:
         usable = [name for name in usable if not trial or name == trial.form]
-        is_tried = not discovery.why_no_gemm(decider.devices)
-        launch = fused_sums.against_separate_calls(x, options, found, usable, is_tried)
+        launch = fused_sums.against_separate_calls(x, options, found, usable)
     if isinstance(launch.selection, Fallback):
         return launch
     if planner.plan(x.request, launch.options).selection != launch.selection:

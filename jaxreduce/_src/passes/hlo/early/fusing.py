@@ -21,7 +21,7 @@ from jaxreduce._src.passes.hlo.early.small import calls
 from jaxreduce._src.passes.hlo.early.small.matching import Matcher, SmallSum
 from jaxreduce._src.passes.hlo.early.views import Builder
 from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
-from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding, rewriting
 from jaxreduce._src.passes.hlo.late.deciding import Collective, Decider
@@ -101,7 +101,9 @@ class Fuser:
             _note(graph.computation[id], outcome if isinstance(outcome, str) else "")
         return [x for id, x in chosen.items() if isinstance(x, Match) and x.collectives[0].id == id]
 
-    def _transfer(self, graph: Graph, collective: Message, taken: Container[int]) -> exposure.Transfer | None:
+    def _transfer(
+        self, graph: Graph, collective: Message, taken: Container[int]
+    ) -> exposure.Transfer | None:
         """None for a small collective."""
         spec = finding.spec_of(self._module, collective)
         if not spec or finding.why_not_global(collective, spec, self._partitions):
@@ -126,6 +128,12 @@ class Fuser:
             yield from sums.match(graph, collective, ranks, self._codec)
 
     @functools.cached_property
+    def _in_loops(self) -> list[Computation]:
+        every = (x for c in graphs.computations(self._module) for x in c.instructions)
+        bodies = [c for x in every if x.opcode == "while" for c in self._module.callees(x)]
+        return finding.own_computations(self._module, bodies)
+
+    @functools.cached_property
     def _provenance(self) -> Provenance | None:
         return Provenance(self._module) if self._codec else None
 
@@ -136,7 +144,10 @@ class Fuser:
         operand = rewriting.describe_operand(sent, value, collective.metadata, self._provenance)
         described = Collective(match.spec.function, groups.members(collective), [operand])
         if isinstance(match, SmallSum):
-            return Candidate(described, neighbours=match.neighbours)
+            return Candidate(
+                described,
+                neighbours=match.neighbours(is_in_a_loop=graph.computation in self._in_loops),
+            )
         return Candidate(described, match.matmul)
 
     def _call(
@@ -161,9 +172,9 @@ class Fuser:
             # XLA's scheduler can then count on it to hide other collectives.
             marks = {"latency_metadata": str(round(1000 * matmul.flops / fusions.FLOPS))}
         layouts = [shapes.row_major(x.shape.element_type, x.shape.dimensions) for x in operands]
-        types = ([*map(shapes.type_of, xs)] for xs in (layouts, [*results, *scratch]))
+        given, made = ([*map(shapes.type_of, xs)] for xs in (layouts, [*results, *scratch]))
         origin = self._module.proto.name, "fused", number
-        described = custom_calls.describe_launch(name, launch, *types, origin, **attributes)
+        described = custom_calls.describe_launch(name, launch, given, made, origin, **attributes)
         call = builder.make(
             "custom-call",
             shapes.as_tuple([*results, *scratch]),

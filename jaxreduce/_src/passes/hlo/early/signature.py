@@ -6,7 +6,7 @@ XLA takes them from the entry's parameters and root after an edit, and has not y
 from collections.abc import Iterator
 
 from jaxreduce._src.passes.hlo.ir import schema, shapes
-from jaxreduce._src.passes.hlo.ir.module import Module
+from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 
 
@@ -33,9 +33,23 @@ def keep(module: Module) -> None:
         if x.opcode == "parameter":
             x.shape.CopyFrom(signature.parameters[x.parameter_number])
     if entry.root.shape != signature.result:
-        copy = entry.make("copy", signature.result, operand_ids=[entry.root.id])
-        entry.replace_values({}, [copy])
-        entry.proto.root_id = copy.id
+        made = [*_copy(entry, entry.root, signature.result)]
+        entry.replace_values({}, made)
+        entry.proto.root_id = made[-1].id
+
+
+def _copy(entry: Computation, x: Message, shape: Message) -> Iterator[Message]:
+    """The last is the copy. XLA refuses to copy a tuple that has several types of floats."""
+    if shape.element_type != schema.TUPLE:
+        yield entry.make("copy", shape, operand_ids=[x.id])
+        return
+    ids = []
+    for i, (given, wanted) in enumerate(zip(x.shape.tuple_shapes, shape.tuple_shapes, strict=True)):
+        part = entry.make("get-tuple-element", given, operand_ids=[x.id], tuple_index=i)
+        made = [part, *_copy(entry, part, wanted)] if given != wanted else [part]
+        yield from made
+        ids.append(made[-1].id)
+    yield entry.make("tuple", shape, operand_ids=ids)
 
 
 def _arrays(shape: Message) -> Iterator[Message]:

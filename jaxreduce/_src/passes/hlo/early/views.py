@@ -54,14 +54,18 @@ class Builder:
         fields = [{"start": span.start, "limit": span.stop, "stride": span.step} for span in spans]
         return self.make("slice", shape, x, slice_dimensions=fields)
 
-    def constant(self, element_type: int, **entries: Any) -> Message:
-        scalar = shapes.row_major(element_type, ())
-        literal = schema.Literal(shape=scalar, **entries).SerializeToString()
-        return self.make("constant", scalar, literal=literal)
+    def constant(self, value: np.ndarray | np.generic) -> Message:
+        """Of int32 or float32."""
+        element_type, field = (
+            (schema.S32, "s32s") if value.dtype == np.int32 else (schema.F32, "f32s")
+        )
+        shape = shapes.row_major(element_type, value.shape)
+        literal = schema.Literal(shape=shape, **{field: value.ravel().tolist()})
+        return self.make("constant", shape, literal=literal.SerializeToString())
 
     def sum_of_parts(self, x: Message) -> Message:
         """Over the first dimension of a float32 array."""
-        zero, thread = self.constant(schema.F32, f32s=[0]), self.computation.proto.execution_thread
+        zero, thread = self.constant(np.float32(0)), self.computation.proto.execution_thread
         adder = self.computation.module.new_computation([zero.shape] * 2, zero.shape, thread)
         ids = [parameter.id for parameter in adder.instructions]
         adder.complete([adder.make("add", zero.shape, operand_ids=ids)])

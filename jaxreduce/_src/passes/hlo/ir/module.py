@@ -241,8 +241,9 @@ class Module:
 
 
 def _plain(attribute: Any) -> Any:
+    fields = attribute  # whose stubs lack its iteration
     if isinstance(attribute, ir.DictAttr):
-        return {x.name: _plain(x.attr) for x in attribute}
+        return {x.name: _plain(x.attr) for x in fields}
     return attribute.value if hasattr(attribute, "value") else [*attribute]
 
 

@@ -5,6 +5,7 @@ and take turns with enough weights that those are never in the cache.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ class FusedSumPrograms(GroupPrograms):
     def __init__(self, fused: FusedSum, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
         super().__init__(fused.request, devices, flags)
         self._fused, (self._residual,) = fused, fused.request.operands
-        _, _, depth, columns, has_int8 = fused.neighbours
+        _, _, depth, columns, has_int8, *_ = fused.neighbours
         self._does = [*fused.forms.values()][-1]
         (rows, width), dtype = self._residual.shape, self._residual.dtype
         self._half = jnp.dtype(jnp.bfloat16) if dtype == jnp.float32 else dtype
@@ -63,6 +64,8 @@ class FusedSumPrograms(GroupPrograms):
         copies = min(math.ceil(_BEYOND_THE_CACHE / fused.whole_bytes), _IN_A_TURN)
         x = jax.ShapeDtypeStruct((rows, depth), self._half) if depth else self._residual
         self._operands = x, self._residual, [layer] * copies
+        alone = functools.partial(self._layer, total=lambda term: term)
+        self._results = jax.eval_shape(alone, x, self._residual, layer)
 
     def contenders(self, trial: Trial) -> dict[str, Settings]:
         apart = Settings(Options(implementation="native"), None, "", trial=trial)
@@ -91,9 +94,7 @@ class FusedSumPrograms(GroupPrograms):
             ]
             return jnp.stack(errors).all()[None]
 
-        x, residual, layers = self._operands
-        types = jax.eval_shape(lambda *xs: self._layer(*xs, lambda x: x), x, residual, layers[0])
-        return self._compile(check, self._seed, [*map(self._on_each, types)])
+        return self._compile(check, self._seed, [*map(self._on_each, self._results)])
 
     def compile_chain(self, chosen: Settings | None) -> Any:
         """None if the pass has not put that kernel there. Each turn begins anew, but waits."""
@@ -109,15 +110,13 @@ class FusedSumPrograms(GroupPrograms):
                     state = (results if i == 0 else state[0]), (last := results[-1])
                 return state
 
-            zeros = [jnp.zeros(y.shape, y.dtype) for y in types]
+            zeros = [jnp.zeros(y.shape, y.dtype) for y in self._results]
             results, last = lax.fori_loop(0, _TURNS, turn, (zeros, zeros[-1]))
             return results, [last.ravel()[-1:]]
 
         def total(term: jax.Array) -> jax.Array:
             return lax.psum(term, AXIS, axis_index_groups=self._groups)
 
-        x, residual, layers = self._operands
-        types = jax.eval_shape(lambda *xs: self._layer(*xs, lambda x: x), x, residual, layers[0])
         compiled = self._compile(chain, jax.tree.map(self._on_each, self._operands), chosen=chosen)
         if not chosen:
             return compiled
@@ -144,7 +143,7 @@ class FusedSumPrograms(GroupPrograms):
         if layer.narrowing is None:
             return [residual, jnp.concatenate(ys, 1)]
         y = jnp.tanh(ys[0] / 64) * ys[1] if self._is_gated else jnp.tanh(jnp.hstack(ys) / 64)
-        return [residual, self._multiply(y, layer.narrowing, np.float32)]
+        return [residual, self._multiply(y / 64, layer.narrowing, self._half)]
 
     @staticmethod
     def _multiply(x: jax.Array, weights: jax.Array, dtype: Any) -> jax.Array:
@@ -159,4 +158,4 @@ class FusedSumPrograms(GroupPrograms):
             values = small_integers(x, seed * 64 + i)
             return 2 * values + 1 if x.dtype == jnp.int8 else (values + 0.5) / 16
 
-        return structure.unflatten([draw(i, x) for i, x in enumerate(types)])
+        return jax.tree.unflatten(structure, [draw(i, x) for i, x in enumerate(types)])

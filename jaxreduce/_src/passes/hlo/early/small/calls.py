@@ -7,9 +7,11 @@ import numpy as np
 
 from jaxreduce._src.passes.hlo.early.matches import Call
 from jaxreduce._src.passes.hlo.early.small import regions
-from jaxreduce._src.passes.hlo.early.small.assembling import ROW_TYPES, Assembler, Expression, Place
+from jaxreduce._src.passes.hlo.early.small.assembling import ROW_TYPES, Assembler
+from jaxreduce._src.passes.hlo.early.small.expressions import Array, Expression, Place
 from jaxreduce._src.passes.hlo.early.small.matching import AFTER, BEFORE, SmallSum, Step
 from jaxreduce._src.passes.hlo.early.small.products import Product, Weights
+from jaxreduce._src.passes.hlo.early.small.tables import Table
 from jaxreduce._src.passes.hlo.early.views import Builder
 from jaxreduce._src.passes.hlo.ir import schema, shapes
 from jaxreduce._src.passes.hlo.ir.schema import Message
@@ -84,29 +86,35 @@ class _Writer:
         assembler.add([(term, Place.SUM)] if term else [])
         length_before_sum = len(assembler.code)
         assembler.add(step.region.stores)
-        arrays = (
-            (self._number(buffer), *fields, self._results[buffer].dimensions[0])
-            if buffer in (BEFORE, AFTER)
-            else (self._number(buffer), *fields, parts)
-            for buffer, *fields, parts in assembler.arrays
-        )
         return {
             "rows": np.int32(step.region.rows),
             "width": np.int32(step.region.width),
             "sum_type": np.int32(ROW_TYPES.index(regions.name_of(total))),
             "length_before_sum": np.int32(length_before_sum),
-            "arrays": _table(arrays),
-            "code": _table(assembler.code),
+            "arrays": _table(self._array(x, step.region.width) for x in assembler.arrays),
+            "scalars": np.float32(assembler.scalars).view(np.int32),
+            "code": _table(x.words for x in assembler.code),
             "upcoming": _table(map(self._weights, step.upcoming)),
         }
 
     def _weights(self, weights: Weights) -> tuple[int, int]:
         stack, layer, _ = weights
         if isinstance(layer, int):
-            layer = self._builder.constant(schema.S32, s32s=[layer])
-            self._numbers[layer.id] = len(self._numbers)
-            self.operands.append(layer)
+            return self._number(stack.id), self._constant(np.int32(layer))
         return self._number(stack.id), -1 if layer is None else self._number(layer.id)
+
+    def _array(self, array: Array, width: int) -> tuple[int, ...]:
+        buffer, first, row_stride, has_columns, parts = array
+        is_table = isinstance(buffer, Table)
+        number = (
+            self._constant(buffer.entries()) if isinstance(buffer, Table) else self._number(buffer)
+        )
+        parts = self._results[buffer].dimensions[0] if buffer in (BEFORE, AFTER) else parts
+        return number, first, row_stride, 2**16 if is_table else width if has_columns else 1, parts
+
+    def _constant(self, value: Any) -> int:
+        self.operands.append(constant := self._builder.constant(value))
+        return self._numbers.setdefault(constant.id, len(self._numbers))
 
     def _number(self, key: Any) -> int:
         if key not in self._numbers:

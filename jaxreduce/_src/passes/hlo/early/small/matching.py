@@ -12,14 +12,8 @@ from jaxreduce._src.core.constants import MAX_WEIGHTS, VECTOR_BYTES
 from jaxreduce._src.passes.hlo.early import sums
 from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.early.small import products, regions
-from jaxreduce._src.passes.hlo.early.small.assembling import (
-    Array,
-    Expression,
-    Place,
-    fits,
-    load,
-    walk,
-)
+from jaxreduce._src.passes.hlo.early.small.assembling import Assembler, fits
+from jaxreduce._src.passes.hlo.early.small.expressions import Array, Expression, Place, load, walk
 from jaxreduce._src.passes.hlo.early.small.products import Product, Weights
 from jaxreduce._src.passes.hlo.early.small.regions import FLOATS, Region
 from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
@@ -61,7 +55,7 @@ class Form:
             or any(x.shape.element_type == schema.E4M3 for x in region.results),
             "residual": any(isinstance(x, Array) and x.row_stride == region.width for x in added),
             "norm": any(x.operation == "row_sum" for x in steps),
-            "prefetch": self.sum.upcoming,
+            "prefetch": self.sum.upcoming or self.after,
             "matmul": self.before or self.after,
             "activation": self.activation,
         }
@@ -91,15 +85,17 @@ class SmallSum:
         """XLA adds a residual by itself at no cost, within the next kernel."""
         return bool(self.with_matmuls) or "norm" in self.alone.fused
 
-    @property
-    def neighbours(self) -> Neighbours:
-        form = self.with_matmuls or self.alone
+    def neighbours(self, *, is_in_a_loop: bool) -> Neighbours:
+        form, assembler = self.with_matmuls or self.alone, Assembler()
+        assembler.add(form.sum.region.stores)
         return Neighbours(
             self.alone.fused,
             self.with_matmuls.fused if self.with_matmuls else (),
             form.before.k if form.before else 0,
             [columns for x in form.after for columns in x.columns],
             any(x.has_int8 for x in filter(None, [form.before, *form.after])),
+            len(assembler.code),
+            is_in_a_loop,
         )
 
 
@@ -140,7 +136,8 @@ class Matcher:
         if before or after:
             activation = self._activation(total, after)
             later = () if activation else self._later(total, after)
-            step = Step(region, self._ready(total, [*readers, *later]))
+            others = [x for x in readers if all(x is not y for y in after)]  # those load their own
+            step = Step(region, self._ready(total, [*others, *later]))
             with_matmuls = Form(term_of_matmul or term, step, before, after, activation)
             self.taken |= {x.root.id for x in filter(None, [before, *after])}
             if activation:
@@ -213,7 +210,9 @@ class Matcher:
                 term = region[path[-2]]
                 if product.obstacle or product.m != rows or product.x.id in self._hidden:
                     return None, None, product.obstacle
-                if not fits([(term, Place.SUM)]):
+                if not fits(
+                    [(term, Place.SUM)], [(load(Place.SUM), Array(total.id, 0, width, True))]
+                ):
                     return None, None, "the arithmetic before the sum does not fit in its kernel"
                 return product, term, None
         is_product = graph.path_to(graph.operands(total)[0], ("convert", "reshape"))[0].opcode

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreduce._src.core.constants import MAX_SKINNY_ROWS, MAX_WEIGHTS
+from jaxreduce._src.core.constants import MAX_SKINNY_ROWS, MAX_WEIGHTS, VECTOR_BYTES
 from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.early.small.regions import is_widening
 from jaxreduce._src.passes.hlo.early.views import Builder
@@ -223,8 +223,8 @@ def _obstacle(graph: Graph, product: Product, w: Message) -> str | None:
         return "its matmul's product has a third type"
     if product.m > MAX_SKINNY_ROWS:
         return f"its matmul has more than {MAX_SKINNY_ROWS} rows"
-    if k % 8 or any(x.size % (8 * k) for x in weights):
-        return "its matmul's sizes are not multiples of 8"
+    if k % 8 or any(x.nbytes % (VECTOR_BYTES * k) for x in weights):
+        return "its matmul's sizes are not multiples of 8, or its int8 columns of 16"
     if len(weights) > MAX_WEIGHTS:
         return f"its matmul has more than {MAX_WEIGHTS} arrays of weights"
     if weights[1:] and _rows_before_join(graph.path_to(w, _CASTS)[0]) != k:

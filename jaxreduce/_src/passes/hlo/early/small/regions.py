@@ -263,10 +263,26 @@ def _elementwise(x: Message, operands: Sequence[Expression]) -> Expression | Non
         condition, *choices = operands
         pairs = zip(("where", "unless"), choices, strict=True)
         return Expression("add", [Expression(name, [y, condition]) for name, y in pairs])
+    if x.opcode == "divide" and operands[0].has_columns and _may_be_tiny(operands[1]):
+        operands = _lifted(*operands)
     if x.opcode == "clamp":
         low, value, high = operands
         return Expression("minimum", [Expression("maximum", [value, low]), high])
     return Expression(x.opcode, operands, "float32" if x.opcode in _EXACT else name_of(x))
+
+
+def _may_be_tiny(x: Expression) -> bool:
+    """The kernel multiplies a row by a scalar's reciprocal, which could overflow."""
+    while x.operation == "convert":
+        (x,) = x.operands
+    return not (x.has_columns or x.operation == "sqrt" or isinstance(x.source, float))
+
+
+def _lifted(row: Expression, divisor: Expression) -> list[Expression]:
+    """Both times a power of two, which is 1 unless the divisor is tiny."""
+    is_tiny = Expression("less", [Expression("multiply", [divisor, divisor]), load(2.0**-126)])
+    lift = Expression("maximum", [Expression("multiply", [is_tiny, load(2.0**24)]), load(1.0)])
+    return [Expression("multiply", [x, lift]) for x in (row, divisor)]
 
 
 def _constant(x: Message) -> float | None:
