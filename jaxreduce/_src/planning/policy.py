@@ -278,3 +278,9 @@ def _why_unmet(
         reasons.append("a large call of it takes only one array, made of 16-byte vectors")
     reason = next(filter(None, reasons), None)
     return reason and f"algorithm={asked!r} runs as {kernel.option!r}, because {reason}"
+
+
+def xla_won_most(contests: Sequence[Mapping[str, float]]) -> bool:
+    """Then the defaults don't suit this machine. An empty contest was not held."""
+    winners = [min(times, key=times.__getitem__) for times in contests if times]
+    return 2 * winners.count(XLA) > len(winners)

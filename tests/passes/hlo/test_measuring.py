@@ -141,6 +141,22 @@ def test_if_all_are_wrong_xla_runs_the_call_and_doctor_says_so(watch, monkeypatc
     assert "gave a wrong result" in bug_report.facts()["measurements"].values()
 
 
+@pytest.mark.parametrize(
+    ("seconds", "options", "expected"),
+    [(5, {}, "xla"), (5, {"deterministic": True}, "native"), (0.5, {}, "native")],
+)
+def test_a_call_without_time_follows_the_measured_ones(
+    watch, monkeypatch, seconds, options, expected
+):
+    watch.seconds |= {SMALL: seconds, TWO_TRIPS: seconds}
+    summed()
+    monkeypatch.setattr(session, "SECONDS", -1)
+    mesh = make_mesh(i=2)
+    both = on_ranks(lambda x: lax.psum_scatter(lax.psum(x, "i") * x, "i", tiled=True), mesh)
+    _, unmeasured = jr.explain(compile_enabled(both, shard_rows(XS, mesh), **options))
+    assert (unmeasured.microseconds, unmeasured.implementation) == (None, expected)
+
+
 def test_a_program_that_has_no_time_left_keeps_its_choice(watch, monkeypatch):
     monkeypatch.setattr(session, "SECONDS", -1)
     assert "not measured: the program's other calls took all the time" in summed().reason

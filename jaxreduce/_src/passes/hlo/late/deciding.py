@@ -29,6 +29,7 @@ from jaxreduce._src.passes.hlo.late.padding import Padding
 from jaxreduce._src.passes.hlo.measuring.session import Session
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.passes.where import Role, Transfer
+from jaxreduce._src.planning import policy
 from jaxreduce._src.planning.kinds import Kind
 from jaxreduce._src.planning.planner import Planner, for_platform
 from jaxreduce._src.planning.plans import ONE_RANK, XLA_REQUESTED, Fallback, Launch, Native, Plan
@@ -80,6 +81,13 @@ class Question(NamedTuple):
     choices: Sequence[Choice]  # these two are in the collective's order
     types: Sequence[Any]
 
+    def left_to_xla(self, why_unmeasured: str) -> "Question | Launch":
+        """Unless an option needs the kernels."""
+        if self.options.requirements.must_be_native or self.options.deterministic:
+            return self
+        reason = f"XLA won most measurements, and this call had none: {why_unmeasured}"
+        return Launch(Fallback(reason), Options())
+
     def answer(self, planner: Planner, measured: Measurement) -> Decision:
         """A launch for each codec, and for each dtype that is summed or encoded."""
         request, options, choices, xs = self
@@ -125,6 +133,7 @@ class Decider:
             wanted = [*dict.fromkeys(filter(None, [*wanted, self._kind_to_time(self._large_sum)]))]
         measured = self.session.measure(wanted) if self.session and wanted else {}
         informed = Planner(self.devices, trial=self.settings.trial)  # of any new faults
+        xla_leads = policy.xla_won_most([found.microseconds for found in measured.values()])
         decisions = []
         for collective, question, kind in zip(collectives, questions, kinds, strict=True):
             found = Measurement({})
@@ -132,6 +141,8 @@ class Decider:
                 found = Measurement(
                     kind.estimate(measured[kind].microseconds), measured[kind].why_none
                 )
+            if xla_leads and found.why_none and isinstance(question, Question):
+                question = question.left_to_xla(found.why_none)
             decisions.append(
                 [question] if isinstance(question, Launch) else question.answer(informed, found)
             )
