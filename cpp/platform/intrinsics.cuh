@@ -48,6 +48,9 @@ __device__ void StoreBypassingL1(Word* target, Word value) {
   __stcg(target, value);
 }
 
+using BFloat16Pair = __nv_bfloat162;
+using Float16Pair = __half2;
+
 // Each rounds two values to nearest even with one instruction.
 __device__ inline uint32_t RoundBFloat16Pair(float low, float high) {
   return BitCast<uint32_t>(__floats2bfloat162_rn(low, high));

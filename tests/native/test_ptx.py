@@ -45,7 +45,8 @@ def named(kernel, functions):
 
 
 def narrower_than_the_system(body):
-    orders = r"(?:ld|st)\.(?:relaxed|acquire|release|volatile)|fence\.\w+|membar"
+    """An mbarrier lies in shared memory, so its fence is no signal to a peer."""
+    orders = r"(?:ld|st)\.(?:relaxed|acquire|release|volatile)|fence\.(?!mbarrier)\w+|membar"
     return set(re.findall(rf"\s((?:{orders})\.(?!sys)[\w.]+)", body))
 
 

@@ -14,7 +14,7 @@ template <class Format>
 __device__ uint32_t WidenInt8Pair(uint32_t word) {
   constexpr bool kIsHalf = std::is_same_v<Format, Float16>;
   constexpr uint32_t kPower = kIsHalf ? 0x6400'6400 : 0x4300'4300;
-  using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
+  using Pair = std::conditional_t<kIsHalf, Float16Pair, BFloat16Pair>;
   return BitCast<uint32_t>(__hsub2(BitCast<Pair>(AndOr(word, 0x007f'007f, kPower)),
                                    BitCast<Pair>(AndOr(word, 0x0080'0080, kPower))));
 }

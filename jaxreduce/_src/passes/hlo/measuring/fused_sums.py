@@ -138,7 +138,7 @@ class FusedSumPrograms(GroupPrograms):
         if "norm" in self._does:
             wide = y.astype(np.float32)
             wide *= lax.rsqrt(jnp.mean(wide * wide, 1, keepdims=True) + 1e-5)
-            y = wide.astype(y.dtype) * layer.scale
+            y = wide.astype(y.dtype) * layer.scale[None]
         ys = [self._multiply(y.astype(self._half), w, self._half) for w in layer.after] or [y]
         if layer.narrowing is None:
             return [residual, jnp.concatenate(ys, 1)]
