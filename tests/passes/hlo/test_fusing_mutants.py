@@ -1,15 +1,13 @@
 """The named cases catch a matcher that has lost one of its checks or steps."""
 
 import graphlib
-import inspect
-import textwrap
-import types
 
 import fusable
 import pytest
 from fusable_cases import CASES
 from harness import ON_GPU
 from jax.extend.mlir import ir
+from mutants import each_of, mutate
 
 from jaxreduce._src.passes.hlo.early import gathers, repeats, sums, views
 from jaxreduce._src.passes.hlo.ir import indices
@@ -80,19 +78,11 @@ WITH_OTHER_DECISIONS = [
 ]
 
 
-def each_of(mutants):
-    return pytest.mark.parametrize("mutant", mutants, ids=[x[0] for x in mutants], indirect=True)
-
-
 @pytest.fixture
 def mutant(request, monkeypatch):
     """Edits the function, and gives the case."""
-    name, function, old, new = request.param
-    source = textwrap.dedent(inspect.getsource(function))
-    assert source.count(old) == 1
-    constants = compile(source.replace(old, new), "mutant", "exec").co_consts
-    (code,) = (x for x in constants if isinstance(x, types.CodeType))
-    monkeypatch.setattr(function, "__code__", code)
+    name, *edit = request.param
+    mutate(monkeypatch, *edit)
     return CASES[name]
 
 

@@ -1,14 +1,12 @@
 """The named cases catch a matcher of small sums that has lost one of its checks or steps."""
 
 import graphlib
-import inspect
-import textwrap
-import types
 
 import fusable
 import pytest
 import small_sum_programs
 from harness import ON_GPU
+from mutants import each_of, mutate
 from small_sum_cases import CASES
 
 from jaxreduce._src.passes.hlo.early.small import matching, products, regions
@@ -42,21 +40,11 @@ WITH_BROKEN_PROGRAMS = [
 ]
 
 
-def each_of(mutants):
-    return pytest.mark.parametrize("mutant", mutants, ids=[x[0] for x in mutants], indirect=True)
-
-
 @pytest.fixture
 def mutant(request, monkeypatch):
     """Edits the function, and gives the case's program."""
-    name, function, old, new = request.param
-    source = textwrap.dedent(inspect.getsource(function))
-    assert source.count(old) == 1
-    constants = compile(source.replace(old, new), "mutant", "exec").co_consts
-    (code,) = (
-        x for x in constants if isinstance(x, types.CodeType) and x.co_name == function.__name__
-    )
-    monkeypatch.setattr(function, "__code__", code)
+    name, *edit = request.param
+    mutate(monkeypatch, *edit)
     return CASES[name].program()
 
 
