@@ -11,7 +11,7 @@ from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.lowering_context import LoweringContext
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.replica_groups import ReplicaGroups
-from jaxreduce._src.planning import planner, policy
+from jaxreduce._src.planning import dtypes, planner
 from jaxreduce._src.planning.planner import Planner
 from jaxreduce._src.planning.plans import XLA_REQUESTED, Fallback, Launch, Selection
 from jaxreduce._src.planning.request import Form, Request
@@ -20,7 +20,7 @@ from jaxreduce._src.runtime import backends, discovery
 
 def check_operand(x: Any, spec: CollectiveSpec | None = None) -> Fallback | None:
     """Why no kernel takes a value of this type, wherever the call runs."""
-    return policy.check_dtype(x.dtype, spec) or check_shape(x)
+    return dtypes.check(x.dtype, spec) or check_shape(x)
 
 
 def check_shape(x: Any) -> Fallback | None:

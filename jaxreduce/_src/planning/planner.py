@@ -24,6 +24,7 @@ class Planner:
     devices: Sequence[Any]
     dry_run: bool = False  # it must not wait for other processes
     trial: Trial | None = None
+    xla_leads: bool = False  # among the measurements of the program's other calls
 
     @functools.cached_property
     def topology(self) -> Topology:
@@ -56,7 +57,7 @@ class Planner:
         """The same, without any set-up."""
         only = self.trial.kernel if self.trial else None
         ranking = self.ranking(request) if policy.leaves_a_choice(request.spec, options) else ()
-        evidence = Evidence(ranking, microseconds or {}, failures or {}, only)
+        evidence = Evidence(ranking, microseconds or {}, failures or {}, only, self.xla_leads)
         launch = policy.plan(request, self.topology, options, evidence)
         if self.trial and isinstance(native := launch.selection, Native):
             return dataclasses.replace(

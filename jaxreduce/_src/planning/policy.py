@@ -6,16 +6,22 @@ alike. All ranks pass the same data, and so make the same choice.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.hierarchy import Hierarchy
-from jaxreduce._src.core.options import LOSSLESS_DTYPES, NATIVE_DTYPES, REDUCED_DTYPES, Options
+from jaxreduce._src.core.options import LOSSLESS_DTYPES, Options
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import Topology
 from jaxreduce._src.numerics import codecs
-from jaxreduce._src.planning import defaults, implementations, traffic, transports, wire_formats
+from jaxreduce._src.planning import (
+    defaults,
+    dtypes,
+    implementations,
+    traffic,
+    transports,
+    wire_formats,
+)
 from jaxreduce._src.planning.implementations import XLA, Kernel
 from jaxreduce._src.planning.plans import XLA_REQUESTED, Fallback, Launch, Native
 from jaxreduce._src.planning.request import Request
@@ -35,6 +41,7 @@ class Evidence:
     microseconds: Mapping[str, float] = dataclasses.field(default_factory=dict)  # by a row's name
     failures: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of transports' set-ups
     only: Kernel | None = None  # the one that is being measured
+    xla_leads: bool = False  # it has no times, and XLA won most of those of its program
 
 
 NO_EVIDENCE = Evidence()
@@ -89,14 +96,6 @@ def plan(
     )
 
 
-def check_dtype(dtype: Any, spec: CollectiveSpec | None = None) -> Fallback | None:
-    """Why no kernel of a collective, or else none that computes with floats, takes this dtype."""
-    if dtype in NATIVE_DTYPES or (spec and (dtype in REDUCED_DTYPES or not spec.is_reduction)):
-        return None
-    taken = "int32, uint32, " * bool(spec) + "float32, float16 and bfloat16"
-    return Fallback(f"the kernels take {taken}, not {dtype}")
-
-
 def place(
     request: Request, topology: Topology, options: Options
 ) -> tuple[Request, Hierarchy | None] | Fallback:
@@ -106,7 +105,7 @@ def place(
     if topology.obstacle:
         return Fallback(topology.obstacle, should_warn=True)
     for x in request.operands:
-        if refusal := check_dtype(x.dtype, request.spec):
+        if refusal := dtypes.check(x.dtype, request.spec):
             return refusal
     hosts = [[topology.devices[device].host for device in group] for group in request.groups]
     hierarchy = None
@@ -171,7 +170,7 @@ class _Choice:
             return next(coded, None) or _why_no_kernel(self.request, self.topology, self.evidence)
         if not leaves_a_choice(self.request.spec, self.options) or self.is_a_level:
             return self._default
-        return self._tuned() or self._measured() or self._default
+        return self._tuned() or self._measured() or self._inferred() or self._default
 
     @property
     def _codec(self) -> str | None:
@@ -236,6 +235,11 @@ class _Choice:
             return XLA_WINS
         return best
 
+    def _inferred(self) -> Fallback | None:
+        """Where XLA wins most measurements, the defaults don't suit the machine."""
+        is_suspect = self.evidence.xla_leads and self._allows_xla
+        return Fallback("XLA won most of the program's measurements") if is_suspect else None
+
 
 def _is_named(kernel: Kernel, choice: str) -> bool:
     transport, algorithm = parse_choice(choice)
@@ -281,6 +285,6 @@ def _why_unmet(
 
 
 def xla_won_most(contests: Sequence[Mapping[str, float]]) -> bool:
-    """Then the defaults don't suit this machine. An empty contest was not held."""
+    """An empty contest was not held."""
     winners = [min(times, key=times.__getitem__) for times in contests if times]
     return 2 * winners.count(XLA) > len(winners)

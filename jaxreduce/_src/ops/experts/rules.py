@@ -20,7 +20,7 @@ from jaxreduce._src.core.primitives import Arrays, Dims
 from jaxreduce._src.core.replica_groups import ReplicaGroups
 from jaxreduce._src.lowering import custom_calls, requests, row_exchanges, xla_experts
 from jaxreduce._src.ops.collectives import gather_scatter, vmap_rules
-from jaxreduce._src.planning import policy, traffic
+from jaxreduce._src.planning import dtypes, traffic
 from jaxreduce._src.planning.plans import EMPTY, Fallback, Launch, Plan
 
 
@@ -90,7 +90,7 @@ def _plan(
 ) -> Plan:
     if xla_experts.is_empty(xs):
         return Plan([Launch(EMPTY, options)])
-    obstacle: Fallback | None = policy.check_dtype(xs[0].dtype) if name == "moe_combine" else None
+    obstacle: Fallback | None = dtypes.check(xs[0].dtype) if name == "moe_combine" else None
     rows = traffic.rows_routed(name, xs[1].shape) if isinstance(xs[1].size, int) else None
     types = [*map(primitives.data_type, xs)]
     return row_exchanges.plan(context, types, groups, options, rows_sent=rows, obstacle=obstacle)

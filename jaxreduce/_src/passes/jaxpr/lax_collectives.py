@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jaxreduce._src.core import jaxprs
 from jaxreduce._src.core.collectives import PERMUTE, REPLACEABLE, CollectiveSpec
 from jaxreduce._src.core.programs import PREFIX
-from jaxreduce._src.planning import policy
+from jaxreduce._src.planning import dtypes
 
 # By the name of a lax primitive.
 SPECS = {name: spec for spec in REPLACEABLE for name in spec.lax_primitives}
@@ -40,7 +40,7 @@ def why_left(eqn: JaxprEqn) -> str | None:
     in_order = tuple(axis for axis in jaxprs.mesh_of(eqn).axis_names if axis in axes(eqn))
     if spec is PERMUTE and axes(eqn) != in_order:  # what that means depends on JAX's version
         return "its axes are not in the mesh's order"
-    if is_exact(spec, operand) and (fallback := policy.check_dtype(operand.dtype, spec)):
+    if is_exact(spec, operand) and (fallback := dtypes.check(operand.dtype, spec)):
         return f"it is exact already, and {fallback.reason}"
     return None
 

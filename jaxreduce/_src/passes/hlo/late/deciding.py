@@ -81,13 +81,6 @@ class Question(NamedTuple):
     choices: Sequence[Choice]  # these two are in the collective's order
     types: Sequence[Any]
 
-    def left_to_xla(self, why_unmeasured: str) -> "Question | Launch":
-        """Unless an option needs the kernels."""
-        if self.options.requirements.must_be_native or self.options.deterministic:
-            return self
-        reason = f"XLA won most measurements, and this call had none: {why_unmeasured}"
-        return Launch(Fallback(reason), Options())
-
     def answer(self, planner: Planner, measured: Measurement) -> Decision:
         """A launch for each codec, and for each dtype that is summed or encoded."""
         request, options, choices, xs = self
@@ -134,6 +127,7 @@ class Decider:
         measured = self.session.measure(wanted) if self.session and wanted else {}
         informed = Planner(self.devices, trial=self.settings.trial)  # of any new faults
         xla_leads = policy.xla_won_most([found.microseconds for found in measured.values()])
+        wary = dataclasses.replace(informed, xla_leads=xla_leads)
         decisions = []
         for collective, question, kind in zip(collectives, questions, kinds, strict=True):
             found = Measurement({})
@@ -141,10 +135,9 @@ class Decider:
                 found = Measurement(
                     kind.estimate(measured[kind].microseconds), measured[kind].why_none
                 )
-            if xla_leads and found.why_none and isinstance(question, Question):
-                question = question.left_to_xla(found.why_none)
+            planner = wary if found.why_none else informed
             decisions.append(
-                [question] if isinstance(question, Launch) else question.answer(informed, found)
+                [question] if isinstance(question, Launch) else question.answer(planner, found)
             )
             self._report(collective, decisions[-1])
         return decisions

@@ -39,11 +39,18 @@ class Contest:
 
     def __post_init__(self) -> None:
         self._seeds = itertools.count(1)
-        submit, chain = self.compilers.submit, self.programs.compile_chain
+        submit = self.compilers.submit
+        of_xla = submit(self.programs.compile_chain, None)
         self._fill = submit(self.programs.compile_fill)
         self._check = submit(self.programs.compile_check)
+
+        def chain(contender: Any) -> Any:
+            if self.programs.shares_matmuls:
+                of_xla.result()
+            return self.programs.compile_chain(contender)
+
         self._chains = {name: submit(chain, x) for name, x in self.contenders.items()}
-        self._chains[XLA] = submit(chain, None)
+        self._chains[XLA] = of_xla
 
     def run(self, together: Together) -> dict[str, float]:
         """The microseconds of a call, for each contender that can run."""

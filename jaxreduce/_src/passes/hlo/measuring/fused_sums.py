@@ -40,7 +40,7 @@ class Layer(NamedTuple):
 
 
 class FusedSumPrograms(GroupPrograms):
-    calls = _IN_A_TURN * _TURNS
+    calls, shares_matmuls = _IN_A_TURN * _TURNS, True
 
     def __init__(self, fused: FusedSum, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
         super().__init__(fused.request, devices, flags)
@@ -94,7 +94,8 @@ class FusedSumPrograms(GroupPrograms):
             ]
             return jnp.stack(errors).all()[None]
 
-        return self._compile(check, self._seed, [*map(self._on_each, self._results)])
+        results = [*map(self._on_each, self._results)]
+        return self._compile(check, self._seed, results, xla_gpu_autotune_level=0)
 
     def compile_chain(self, chosen: Settings | None) -> Any:
         """None if the pass has not put that kernel there. Each turn begins anew, but waits."""

@@ -25,6 +25,8 @@ class Programs(abc.ABC):
     """`flags` are the compiler options of the program that has the real call."""
 
     calls: int  # in a chain
+    # XLA autotunes a matmul once, unless compilations meet it at the same time. So they take turns.
+    shares_matmuls = False
 
     def __init__(self, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
         self._mesh, self._flags = Mesh(np.array(devices), (AXIS,)), flags
@@ -71,12 +73,14 @@ class Programs(abc.ABC):
         shape = (self._mesh.size * x.shape[0], *x.shape[1:])
         return jax.ShapeDtypeStruct(shape, x.dtype, sharding=NamedSharding(self._mesh, _SPEC))
 
-    def _compile(self, function: Any, *types: Any, chosen: Settings | None = None) -> Any:
+    def _compile(
+        self, function: Any, *types: Any, chosen: Settings | None = None, **flags: Any
+    ) -> Any:
         mapped = jax.shard_map(
             function, mesh=self._mesh, in_specs=_SPEC, out_specs=_SPEC, check_vma=False
         )
         with self.in_use(), settings.in_this_thread(chosen):
-            return jax.jit(mapped).lower(*types).compile(dict(self._flags))
+            return jax.jit(mapped).lower(*types).compile({**self._flags, **flags})
 
 
 class GroupPrograms(Programs):
