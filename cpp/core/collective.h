@@ -77,7 +77,11 @@ struct Collective {
 
   OperationTraits traits() const { return TraitsOf(operation); }
   int64_t bytes() const { return count * SizeOf(dtype); }
-  bool is_exact() const { return IsExact(reduce_op, dtype); }
+
+  // Any other reduction is a WordOp.
+  bool adds_in_float32() const {
+    return !IsExtremum(reduce_op) && TraitsOf(dtype).is_float() && dtype != Dtype::kFloat64;
+  }
 
   // The values in one rank's operand, and in its result.
   int64_t operand_count(int ranks) const { return CountOf(traits().operand_has_ranks, ranks); }

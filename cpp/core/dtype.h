@@ -9,8 +9,23 @@
 
 namespace jaxreduce {
 
-// kByte stands for any type that is only moved.
-enum class Dtype { kFloat32, kFloat16, kBFloat16, kInt32, kUInt32, kByte };
+// kByte stands for any type that is only moved. A complex value is two floats, and a boolean is a
+// kUInt8.
+enum class Dtype {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kFloat64,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kUInt8,
+  kUInt16,
+  kUInt32,
+  kUInt64,
+  kByte
+};
 
 struct Float32 {
   using Bits = uint32_t;
@@ -72,37 +87,52 @@ struct Float16 {
 // Calls `visit` with a value of the format that `dtype` names.
 template <class Visit>
 auto WithFormat(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::kFloat32) return visit(Float32{});
+  if (dtype == Dtype::kFloat16) return visit(Float16{});
+  if (dtype == Dtype::kBFloat16) return visit(BFloat16{});
+  ThrowUnsupported("dtype", dtype);
+}
+
+struct DtypeTraits {
+  int bytes;
+  bool is_signed = false;
+  uint64_t infinity = 0;  // its bits, in a float
+
+  constexpr bool is_float() const { return infinity != 0; }
+};
+
+constexpr DtypeTraits TraitsOf(Dtype dtype) {
   switch (dtype) {
     case Dtype::kFloat32:
-      return visit(Float32{});
+      return {4, true, 0x7f800000};
     case Dtype::kFloat16:
-      return visit(Float16{});
+      return {2, true, 0x7c00};
     case Dtype::kBFloat16:
-      return visit(BFloat16{});
+      return {2, true, 0x7f80};
+    case Dtype::kFloat64:
+      return {8, true, 0x7ff0000000000000};
+    case Dtype::kInt8:
+      return {1, true};
+    case Dtype::kInt16:
+      return {2, true};
     case Dtype::kInt32:
-    case Dtype::kUInt32:
+      return {4, true};
+    case Dtype::kInt64:
+      return {8, true};
+    case Dtype::kUInt8:
     case Dtype::kByte:
-      break;
+      return {1};
+    case Dtype::kUInt16:
+      return {2};
+    case Dtype::kUInt32:
+      return {4};
+    case Dtype::kUInt64:
+      return {8};
   }
   ThrowUnsupported("dtype", dtype);
 }
 
-constexpr bool IsInteger(Dtype dtype) { return dtype == Dtype::kInt32 || dtype == Dtype::kUInt32; }
-
-inline int SizeOf(Dtype dtype) {
-  switch (dtype) {
-    case Dtype::kFloat32:
-    case Dtype::kInt32:
-    case Dtype::kUInt32:
-      return 4;
-    case Dtype::kFloat16:
-    case Dtype::kBFloat16:
-      return 2;
-    case Dtype::kByte:
-      return 1;
-  }
-  ThrowUnsupported("dtype", dtype);
-}
+constexpr int SizeOf(Dtype dtype) { return TraitsOf(dtype).bytes; }
 
 // One instruction on host and device. If `a` is NaN, it gives `b`.
 JR_INLINE float Least(float a, float b) {

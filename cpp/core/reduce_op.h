@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "core/lanes.h"
 #include "platform/error.h"
 #include "platform/portable.h"
 
@@ -12,10 +13,7 @@ namespace jaxreduce {
 
 enum class ReduceOp { kSum, kMean, kMax, kMin };
 
-// Whether it gives the same bits in any order.
-constexpr bool IsExact(ReduceOp op, Dtype dtype) {
-  return op == ReduceOp::kMax || op == ReduceOp::kMin || IsInteger(dtype);
-}
+JR_INLINE bool IsExtremum(ReduceOp op) { return op == ReduceOp::kMax || op == ReduceOp::kMin; }
 
 // Where a sum starts. Adding x to it gives exactly x, also for zeros of either sign.
 inline constexpr float kEmptySum = -0.0f;
@@ -44,65 +42,98 @@ class Divisor {
   double wide_ = 1;
 };
 
-// An exact reduction, on 32-bit words that hold one value or two. One kernel serves all of them.
-// A sum wraps around. A maximum or a minimum is NaN if any value is, and takes -0 for less than +0.
-class ExactOp {
+// The next three reduce 64-bit words. A total begins as Start(), takes each rank's word through
+// Add(total, word), and becomes the result through Finish(total).
+struct Float64Sum {
+  JR_INLINE uint64_t Start() const { return BitCast<uint64_t>(double{kEmptySum}); }
+
+  JR_INLINE uint64_t Add(uint64_t total, uint64_t word) const {
+    return BitCast<uint64_t>(BitCast<double>(total) + BitCast<double>(word));
+  }
+
+  JR_INLINE uint64_t Finish(uint64_t total) const {
+    return divisor == 1 ? total : BitCast<uint64_t>(BitCast<double>(total) / divisor);
+  }
+
+  int divisor;
+};
+
+// It wraps around.
+struct IntegerSum {
+  JR_INLINE uint64_t Start() const { return 0; }
+  JR_INLINE uint64_t Add(uint64_t total, uint64_t word) const { return lanes.Add(total, word); }
+  JR_INLINE uint64_t Finish(uint64_t total) const { return total; }
+
+  const Lanes& lanes;
+};
+
+// It is NaN if any value is, and takes -0 for less than +0. The total is the largest key so far.
+// The identity has the key 0, so NaNs of both signs have the largest ones.
+struct Extremum {
+  JR_INLINE uint64_t Start() const { return 0; }
+
+  JR_INLINE uint64_t Add(uint64_t total, uint64_t word) const {
+    return lanes.Max(total, lanes.Subtract(Fold(word) ^ flip, least));
+  }
+
+  JR_INLINE uint64_t Finish(uint64_t total) const { return Fold(lanes.Add(total, least) ^ flip); }
+
+  // Makes negative floats ascend as integers do. It is its own inverse.
+  JR_INLINE uint64_t Fold(uint64_t word) const {
+    return is_float ? word ^ lanes.BelowSigns(word) : word;
+  }
+
+  const Lanes& lanes;
+  bool is_float;
+  uint64_t flip;   // reverses the order, for a minimum
+  uint64_t least;  // the identity after those two steps
+};
+
+// One of those three, chosen at run time. So one kernel serves all that is not a sum in float32.
+class WordOp {
  public:
-  ExactOp() = default;
-  ExactOp(ReduceOp op, Dtype dtype) : adds_(op == ReduceOp::kSum), halves_(SizeOf(dtype) == 2) {
-    if (IsInteger(dtype)) {
-      flip_ = op == ReduceOp::kMin ? ~0u : 0;
-      least_ = dtype == Dtype::kInt32 ? kSign : 0;
-    } else {
-      flip_ = op == ReduceOp::kMin ? kSign : 0;
-      fold_ = (halves_ ? kHighHalf : ~0u) & ~kSign;
-      const uint32_t infinity = dtype == Dtype::kFloat16 ? 0x7c000000 : 0x7f800000;
-      least_ = (kSign | infinity) ^ fold_;
+  WordOp() = default;
+  WordOp(ReduceOp op, Dtype dtype, int ranks)
+      : lanes_(SizeOf(dtype)),
+        op_(op),
+        is_float_(TraitsOf(dtype).is_float()),
+        divisor_(op == ReduceOp::kMean ? ranks : 1) {
+    if (is_float_) {
+      least_ = ~lanes_.Repeat(TraitsOf(dtype).infinity);
+    } else if (TraitsOf(dtype).is_signed) {
+      least_ = lanes_.signs();
     }
   }
 
-  // Where a reduction starts.
-  JR_INLINE uint32_t Identity() const {
-    const uint32_t word = adds_ ? 0 : least_ ^ fold_ ^ flip_;
-    return halves_ ? word | word >> 16 : word;
-  }
-
-  JR_INLINE uint32_t operator()(uint32_t a, uint32_t b) const {
-    if (adds_) return a + b;
-    if (!halves_) return Winner(a, b);
-    return Winner(a & kHighHalf, b & kHighHalf) | Winner(a << 16, b << 16) >> 16;
+  // Returns visit(that one). A loop within `visit` has no branch for the choice.
+  template <class Visit>
+  JR_TAKES_LAMBDA auto With(Visit visit) const {
+    if (IsExtremum(op_)) {
+      return visit(Extremum{lanes_, is_float_, op_ == ReduceOp::kMin ? ~uint64_t{0} : 0, least_});
+    }
+    return is_float_ ? visit(Float64Sum{divisor_}) : visit(IntegerSum{lanes_});
   }
 
  private:
-  static constexpr uint32_t kSign = 0x80000000, kHighHalf = 0xffff0000;
-
-  // The larger key wins. The identity has the key 0, so NaNs of both signs have the largest ones.
-  JR_INLINE uint32_t Key(uint32_t value) const {
-    const uint32_t flipped = value ^ flip_;
-    return (flipped & kSign ? flipped ^ fold_ : flipped) - least_;
-  }
-
-  JR_INLINE uint32_t Winner(uint32_t a, uint32_t b) const { return Key(a) < Key(b) ? b : a; }
-
-  uint32_t flip_ = 0;   // reverses the order, for a minimum
-  uint32_t fold_ = 0;   // makes negative floats ascend as integers do
-  uint32_t least_ = 0;  // the identity after those two steps
-  bool adds_ = true;
-  bool halves_ = false;
+  Lanes lanes_;
+  uint64_t least_ = 0;
+  ReduceOp op_ = ReduceOp::kSum;
+  bool is_float_ = false;
+  uint8_t divisor_ = 1;
 };
 
-// Takes the place of the number format in a kernel for exact reductions.
-struct Exact {
-  using Bits = uint32_t;
+// Takes the place of the number format in a kernel that runs a WordOp.
+struct Words {
+  using Bits = uint64_t;
 };
 
 // What a kernel needs for a reduction of either kind.
 struct Reduction {
   Reduction() = default;
-  Reduction(ReduceOp op, Dtype dtype, int ranks) : divisor(op, ranks), exact(op, dtype) {}
+  Reduction(ReduceOp op, Dtype dtype, int ranks) : divisor(op, ranks), words(op, dtype, ranks) {}
 
   Divisor divisor;
-  ExactOp exact;
+  WordOp words;
 };
 
 }  // namespace jaxreduce

@@ -1,7 +1,10 @@
 #include "cpu/sum.h"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstring>
 
+#include "core/partition.h"
 #include "cpu/vectorized.h"
 
 namespace jaxreduce::cpu {
@@ -37,18 +40,22 @@ JR_INLINE void SumAs(std::span<const void* const> inputs, int64_t first, int64_t
   }
 }
 
-template <class Bits>
-JR_INLINE void ReduceExactly(std::span<const void* const> inputs, int64_t first, int64_t count,
-                             ExactOp op, Bits* results) {
-  for (int64_t done = 0; done < count; done += kStrip) {
-    const int n = static_cast<int>(std::min<int64_t>(kStrip, count - done));
-    uint32_t words[kStrip];
-    std::fill_n(words, n, op.Identity());
+// `first` and `size` count bytes, and need not be whole words.
+template <class Op>
+JR_INLINE void ReduceWords(std::span<const void* const> inputs, int64_t first, int64_t size, Op op,
+                           void* output) {
+  uint64_t totals[kStrip], words[kStrip];
+  for (int64_t done = 0; done < size; done += sizeof(words)) {
+    const int64_t bytes = std::min<int64_t>(sizeof(words), size - done);
+    const int n = static_cast<int>(CeilDiv(bytes, sizeof(uint64_t)));
+    std::fill_n(totals, n, op.Start());
+    words[n - 1] = 0;
     for (const void* input : inputs) {
-      const Bits* values = static_cast<const Bits*>(input) + first + done;
-      for (int i = 0; i < n; ++i) words[i] = op(words[i], values[i]);
+      std::memcpy(words, static_cast<const std::byte*>(input) + first + done, bytes);
+      for (int i = 0; i < n; ++i) totals[i] = op.Add(totals[i], words[i]);
     }
-    std::copy_n(words, n, results + done);
+    for (int i = 0; i < n; ++i) totals[i] = op.Finish(totals[i]);
+    std::memcpy(static_cast<std::byte*>(output) + done, totals, bytes);
   }
 }
 
@@ -56,13 +63,13 @@ JR_INLINE void ReduceExactly(std::span<const void* const> inputs, int64_t first,
 
 JR_VECTORIZED void Sum(const Collective& collective, std::span<const void* const> inputs,
                        int64_t first, int64_t count, void* output) {
-  if (collective.is_exact()) {
-    const ExactOp op(collective.reduce_op, collective.dtype);
-    return SizeOf(collective.dtype) == 2
-               ? ReduceExactly(inputs, first, count, op, static_cast<uint16_t*>(output))
-               : ReduceExactly(inputs, first, count, op, static_cast<uint32_t*>(output));
+  const int ranks = static_cast<int>(inputs.size()), size = SizeOf(collective.dtype);
+  if (!collective.adds_in_float32()) {
+    return WordOp(collective.reduce_op, collective.dtype, ranks).With([&](auto op) {
+      ReduceWords(inputs, first * size, count * size, op, output);
+    });
   }
-  const Divisor divisor(collective.reduce_op, static_cast<int>(inputs.size()));
+  const Divisor divisor(collective.reduce_op, ranks);
   WithFormat(collective.dtype,
              [&]<class Format>(Format) { SumAs<Format>(inputs, first, count, divisor, output); });
 }

@@ -8,8 +8,10 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 #define JR_INLINE __host__ __device__ __forceinline__
+#define JR_TAKES_LAMBDA __device__ __forceinline__  // a host function can't call a kernel's lambda
 #else
 #define JR_INLINE inline __attribute__((always_inline))
+#define JR_TAKES_LAMBDA JR_INLINE
 #endif
 
 #ifdef __CUDA_ARCH__

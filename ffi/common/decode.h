@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <exception>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "core/collective.h"
@@ -62,9 +63,20 @@ inline Dtype DecodeDtype(ffi::DataType dtype) {
   throw Error("a native call takes float32, float16 or bfloat16, not ", dtype);
 }
 
-inline Dtype DecodeReducedDtype(ffi::DataType dtype) {
-  if (dtype == ffi::S32) return Dtype::kInt32;
-  return dtype == ffi::U32 ? Dtype::kUInt32 : DecodeDtype(dtype);
+// A sum of complex values is that of their parts. The extrema of booleans are `any` and `all`.
+inline Dtype DecodeReducedDtype(ffi::DataType dtype, ReduceOp op) {
+  using enum Dtype;
+  static constexpr std::pair<ffi::DataType, Dtype> kOthers[] = {
+      {ffi::F64, kFloat64}, {ffi::C64, kFloat32}, {ffi::C128, kFloat64}, {ffi::PRED, kUInt8},
+      {ffi::S8, kInt8},     {ffi::S16, kInt16},   {ffi::S32, kInt32},    {ffi::S64, kInt64},
+      {ffi::U8, kUInt8},    {ffi::U16, kUInt16},  {ffi::U32, kUInt32},   {ffi::U64, kUInt64}};
+  if (IsExtremum(op) ? dtype == ffi::C64 || dtype == ffi::C128 : dtype == ffi::PRED) {
+    throw Error("a native call has no such reduction of ", dtype);
+  }
+  for (const auto& [theirs, ours] : kOthers) {
+    if (dtype == theirs) return ours;
+  }
+  return DecodeDtype(dtype);
 }
 
 inline ReduceOp DecodeReduceOp(const ffi::Dictionary& attributes) {
@@ -113,15 +125,18 @@ inline Collective DecodeOptions(Operation operation, const ffi::Dictionary& attr
                .compression = DecodeCompression(attributes),
                .operation = operation};
   if (c.traits().is_reduction) {
-    c.dtype = DecodeReducedDtype(dtype);
     c.reduce_op = DecodeReduceOp(attributes);
-    c.has_nan = !IsInteger(c.dtype);
-    if (c.is_exact() && (c.compression != Compression::kNone || c.reduce_op == ReduceOp::kMean)) {
-      throw Error("a native call compresses or averages only sums of floats");
+    c.dtype = DecodeReducedDtype(dtype, c.reduce_op);
+    c.has_nan = TraitsOf(c.dtype).is_float();
+    if (c.reduce_op == ReduceOp::kMean && !c.has_nan) {
+      throw Error("a native call averages only floats");
     }
   } else {
     c.has_nan = Attribute<bool>(attributes, "has_nan");
-    if (c.compression != Compression::kNone) c.dtype = DecodeDtype(dtype);
+  }
+  if (c.compression != Compression::kNone) {
+    if (IsExtremum(c.reduce_op)) throw Error("a native call compresses no extremum");
+    c.dtype = DecodeDtype(dtype);
   }
   return c;
 }

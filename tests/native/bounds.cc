@@ -107,6 +107,9 @@ void Collectives() {
         }
       }
     }
+    for (Method method : {kOneShots[0], kOneShots[1], kStaged, kDirect, kPairwise}) {
+      RunCollective(rig, {Dtype::kFloat64, 2 * 37, method});
+    }
     OnEveryRank(rig, [&](int r, const DeviceComm& at) { LaunchBarrier(at, rig.stream(r)); });
   }
 }

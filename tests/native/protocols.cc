@@ -147,6 +147,43 @@ void GathersKeepEveryBit() {
   }
 }
 
+// The low half of each term is a pattern that the low-latency protocol reserves, or is next to
+// them. The terms nearly cancel, so their last bits decide the sum. The right one is the host's.
+void Float64SumsKeepEveryBit() {
+  constexpr int kRanks = 4, kValues = 1024;
+  Rig rig(kRanks, kMaxBytes);
+  std::mt19937 random;
+  for (Method method : {kOneShots[0], kOneShots[1], kOneShots[2], kStaged, kDirect, kPairwise}) {
+    std::vector<double> terms(kValues), sums(kValues), found(kValues);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      for (int i = 0; i < kValues; ++i) {
+        terms[i] = BitCast<double>(0x3fffffffffffffff - random() % 4) * (rank % 2 ? -1 : 1);
+        sums[i] += terms[i];
+      }
+      Copy(rig.input(rank), terms.data(), 8 * kValues);
+    }
+    for (int rank = 0; rank < kRanks; ++rank) rig.Run(rank, {Dtype::kFloat64, kValues, method});
+    ExpectAllRight(rig);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      Copy(found.data(), rig.output(rank), 8 * kValues);
+      Expect(found == sums, "the same bits");
+    }
+  }
+}
+
+void PeerMissesAFloat64Sum() {
+  for (Method method : {kOneShots[0], kStaged, kDirect}) {
+    Rig rig(2, kMaxBytes);
+    rig.timeout = kShortTimeout / 4;
+    std::vector<double> found(1024);
+    rig.Run(0, {Dtype::kFloat64, std::ssize(found), method});
+    rig.TakeTally();
+    ExpectFailure(rig, "rank 1 (device 1) did not arrive");
+    Copy(found.data(), rig.output(0), 8 * found.size());
+    Expect(std::ranges::all_of(found, [](double x) { return x != x; }), "only NaN");
+  }
+}
+
 // No branch of these kernels depends on what a peer sent, so a race shows only as a wrong value.
 void StagedCallsInARow() {
   Rig rig(4, kMaxBytes);
@@ -378,6 +415,8 @@ int main(int argc, char** argv) {
                               {"small_workspaces", SmallWorkspaces},
                               {"the_list_has_every_kernel", TheListHasEveryKernel},
                               {"gathers_keep_every_bit", GathersKeepEveryBit},
+                              {"float64_sums_keep_every_bit", Float64SumsKeepEveryBit},
+                              {"peer_misses_a_float64_sum", PeerMissesAFloat64Sum},
                               {"staged_calls_in_a_row", StagedCallsInARow},
                               {"direct_calls_in_a_row", DirectCallsInARow},
                               {"fused_sums_in_a_row", FusedSumsInARow},

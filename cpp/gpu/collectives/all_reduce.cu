@@ -13,7 +13,7 @@ CollectiveKernel PlainAllReduce(const KernelKey& key) {
   switch (key.protocol) {
     case Protocol::kLowLatency:
       if (one_shot) return &kKernel<LowLatency<kAllReduce, Format, kRanks, Algorithm::kOneShot>>;
-      if constexpr (std::is_same_v<Format, Exact>) {
+      if constexpr (std::is_same_v<Format, Words>) {
         return nullptr;  // it needs both of the protocol's stages for one shot
       } else {
         return &kKernel<LowLatency<kAllReduce, Format, kRanks>>;

@@ -19,8 +19,8 @@ CombinedKernel FindPlainKernel(const Plan& plan) {
       return &kKernel<CombinedLowLatency<kOperation, Format, kRanks, kOneShot>>;
     }
   }
-  if constexpr (kOperation == Operation::kAllReduce && std::is_same_v<Format, Exact>) {
-    throw Error("an exact reduction has no low-latency kernel with two shots");
+  if constexpr (kOperation == Operation::kAllReduce && std::is_same_v<Format, Words>) {
+    throw Error("only a sum in float32 has a low-latency kernel with two shots");
   } else {
     return &kKernel<CombinedLowLatency<kOperation, Format, kRanks, kTwoShot>>;
   }

@@ -10,12 +10,12 @@ namespace jaxreduce::gpu {
 struct AnyBytes {
   static constexpr int kDepth = 1;
 
-  __device__ __noinline__ Vector Load(const std::byte* source, int64_t i) const {
-    return LoadBytes(source + i * kVectorBytes, bytes - i * kVectorBytes);
+  __device__ Vector Load(const std::byte* source, int64_t i) const {
+    return LoadPart(source + i * kVectorBytes, bytes - i * kVectorBytes);
   }
 
-  __device__ __noinline__ void Store(std::byte* target, int64_t i, Vector value) const {
-    StoreBytes(target + i * kVectorBytes, bytes - i * kVectorBytes, value);
+  __device__ void Store(std::byte* target, int64_t i, Vector value) const {
+    StorePart(target + i * kVectorBytes, bytes - i * kVectorBytes, value);
   }
 
   int64_t bytes;

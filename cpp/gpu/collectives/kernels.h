@@ -42,7 +42,7 @@ template <class Visit>
 auto WithPlainSum(const Collective& c, int ranks, Visit visit) {
   return WithUnrolledRanks(ranks, [&](auto unrolled) {
     auto with_format = [&](auto format) { return visit(format, unrolled); };
-    return c.is_exact() ? with_format(Exact{}) : WithFormat(c.dtype, with_format);
+    return c.adds_in_float32() ? WithFormat(c.dtype, with_format) : with_format(Words{});
   });
 }
 

@@ -27,7 +27,9 @@ __device__ bool RunInOneRound(const Params& params, const KernelParams& common) 
   JR_UNROLL for (int p = 0; p < (Steps::kScatters ? kRanks : 1); ++p) {
     if (active) vectors[p] = own.Load(p, InGroup<kRanks>(p, ranks));
   }
-  auto repeat = [&](Vector vector) { JR_UNROLL for (Vector& each : vectors) each = vector; };
+  auto repeat = [&](Vector vector) {  // with a range-based loop, nvcc keeps `vectors` in memory
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) vectors[p] = vector;
+  };
   if (protocol.Open() && active) {
     if constexpr (!Steps::kScatters) repeat(vectors[0]);
     if constexpr (Steps::kSums) {

@@ -10,29 +10,31 @@ namespace jaxreduce::gpu {
 class VectorsOfSegments {
  public:
   __device__ VectorsOfSegments(const CombinedParams& params, uint32_t i)
-      : params_(params), i_(i), first_(Locate(params, 0, i)) {}
+      : params_(params), first_(Locate(params, 0, i)) {}
 
   __device__ Vector Load(int p, bool exists) const {
     if (!exists) return {};
     const std::byte* source = first_.segment->input + Offset(p);
-    return IsWhole(p, source) ? LoadOperand(source, 0) : LoadAnywhere(params_, p, i_);
+    return IsWhole(p, source) ? LoadOperand(source, 0) : LoadPart(source, Rest(p));
   }
 
   __device__ void Store(int p, Vector vector) const {
     std::byte* target = first_.segment->output + Offset(p);
-    IsWhole(p, target) ? StoreOperand(target, 0, vector) : StoreAnywhere(params_, p, i_, vector);
+    IsWhole(p, target) ? StoreOperand(target, 0, vector) : StorePart(target, Rest(p), vector);
   }
 
  private:
   __device__ int64_t Offset(int p) const { return first_.offset + p * first_.stride; }
 
+  __device__ int64_t Rest(int p) const {
+    return first_.segment->bytes - Offset(params_.is_chunked ? 0 : p);
+  }
+
   __device__ bool IsWhole(int p, const std::byte* address) const {
-    const int64_t rest = first_.segment->bytes - Offset(params_.is_chunked ? 0 : p);
-    return rest >= kVectorBytes && IsAligned(address);
+    return Rest(p) >= kVectorBytes && IsAligned(address);
   }
 
   const CombinedParams& params_;
-  const uint32_t i_;
   const Place first_;
 };
 

@@ -80,6 +80,15 @@ __device__ inline void StoreBytes(std::byte* target, int64_t rest, Vector value)
   }
 }
 
+// The same as calls, for a kernel that would otherwise hold a copy for each rank.
+inline __device__ __noinline__ Vector LoadPart(const std::byte* source, int64_t rest) {
+  return LoadBytes(source, rest);
+}
+
+inline __device__ __noinline__ void StorePart(std::byte* target, int64_t rest, Vector value) {
+  StoreBytes(target, rest, value);
+}
+
 // These two take any vector, at the price of a search.
 inline __device__ __noinline__ Vector LoadAnywhere(const CombinedParams& params, int p,
                                                    int64_t vector) {

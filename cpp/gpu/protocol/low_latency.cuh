@@ -1,12 +1,12 @@
 // The low-latency protocol, for small messages. The data is its own flag, so it needs no fence.
 //
-// An empty slot has all bits set, which is NaN in every format. In each atomic half of a vector the
-// sender replaces a first word of that pattern by another NaN, and the receiver polls until both
-// those words differ from it.
+// An empty slot has all bits set, which is NaN in a float of up to 32 bits. In each atomic half of
+// a vector the sender replaces a first word of that pattern by another NaN, and the receiver polls
+// until both those words differ from it.
 //
-// That other NaN differs only in its lowest bit. An exact exchange keeps every bit. With a
-// vector that has either pattern it sends a second one, which holds those bits. Both take the same
-// trip.
+// That other NaN differs only in its lowest bit. In a float64 or an integer both are numbers, so an
+// exact exchange keeps every bit. With a vector that has either pattern it sends a second one,
+// which holds those bits. Both take the same trip.
 //
 // Why a slot is never overwritten early: a call is one round. The receiver empties its slot before
 // its kernel ends, and signals the next round from a later kernel. A peer returns to this buffer
@@ -64,7 +64,7 @@ class LowLatencyProtocol {
   // The first stage of a reduction.
   template <class Format>
   __device__ void ExchangeTerms(Vector (&vectors)[kRanks]) {
-    std::is_same_v<Format, Exact> ? ExchangeExactly(vectors) : Exchange(0, vectors);
+    std::is_same_v<Format, Words> ? ExchangeExactly(vectors) : Exchange(0, vectors);
   }
 
   // Whether all that was received came from this call. If not, the output must be poisoned.

@@ -90,36 +90,68 @@ class VectorSum {
   float sums_[kValues];
 };
 
-template <>
-class VectorSum<Exact> {
- public:
-  __device__ explicit VectorSum(const Reduction& reduction) : op_(reduction.exact) { Reset(); }
+// The running totals of a vector's two words, under one of a WordOp's reductions.
+struct WordTotals {
+  template <class Op>
+  __device__ void Start(const Op& op) {
+    low = high = op.Start();
+  }
 
-  __device__ void Add(Vector v) {
-    total_ = {op_(total_.x, v.x), op_(total_.y, v.y), op_(total_.z, v.z), op_(total_.w, v.w)};
+  template <class Op>
+  __device__ void Add(const Op& op, Vector vector) {
+    const auto words = BitCast<WordTotals>(vector);
+    *this = {op.Add(low, words.low), op.Add(high, words.high)};
+  }
+
+  template <class Op>
+  __device__ Vector Take(const Op& op) {
+    const WordTotals result{op.Finish(low), op.Finish(high)};
+    Start(op);
+    return BitCast<Vector>(result);
+  }
+
+  uint64_t low, high;
+};
+
+template <>
+class VectorSum<Words> {
+ public:
+  __device__ explicit VectorSum(const Reduction& reduction) : op_(reduction.words) {
+    op_.With([&](auto op) { totals_.Start(op); });
+  }
+
+  __device__ void Add(Vector vector) {
+    op_.With([&](auto op) { totals_.Add(op, vector); });
   }
 
   __device__ Vector Take() {
-    const Vector result = total_;
-    Reset();
-    return result;
+    return op_.With([&](auto op) { return totals_.Take(op); });
   }
 
  private:
-  __device__ void Reset() { total_.x = total_.y = total_.z = total_.w = op_.Identity(); }
-
-  const ExactOp& op_;
-  Vector total_;
+  const WordOp& op_;
+  WordTotals totals_;
 };
 
 template <class Format, int kRanks>
 __device__ Vector SumInOrder(const Vector (&vectors)[kRanks], int ranks,
                              const Reduction& reduction) {
-  VectorSum<Format> sum(reduction);
-  JR_UNROLL for (int p = 0; p < kRanks; ++p) {
-    if (InGroup<kRanks>(p, ranks)) sum.Add(vectors[p]);
+  if constexpr (std::is_same_v<Format, Words>) {  // it chooses once for all ranks
+    return reduction.words.With([&](auto op) {
+      WordTotals totals;
+      totals.Start(op);
+      JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+        if (InGroup<kRanks>(p, ranks)) totals.Add(op, vectors[p]);
+      }
+      return totals.Take(op);
+    });
+  } else {
+    VectorSum<Format> sum(reduction);
+    JR_UNROLL for (int p = 0; p < kRanks; ++p) {
+      if (InGroup<kRanks>(p, ranks)) sum.Add(vectors[p]);
+    }
+    return sum.Take();
   }
-  return sum.Take();
 }
 
 }  // namespace jaxreduce::gpu

@@ -7,12 +7,13 @@
 namespace jaxreduce::gpu {
 
 template <int... kRanks>
-void (*gathers[])(KernelParams) = {
+void (*kernels[])(KernelParams) = {
     LowLatency<Operation::kAllGather, Float32, kRanks>...,
+    LowLatency<Operation::kAllReduce, Words, kRanks, Algorithm::kOneShot>...,
     LeanTwoShot<Operation::kAllGather, Float32, kRanks>...,
     Direct<Operation::kAllGather, Float32, kRanks>...,
     SimpleTwoShot<Operation::kAllGather, Pairwise<Float32>, kMaxRanks>};
 
-auto* all_gathers = gathers<2, 4, kMaxRanks>;
+auto* all_kernels = kernels<2, 4, kMaxRanks>;
 
 }  // namespace jaxreduce::gpu
