@@ -149,9 +149,10 @@ def of_a_call(computation: Computation, call: Message, count: int | None) -> Row
         if all(x in (-1, rank) for x, rank in zip(attributes["sources"], ranks, strict=True)):
             plan["bytes_sent"] = 0
     reduction = "mean" if attributes.get("mean") else attributes.get("extremum")
+    function = _FUNCTIONS.get(name, name)
     return Row(
         module.source(call.metadata),
-        f"p{reduction}" if reduction else _FUNCTIONS.get(name, name),
+        function.replace("sum", reduction) if reduction else function,
         packing.describe([*map(shapes.type_of, types)]),
         _describe_groups(sizes),
         "native",
