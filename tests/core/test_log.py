@@ -10,7 +10,7 @@ import jaxreduce as jr
 
 PROGRAM = """
     def step(x):
-        return jr.psum(x, "i", compression="q8"), jr.psum(x.astype(np.int8), "i")
+        return jr.psum(x, "i", compression="q8"), jr.psum(x.astype(jnp.int4), "i")
 
     jax.jit(on_ranks(step, make_mesh(i=2))).lower(normal((2, 64)))
 """
@@ -23,7 +23,7 @@ def test_each_choice_is_printed_once(setup):
     printed = run_python(f"    {setup}\n{PROGRAM}", JAXREDUCE_DEBUG="1").stderr
     native, fallback = re.findall("jaxreduce: ?psum in .*?: (.*)", printed)
     assert re.match(r"native algorithm='two_shot' .*codec='q8' .*groups=\(\(0, 1\),\)", native)
-    assert re.match("xla .*not int8", fallback)
+    assert re.match("xla .*not sum int4", fallback)
 
 
 @pytest.mark.slow

@@ -88,6 +88,10 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
         rows = jr.explain(sums, shard_rows(halves, mesh))
         assert rows[0].bytes_sent == 256 + 128 + 256, rows
 
+        waves = integers((4, 6), np.float32).view(np.complex64)
+        mean = jax.jit(on_ranks(lambda x: jr.pmean(x, "i", **NATIVE), mesh))
+        assert_own_shards(mean(shard_rows(waves, mesh)), oracle.pmean(waves))
+
         def fed_back(x):
             total, residual = jr.psum_with_feedback(x, 0 * x, "i", compression="q4")
             return abs(total + jr.psum(residual, "i") - jr.psum(x, "i")).max() < 1e-5

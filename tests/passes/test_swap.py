@@ -310,14 +310,14 @@ def test_compression_reaches_unreduced_sums():
 def test_small_integers_and_vmap_axes_stay_and_say_why():
     def body(x):
         over_vmap = jax.vmap(lambda y: lax.psum(y, "v"), axis_name="v")(x)
-        return lax.psum(x, "i"), lax.psum(x.astype(np.int8), "i"), over_vmap
+        return lax.psum(x, "i"), lax.psum(x.astype(jnp.int4), "i"), over_vmap
 
     def reasons(function):
         jaxpr = jax.make_jaxpr(on_ranks(function, make_mesh(i=2), False))(normal((2, 3))).jaxpr
         return [why_left(eqn) for eqn in equations(jaxpr) if eqn.primitive.name in SPECS]
 
     over_vmap, swapped, integers = reasons(body)
-    assert "vmap" in over_vmap and swapped is None and "not int8" in integers
+    assert "vmap" in over_vmap and swapped is None and "not sum int4" in integers
     assert reasons(swap(body)) == [over_vmap, integers]
 
 

@@ -176,8 +176,8 @@ def test_automatic_sharding_warns(x):
 
 def test_the_warning_says_why_collectives_stay(mesh):
     function = on_ranks(lambda x: (lax.psum(x, "i"), x.astype(np.float32)), mesh)
-    with pytest.warns(UserWarning, match="nothing to swap.*exact already.*not int8"):
-        jax.eval_shape(jr.swap_psum(function), np.ones((2, 2), np.int8))
+    with pytest.warns(UserWarning, match="nothing to swap.*exact already.*not sum int4"):
+        jax.eval_shape(jr.swap_psum(function), np.ones((2, 2), jnp.int4))
 
 
 def test_a_collective_that_stays_without_its_options_warns():

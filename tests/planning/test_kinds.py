@@ -22,7 +22,9 @@ def test_only_close_sizes_of_one_dtype_and_form_are_one_kind():
     assert same == [first] * 2 and kind("8 x H100", 16) == kind("8 x H100", 4 * KIB)
     assert first != kind("8 x H100", 132 * KIB)
     assert first != kind("8 x H100", 48 * KIB, 48 * KIB)
-    assert first != kind("8 x H100", 96 * KIB, dtype=np.float16)
+    for dtype in np.float16, np.float64, np.complex64:
+        other = kind("8 x H100", 96 * KIB, dtype=dtype)
+        assert first != other and other.example.operands[0].dtype == dtype
 
 
 @pytest.mark.parametrize(("machine", "timed"), [("8 x H100", 256), ("PCIe switch", 32)])

@@ -35,9 +35,17 @@ def test_nvlink_is_native(spec):
 
 
 def test_only_a_reduction_limits_the_dtype():
-    assert "not int16" in choice(NVLINK, KIB, dtype=np.int16)
-    assert choice(NVLINK, KIB, dtype=np.int32) == SMALL
-    assert choice(NVLINK, KIB, ALL_GATHER, dtype=np.int16).startswith("peer")
+    assert "not sum int4" in choice(NVLINK, KIB, dtype=jnp.int4)
+    assert "not sum bool" in choice(NVLINK, KIB, dtype=bool)
+    assert "not compare complex64" in choice(NVLINK, KIB, ALL_MAX, dtype=np.complex64)
+    assert choice(NVLINK, KIB, ALL_GATHER, dtype=jnp.float8_e4m3fn).startswith("peer")
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float64, np.complex64, np.complex128])
+def test_a_small_sum_takes_one_trip_and_only_float32_can_take_two(dtype):
+    assert choice(NVLINK, KIB, dtype=dtype) == SMALL
+    protocol = plan(NVLINK, KIB, dtype=dtype, algorithm="two_shot").native.kernel.protocol
+    assert (protocol == "low_latency") == (dtype == np.complex64)
 
 
 def test_one_pair_without_peer_access_sends_every_rank_through_host_memory():

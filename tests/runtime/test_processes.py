@@ -19,6 +19,7 @@ def test_the_bits_are_those_of_one_process(devices, ranks):
     code = f"""
         from exchanging import every_exchange
 
+        jax.config.update("jax_enable_x64", True)
         mesh = Mesh(np.roll(jax.devices()[:{ranks}], 1), ("i",))
         xs = normal((mesh.size, mesh.size, 4096), jnp.bfloat16)
 
@@ -31,6 +32,7 @@ def test_the_bits_are_those_of_one_process(devices, ranks):
                 jr.barrier(jr.all_gather(x, "i", **NATIVE), "i"),
                 jr.psum_rms_norm(x, jnp.zeros_like(x), jnp.ones(4096), "i", **NATIVE)[0],
                 jr.pmax(x, "i", **NATIVE),
+                jr.psum(x.astype(np.complex128), "i", **NATIVE),
                 *every_exchange(x),
             )
 
@@ -42,7 +44,8 @@ def test_the_bits_are_those_of_one_process(devices, ranks):
             total = oracle.psum(xs)
             normed, _ = oracle.rms_norm(total, 0 * total, np.ones(4096))
             expected = *[total] * 4, oracle.compressed_psum(xs, "q6"), xs, normed
-            expected += oracle.extremum(xs, largest=True), xs, xs, xs
+            expected += oracle.extremum(xs, largest=True), oracle.psum(xs.astype(complex))
+            expected += xs, xs, xs
             for actual, right in zip(compiled(shard_rows(xs, mesh)), expected, strict=True):
                 assert_own_shards(actual, right)
         jr.check()

@@ -139,6 +139,9 @@ def assert_same_bits(actual, expected):
     assert actual.dtype == expected.dtype
     assert actual.shape[actual.ndim - expected.ndim :] == expected.shape
     expected = np.broadcast_to(expected, actual.shape)
+    if actual.dtype.kind == "c":
+        assert_same_bits(actual.real, expected.real)
+        return assert_same_bits(actual.imag, expected.imag)
     unsigned = f"u{actual.dtype.itemsize}"
     with np.errstate(invalid="ignore"):
         both_nan = (actual != actual) & (expected != expected)

@@ -7,7 +7,8 @@ from formats import FORMATS
 
 def total(xs):
     """The sum before its one rounding."""
-    wide = np.float32 if xs.dtype.itemsize < 4 else xs.dtype
+    is_narrow_float = xs.dtype.itemsize < 4 and xs.dtype.kind not in "iu"
+    wide = np.float32 if is_narrow_float else xs.dtype
     with np.errstate(all="ignore"):
         result = xs[0].astype(wide)
         for x in xs[1:]:
@@ -21,6 +22,8 @@ def psum(xs):
 
 
 def pmean(xs):
+    if xs.dtype.kind == "c":  # part by part
+        return pmean(xs[..., None].view(xs.real.dtype)).view(xs.dtype)[..., 0]
     with np.errstate(all="ignore"):
         return (total(xs) / np.float32(len(xs))).astype(xs.dtype)
 
@@ -96,13 +99,13 @@ def rms_norm(sums, residual, weight, eps=1e-6, fp8=False):
 
 def extremum(xs, largest):
     """NaN wins, and -0 is less than +0."""
-    if xs.dtype.kind in "iu":
+    if xs.dtype.kind in "iub":
         return xs.max(0) if largest else xs.min(0)
     with np.errstate(invalid="ignore"):
         wide = xs.astype(np.float64)
-    keys = np.where(wide == 0, np.copysign(1e-300, wide), wide)
-    winners = keys.argmax(0) if largest else keys.argmin(0)  # both find the first NaN
-    return np.take_along_axis(xs, winners[None], 0)[0]
+    wide = wide if largest else -wide
+    keys = np.copysign(1, wide), wide  # the last decides first, and NaN sorts last
+    return np.take_along_axis(xs, np.lexsort(keys, 0)[-1:], 0)[0]
 
 
 def decoded(rows, compression):

@@ -135,11 +135,11 @@ def test_a_token_too_wide_for_the_fused_one_shot_kernel_shows_two_shot():
 
 def test_reasons():
     def function(x):
-        return jr.psum([x, x.astype(np.int8)], "i"), lax.psum(x.astype(np.int8), "i")
+        return jr.psum([x, x.astype(jnp.int4)], "i"), lax.psum(x.astype(jnp.int4), "i")
 
     integers, native, theirs = explain(function, normal((2, 8)))
     (vmapped,) = jr.explain(jax.vmap(lambda y: lax.psum(y, "v"), axis_name="v"), normal(8))
-    assert "not int8" in integers.reason
+    assert "not sum int4" in integers.reason
     assert native.reason is None
     assert "it is exact already" in theirs.reason
     assert "axis of vmap" in vmapped.reason
@@ -169,7 +169,7 @@ def test_abstract_and_static_arguments():
 
 
 def test_a_call_that_would_raise_and_one_that_does_nothing():
-    (row,) = explain(lambda x: jr.psum(x.astype(np.int8), "i", **NATIVE), normal((2, 8)))
+    (row,) = explain(lambda x: jr.psum(x.astype(jnp.int4), "i", **NATIVE), normal((2, 8)))
     assert row.implementation == "error"
     (row,) = explain(lambda x: jr.psum(x, "i", **NATIVE), normal((1, 8)))
     assert row.implementation == "none"

@@ -10,6 +10,7 @@ from harness import make_mesh, normal, on_ranks, shard_rows
 from jax import lax
 
 import jaxreduce as jr
+from jaxreduce._src.planning import dtypes
 
 
 def nested(x):
@@ -34,7 +35,8 @@ def program():
 
 
 @pytest.mark.x64
-def test_counts_bytes_and_share(program):
+def test_counts_bytes_and_share(program, monkeypatch):
+    monkeypatch.setattr(dtypes, "_COMPARED", ())  # so that one call stays XLA's
     explanation = jr.explain(compile_enabled(*program))
     assert [
         (r.operation, r.implementation, r.codec, r.bytes_sent, r.count) for r in explanation

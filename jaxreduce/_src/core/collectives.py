@@ -68,6 +68,10 @@ class CollectiveSpec:
         return self.function
 
 
+def _total(xs: Any) -> Any:
+    return xs.sum(0, np.promote_types(xs.dtype, np.float32))
+
+
 ALL_REDUCE = CollectiveSpec(
     name="all_reduce",
     function="psum",
@@ -79,7 +83,7 @@ ALL_REDUCE = CollectiveSpec(
         *("psum", "psum_invariant", "unreduced_psum"),
         *("psum_start", "psum_invariant_start", "unreduced_psum_start"),
     ),
-    reference=lambda xs: xs.sum(0, np.float32)[None],
+    reference=lambda xs: _total(xs)[None],
 )
 
 REDUCE_SCATTER = CollectiveSpec(
@@ -95,7 +99,7 @@ REDUCE_SCATTER = CollectiveSpec(
         *("reduce_scatter_start", "unreduced_reduce_scatter_start"),
     ),
     example_arguments=lambda ranks: {"tiled": True},
-    reference=lambda xs: xs.sum(0, np.float32).reshape(len(xs), -1, xs.shape[-1]),
+    reference=lambda xs: _total(xs).reshape(len(xs), -1, xs.shape[-1]),
 )
 
 ALL_GATHER = CollectiveSpec(
@@ -128,6 +132,23 @@ ALL_MIN = dataclasses.replace(
     reducer="minimum",
     lax_primitives=("pmin",),
     reference=lambda xs: xs.min(0)[None],
+)
+
+# XLA makes these two from an extremum whose result is sharded. They have no function.
+MAX_SCATTER = dataclasses.replace(
+    REDUCE_SCATTER,
+    function="pmax_scatter",
+    reducer="maximum",
+    is_hierarchical=False,
+    lax_primitives=(),
+    reference=lambda xs: xs.max(0).reshape(len(xs), -1, xs.shape[-1]),
+)
+
+MIN_SCATTER = dataclasses.replace(
+    MAX_SCATTER,
+    function="pmin_scatter",
+    reducer="minimum",
+    reference=lambda xs: xs.min(0).reshape(len(xs), -1, xs.shape[-1]),
 )
 
 ALL_TO_ALL = CollectiveSpec(
@@ -167,4 +188,4 @@ RAGGED_ALL_TO_ALL = dataclasses.replace(
 # These take one array and return one.
 COLLECTIVES = (ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_MAX, ALL_MIN, ALL_TO_ALL, PERMUTE)
 # The passes find these in a program.
-REPLACEABLE = (*COLLECTIVES, RAGGED_ALL_TO_ALL)
+REPLACEABLE = (*COLLECTIVES, MAX_SCATTER, MIN_SCATTER, RAGGED_ALL_TO_ALL)

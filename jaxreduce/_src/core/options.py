@@ -12,7 +12,7 @@ from jaxreduce._src.core.collectives import CollectiveSpec
 
 NATIVE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16)
 LOSSLESS_DTYPES = (jnp.bfloat16, jnp.float32)
-REDUCED_DTYPES = (*NATIVE_DTYPES, jnp.int32, jnp.uint32)
+ADDED_IN_FLOAT32 = (*NATIVE_DTYPES, jnp.complex64)  # which is two float32
 
 Compression = Literal["q8", "q6", "q4", "fp8", "q4x", "lossless"]
 ChunkedAlgorithm = Literal["two_shot", "direct", "pairwise"]  # all but an all-reduce's

@@ -137,9 +137,8 @@ def describe_collective(
     """
     attributes: dict[str, Any]
     if spec.is_reduction:
-        attributes = (
-            {"mean": mean} if spec.is_sum else {"extremum": spec.function.removeprefix("p")}
-        )
+        extremum = "max" if spec.reducer == "maximum" else "min"
+        attributes = {"mean": mean} if spec.is_sum else {"extremum": extremum}
     else:
         values = operands[:1] if spec is RAGGED_ALL_TO_ALL else operands
         attributes = {"has_nan": all(has_nan(x.dtype) for x in values)}

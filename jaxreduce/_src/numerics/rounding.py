@@ -11,6 +11,8 @@ def widen(x: jax.Array) -> jax.Array:
 
 def force_rounding(x: jax.Array) -> jax.Array:
     """Keeps XLA from skipping the rounding of `x` by fusing it with the next step."""
+    if jnp.iscomplexobj(x):
+        return lax.complex(force_rounding(x.real), force_rounding(x.imag))
     if x.dtype.itemsize >= 4:
         # jax 0.10 drops the barrier before it fuses on CPU. No multiply-add forms across a select.
         x = jnp.where(jnp.isnan(x), jnp.nan, x)

@@ -53,8 +53,8 @@ class Kernel(NamedTuple):
     def _fits_in_one_round(self, request: Request, topology: Topology) -> bool:
         if not self.transport or request.form == "bulk":
             return False
-        is_exact_all_reduce = "one_shot" in request.spec.algorithms and not request.has_rounding
-        if is_exact_all_reduce and self.algorithm != "one_shot":
+        reduces_words = "one_shot" in request.spec.algorithms and not request.adds_in_float32
+        if reduces_words and self.algorithm != "one_shot":
             return False  # keeping every bit takes both of the protocol's stages for one shot
         blocks, threads = topology.low_latency_grids[request.ranks]
         if request.form == "rows":

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreduce._src.core import packing
-from jaxreduce._src.core.collectives import ALL_MAX, COLLECTIVES
+from jaxreduce._src.core.collectives import ALL_MAX, RAGGED_ALL_TO_ALL, REDUCE_SCATTER
 from jaxreduce._src.core.constants import VECTOR_BYTES
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.platforms import PLATFORMS
@@ -43,7 +43,7 @@ def of(request: Request, topology: Topology, options: Options) -> Kind[Request] 
     """None if the request can't be timed, or no kernel can run it."""
     sizes = {len(group) for group in request.groups}
     covers = sum(map(len, request.groups)) == len(topology.devices)
-    if request.is_fused or request.spec not in COLLECTIVES or len(sizes) > 1 or not covers:
+    if request.is_fused or request.spec is RAGGED_ALL_TO_ALL or len(sizes) > 1 or not covers:
         return None
     placed = policy.place(request, topology, options)
     if (
@@ -97,7 +97,7 @@ def _example(request: Request, most_bytes: int) -> Request:
     """One that takes the same kernels, on floats. With other dtypes, a kernel that stalls traps."""
     spec, dtype = request.spec, request.operands[0].dtype
     if spec.is_reduction and not request.has_rounding:
-        spec = spec if spec.operand_has_ranks else ALL_MAX
+        spec = REDUCE_SCATTER if spec.operand_has_ranks else ALL_MAX
         dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.dtype(jnp.float32)
     elif not spec.is_reduction and dtype != jnp.bfloat16:  # only that has a codec by default
         dtype = jnp.dtype(jnp.float16)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import PERMUTE, CollectiveSpec
 from jaxreduce._src.core.constants import VECTOR_BYTES
+from jaxreduce._src.core.options import ADDED_IN_FLOAT32
 from jaxreduce._src.core.topology import DeviceGroup
 
 Form = Literal["arrays", "packed", "norm", "rows", "bulk"]
@@ -56,6 +57,11 @@ class Request:
     def has_rounding(self) -> bool:
         """Whether its bits depend on the order of the ranks."""
         return self.spec.is_sum and all(jnp.issubdtype(x.dtype, jnp.inexact) for x in self.operands)
+
+    @property
+    def adds_in_float32(self) -> bool:
+        """All other reductions share one set of kernels, which work on 64-bit words."""
+        return self.spec.is_sum and all(x.dtype in ADDED_IN_FLOAT32 for x in self.operands)
 
     @property
     def promises_bits(self) -> bool:

@@ -177,11 +177,9 @@ def test_deterministic_holds_beyond_eight_ranks(ranks):
 
 
 @needs_xla_collectives
-@pytest.mark.parametrize("dtype", [np.float64, np.complex64, jnp.float8_e4m3fn])
-def test_deterministic_holds_for_other_floats(dtype):
-    with jax.enable_x64():
-        xs = (normal((5, 100)) / 3).astype(dtype)
-        assert_same_bits(run_with(XLA, jr.psum, xs), oracle.psum(xs))
+def test_deterministic_holds_for_a_float_without_a_kernel():
+    xs = (normal((5, 100)) / 3).astype(jnp.float8_e4m3fn)
+    assert_same_bits(run_with(XLA, jr.psum, xs), oracle.psum(xs))
 
 
 @needs_xla_collectives
@@ -189,8 +187,7 @@ def test_deterministic_holds_for_other_floats(dtype):
 @pytest.mark.parametrize(("ours", "theirs"), [(jr.psum, lax.psum), (jr.pmean, lax.pmean)])
 def test_the_plain_fallback_agrees_with_lax(ours, theirs, dtype):
     xs = np.abs(normal((4, 100)) * 9).astype(int).astype(dtype)
-    options = {"implementation": None if dtype == np.uint8 else "xla"}
-    pair = run(lambda x: (ours(x, "i", **options), theirs(x, "i")), xs, native=False)
+    pair = run(lambda x: (ours(x, "i", implementation="xla"), theirs(x, "i")), xs, native=False)
     assert_same_bits(*pair)
 
 

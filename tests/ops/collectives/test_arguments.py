@@ -113,8 +113,8 @@ def native_psum(x, axis="i"):
 
 
 def test_native_says_why_it_cannot_run():
-    with pytest.raises(ValueError, match=r"not int16.*implementation=None"):
-        lower(native_psum, np.ones((2, 4), np.int16))
+    with pytest.raises(ValueError, match=r"not sum float8_e4m3fn.*implementation=None"):
+        lower(native_psum, np.ones((2, 4), jnp.float8_e4m3fn))
     with pytest.raises(ValueError, match="the mesh is abstract"):
         abstract = jax.jit(on_ranks(native_psum, make_mesh(i=2).abstract_mesh))
         abstract.trace(normal((2, 4))).lower(lowering_platforms=("cpu",))

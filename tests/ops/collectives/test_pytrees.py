@@ -70,7 +70,9 @@ def test_a_full_bucket_starts_another(monkeypatch):
 
 @needs_xla_collectives
 def test_only_the_leaves_of_other_dtypes_fall_back():
-    compiled = reduce_tree([np.uint8([[1, 2], [3, 4]]), normal((2, 3))], native=None)
+    compiled = reduce_tree(
+        [np.array([[1, 2], [3, 4]], jnp.float8_e4m3fn), normal((2, 3))], native=None
+    )
     assert (native_calls(compiled), xla_collectives(compiled)) == (["all_reduce"], ["all-reduce"])
 
 

@@ -58,7 +58,9 @@ def test_the_exact_part_of_a_combined_sum_follows_the_compressed_one(decide, ran
 
 
 def test_a_part_that_keeps_it_with_xla_is_reported(decide):
-    counts = Operand([8], "int8", "a statistic", "")
-    with pytest.warns(RuntimeWarning, match="without compression='q8', because.*not int8"):
+    counts = Operand([8], "float8_e5m2", "a statistic", "")
+    with pytest.warns(
+        RuntimeWarning, match="without compression='q8', because.*not sum float8_e5m2"
+    ):
         (launch,) = decide(4 * MIB, 2, beside=[counts], compression="q8")
     assert isinstance(launch.selection, Fallback)

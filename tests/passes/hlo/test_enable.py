@@ -13,6 +13,7 @@ import pytest
 from enabling import assert_all_taken, compile_enabled, place, run_enabled
 from harness import (
     HAS_XLA_COLLECTIVES,
+    any_bits,
     assert_same_bits,
     integers,
     make_mesh,
@@ -131,20 +132,54 @@ def test_an_api_call_keeps_its_options():
 
 
 @needs_xla_collectives
-@pytest.mark.parametrize(
-    ("collective", "dtype", "operation", "reason"),
-    [
-        (lambda x: lax.pmax(x, "i"), np.int8, "pmax", "bfloat16, not int8"),
-        (lambda x: lax.psum(x, "i"), np.uint8, "psum", "bfloat16, not uint8"),
-    ],
-)
-def test_what_the_kernels_cannot_do_stays_xlas(collective, dtype, operation, reason):
-    mesh = make_mesh(i=2)
-    program, xs = jax.jit(on_ranks(collective, mesh)), shard_rows(integers((2, 2, 8), dtype), mesh)
-    compiled = compile_enabled(program, xs, implementation="native")
+def test_what_the_kernels_cannot_do_stays_xlas():
+    xs = place(integers((2, 8), np.int32), make_mesh(i=2), "i")
+    compiled = compile_enabled(lambda x: x.prod(0), xs, implementation="native")
     (row,) = jr.explain(compiled)
-    assert (row.operation, row.implementation) == (operation, "xla") and reason in row.reason
-    assert_same_bits(np.asarray(compiled(xs)), np.asarray(program(xs)))
+    assert (row.implementation, row.reason) == ("xla", "there is no kernel for its reduction")
+    np.testing.assert_array_equal(compiled(xs), np.prod(np.asarray(xs), 0))
+
+
+@pytest.mark.kernels
+def test_every_dtype_has_the_bits_of_the_contract():
+    def program(summed, compared):
+        scattered = lax.psum_scatter(summed, "i")
+        return lax.psum(summed, "i"), scattered, lax.pmax(compared, "i"), lax.pmin(compared, "i")
+
+    wide = np.random.default_rng(0).standard_normal((3, 3, 10))
+    whole = [any_bits((3, 3, 5), dtype) for dtype in (np.int8, np.uint16, np.int64)]
+    summed = [wide, wide.view(np.complex128), wide.astype(np.float32).view(np.complex64), *whole]
+    compared = [wide, wide > 0, *whole]
+    with jax.enable_x64():
+        (sums, scattered, largest, least), _ = run_enabled(program, summed, compared)
+    for x, total, part in zip(summed, sums, scattered, strict=True):
+        assert_same_bits(total, oracle.psum(x))
+        assert_same_bits(part, oracle.psum(x))
+    for x, high, low in zip(compared, largest, least, strict=True):
+        assert_same_bits(high, oracle.extremum(x, largest=True))
+        assert_same_bits(low, oracle.extremum(x, largest=False))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("spec", [P(), P("i")], ids=["whole", "scattered"])
+def test_any_and_all_of_a_sharded_array(spec):
+    def program(x):
+        results = (x > 0).any(0), (x > 0).all(0), x.max(0), x.min(0)
+        return lax.with_sharding_constraint(results, jax.NamedSharding(mesh, spec))
+
+    mesh, xs = make_mesh(i=4), normal((4, 4100))
+    compiled = compile_enabled(program, place(xs, mesh, "i"))
+    assert_all_taken(compiled)
+    expected = (xs > 0).any(0), (xs > 0).all(0), xs.max(0), xs.min(0)
+    for actual, right in zip(compiled(place(xs, mesh, "i")), expected, strict=True):
+        assert_same_bits(np.asarray(actual), right)
+
+
+def test_a_codec_leaves_other_floats_exact_and_says_so():
+    xs = normal((2, 1 << 19)).view(np.complex64)
+    with pytest.warns(UserWarning, match="sends complex64 values without compression='q8'"):
+        total, _ = run_enabled(lambda x: lax.psum(x, "i"), xs, compression="q8", where="all")
+    assert_same_bits(total, oracle.psum(xs))
 
 
 def test_options_that_xla_would_drop_are_reported():

@@ -1,5 +1,7 @@
 """Ranks that take different branches keep XLA's collectives, and all others get the kernels."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,6 +60,16 @@ def in_a_later_turn(x):
     return lax.fori_loop(0, 3, turn, (x, True, True))[0]
 
 
+def until_small(reduce, x):
+    """As a solver does, it carries a sum from one turn to the test of the next."""
+
+    def turn(state):
+        y = (state[0] + total(state[0]) % 2) // 4
+        return y, reduce(y)
+
+    return lax.while_loop(lambda state: state[1] > 9, turn, (x**4, reduce(x**4)))[0]
+
+
 def compiled_and_checked(program, runs=True):
     mesh = make_mesh(i=2, j=2)
     function, xs = jax.jit(on_ranks(program, mesh, check_vma=False)), shard_rows(XS, mesh)
@@ -83,6 +95,10 @@ TOGETHER = {
     "sum": lambda x: either(total(x[0] * x[1]) > 0, x),
     "api call": lambda x: either(jr.psum(x[0] * x[1], "j") > 0, x),
     "turns": lambda x: repeat(lax.all_gather(x[0], "j")[0].astype(int), x),
+    "residual": lambda x: until_small(lambda y: total(y @ y), x),
+    "any": lambda x: lax.while_loop(
+        lambda y: lax.pmax((y > 0).any(), "j"), lambda y: y + total(y) % 2 - 2, x
+    ),
     "no call inside": lambda x: total(lax.cond(x[0] > 0, jnp.abs, jnp.flip, x)),
 }
 
@@ -98,7 +114,13 @@ def test_ranks_that_stay_together_get_the_kernels(name):
     assert_all_taken(compiled_and_checked(TOGETHER[name]))
 
 
-def test_so_does_a_solver_that_xla_shards():
+def test_a_loop_that_also_tests_a_ranks_own_value_is_left():
+    program = functools.partial(until_small, lambda y: total(y[0]) + y[1])
+    rows = jr.explain(compiled_and_checked(program, runs=False))  # it would hang in XLA
+    assert {row.reason for row in rows} == {divergence.REASON}
+
+
+def test_a_solver_that_xla_shards_gets_the_kernels():
     def solve(a, x, limit):
         def turn(y):
             return jnp.roll(a @ y, 1) / 64 + y[::-1] / 4

@@ -62,6 +62,20 @@ def model(mesh, up, down, batch, tokens=2048):
     return jax.jit(forward), gradient, (weights, x_type)
 
 
+def test_a_scatter_of_extrema_is_taken_whole(mesh):
+    """The kernel that also writes a slice or casts can only add."""
+
+    def program(x):
+        results = x.max(0).astype(np.float32), x.min(0), (x > 0).any(0)
+        return lax.with_sharding_constraint(results, NamedSharding(mesh, ROWS))
+
+    compiled = compile_enabled(program, array(mesh, ROWS, 8, 1 << 22))
+    assert_all_taken(compiled)
+    assert native_calls(compiled) == ["reduce_scatter"] * 3
+    rows = sorted((row.operation, row.fused) for row in jr.explain(compiled))
+    assert rows == [("pmax_scatter", ())] * 2 + [("pmin_scatter", ())]
+
+
 def schedule(compiled):
     """A letter for each step of the entry: ( and ) start and end a call of ours on another stream,
     c is a call on the main stream, and w is other work."""

@@ -115,6 +115,13 @@ def test_every_collective_passes_its_test_in_interleaved_groups(watch, capfd):
     assert "device assignment" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128, np.int64])
+def test_a_wide_dtype_is_measured_although_only_this_thread_has_x64(watch, dtype):
+    with jax.enable_x64():
+        assert summed(XS[:, :1].astype(dtype)).microseconds
+    assert watch.contests == [[SMALL, "xla"]]
+
+
 @pytest.mark.parametrize(("fault", "deed"), [("wrong", "gave a wrong result"), ("stuck", "failed")])
 def test_a_broken_kernel_is_never_used_again(watch, monkeypatch, fault, deed):
     make_mesh(i=3)

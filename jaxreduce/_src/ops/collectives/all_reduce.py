@@ -32,8 +32,9 @@ def psum(
 ) -> Any:
     """Sums `x` over the ranks along `axis_name`, like `jax.lax.psum`.
 
-    Within a host, a native call adds in float32 in rank order and rounds once. It therefore gives
-    the same bits on every run. A sum of 32-bit integers is native too, and wraps around.
+    Within a host, a native call adds in rank order, in float32 or float64, and rounds once. It
+    therefore gives the same bits on every run. Complex values are summed part by part. A sum of
+    integers wraps around, and booleans are counted in int32.
 
     Args:
       x: an array or a pytree of arrays. Small leaves share a launch.
@@ -68,7 +69,7 @@ def pmean(
 ) -> Any:
     """Averages `x` over the ranks along `axis_name`, like `jax.lax.pmean`.
 
-    The arguments are those of `psum`. The float32 sum is divided before it is rounded.
+    The arguments are those of `psum`. A sum of floats is divided before it is rounded.
     """
     options = Options(
         compression=compression,

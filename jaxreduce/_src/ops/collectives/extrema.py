@@ -29,8 +29,8 @@ def pmax(
 ) -> Any:
     """The largest of the ranks' values of `x`, like `jax.lax.pmax`. Like that, it has no gradient.
 
-    The result is NaN where any rank's value is, and +0 is larger than -0. The arguments are those
-    of `psum`.
+    The result is NaN where any rank's value is, and +0 is larger than -0. Of booleans, this is
+    `any` and `pmin` is `all`. The arguments are those of `psum`.
     """
     groups = ReplicaGroups.over("pmax", axis_name, axis_index_groups)
     return _reduce(ALL_MAX, x, groups, Options(algorithm=algorithm, implementation=implementation))
@@ -63,6 +63,11 @@ def _reduce(spec: CollectiveSpec, x: Any, groups: ReplicaGroups, options: Option
         return PRIMITIVES[spec].bind(*xs, groups=groups, options=options, equalized=equalized)
 
     leaves, tree = jax.tree.flatten(x)
+    if any(map(jnp.iscomplexobj, leaves)):  # XLA's GPU compiler would abort the process
+        raise TypeError(
+            f"jaxreduce.{spec.function} takes no complex values, because they have no order. "
+            "Pass their magnitudes or their real parts."
+        )
     for_lax = [is_unreduced(leaf, groups, options) for leaf in leaves]
     leaves = map_where(for_lax, with_lax, leaves)
     return jax.tree.unflatten(tree, map_where([not f for f in for_lax], with_primitive, leaves))

@@ -57,7 +57,8 @@ def run(args: argparse.Namespace) -> int:
         with tqdm(grid, leave=False, disable=not (reports and sys.stderr.isatty())) as bar:
             for case, ranks, size in bar:
                 bar.set_description(f"{case.name}, {ranks} ranks")
-                results += _measure(case, ranks, size, args.quick)
+                with case.with_its_dtype():
+                    results += _measure(case, ranks, size, args.quick)
         if args.save and reports:
             _save(results, args.save)
         if args.plot and reports:

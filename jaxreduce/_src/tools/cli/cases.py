@@ -3,6 +3,7 @@
 Inputs are small integers, so that sums are exact in any order.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -51,14 +52,19 @@ class Case:
     multiplies: bool = False  # it takes a matrix too
     experts: int = 0  # it takes that many matrices instead
     scatters: bool = False
+    dtype: np.dtype = DTYPE
+
+    def with_its_dtype(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.enable_x64() if self.dtype.itemsize >= 8 else contextlib.nullcontext()
 
 
 def operands(case: Case, ranks: int, size: int) -> list[np.ndarray]:
     """About `size` bytes per rank. A matmul's matrix i rotates the columns by i + 1."""
     width = 4096 if size >= 1 << 20 and jax.default_backend() == "gpu" else 256
     step = ranks if case.scatters else 1
-    rows = max(size // DTYPE.itemsize // width // step, 1) * step
-    values = np.random.default_rng(0).integers(-3, 4, (ranks, rows, width), np.int8).astype(DTYPE)
+    rows = max(size // case.dtype.itemsize // width // step, 1) * step
+    drawn = np.random.default_rng(0).integers(-3, 4, (ranks, rows, width), np.int8)
+    values = (drawn + 1j * drawn[..., ::-1] if case.dtype.kind == "c" else drawn).astype(case.dtype)
     if not case.multiplies:
         return [values]
     shifts = [np.roll(np.eye(width, dtype=DTYPE), i + 1, 1) for i in range(case.experts or 1)]
@@ -154,6 +160,10 @@ CASES = [
         lambda xs: ALL_REDUCE.reference(xs) / len(xs),
         rounding=0.01,
         bus_bytes=ALL_REDUCE.bytes_sent,
+    ),
+    *(
+        dataclasses.replace(PSUM, name=f"psum_{dtype}", variants={"": Variant()}, dtype=dtype)
+        for dtype in map(np.dtype, ("float64", "complex128", "int8"))
     ),
     *(_collective(spec) for spec in COLLECTIVES if spec is not ALL_REDUCE),
     Case(

@@ -214,9 +214,10 @@ def _xla_collectives_run() -> bool:
 
 def _operation(case: Case, variant: Variant, ranks: int) -> str:
     for size in SIZES:
-        runner = Runner(case, ranks, size)
-        function, row = runner.ours(variant)
-        runner.check(function, variant.tolerance)
+        with case.with_its_dtype():
+            runner = Runner(case, ranks, size)
+            function, row = runner.ours(variant)
+            runner.check(function, variant.tolerance)
     return outcome_of(row)
 
 

@@ -111,8 +111,9 @@ class Runner:
         jr.check()
         for shard in result.addressable_shards:
             rank = shard.index[0].start or 0
-            expected = self._expected[rank % len(self._expected)].astype(np.float32)
-            error = np.linalg.norm(np.asarray(shard.data[0]).astype(np.float32) - expected)
+            wide = np.promote_types(self.case.dtype, np.float32)
+            expected = self._expected[rank % len(self._expected)].astype(wide)
+            error = np.linalg.norm(np.asarray(shard.data[0]).astype(wide) - expected)
             if not error <= max(tolerance, self.case.rounding) * np.linalg.norm(expected):
                 raise WrongResultError(
                     f"{self.case.name} of {self.size} bytes is wrong on rank {rank}: "

@@ -39,6 +39,7 @@ LOCAL_TARGETS = {
     )
 }
 CONTROL_FLOW = ("while", "conditional", "call")
+_OF_BOOLEANS = {"or": "maximum", "and": "minimum"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +129,7 @@ def spec_of(module: Module, collective: Message) -> CollectiveSpec | None:
     if not (spec := SPECS.get(collective.opcode.removesuffix("-start"))) or not spec.is_reduction:
         return spec
     key = spec.name, reducer_of(module, collective)
-    return next((other for other in COLLECTIVES if (other.name, other.reducer) == key), spec)
+    return next((other for other in REPLACEABLE if (other.name, other.reducer) == key), spec)
 
 
 def groups_of(collective: Message, partitions: int) -> list[list[int]]:
@@ -188,7 +189,8 @@ def reducer_of(module: Module, collective: Message) -> str | None:
     (reducer,) = module.callees(collective)
     operands = reducer.operands(reducer.root)
     parameters = {x.parameter_number for x in operands if x.opcode == "parameter"}
-    return reducer.root.opcode if parameters == {0, 1} else None
+    synonyms = _OF_BOOLEANS if reducer.root.shape.element_type == schema.PRED else {}
+    return synonyms.get(reducer.root.opcode, reducer.root.opcode) if parameters == {0, 1} else None
 
 
 def _layouts_agree(site: Site, operand: Message, result: Message) -> bool:

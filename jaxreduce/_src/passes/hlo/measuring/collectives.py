@@ -4,8 +4,9 @@ The pass puts a kernel into them as it does into any program, so the call has th
 stream and the graphs that it will have in use.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -43,6 +44,13 @@ class CollectivePrograms(GroupPrograms):
         self._unrolled = min(wanted, _CALLS_IN_A_TURN)
         self._turns = wanted // self._unrolled
         self.calls = 1 + self._turns * self._unrolled
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The user may have turned x64 on only in the thread that has traced the real call."""
+        is_wide = self._request.operands[0].dtype in (np.float64, np.complex128)
+        with super().in_use(), jax.enable_x64(is_wide):
+            yield
 
     def compile_fill(self) -> Any:
         return self._compile(lambda seed: self._values(seed, self._rank()), self._seed)
@@ -91,7 +99,12 @@ class CollectivePrograms(GroupPrograms):
 
     def _values(self, seed: jax.Array, rank: jax.Array) -> list[jax.Array]:
         first = seed * 64 + rank.astype(np.uint32)
-        return [small_integers(x, first + 8 * i) for i, x in enumerate(self._request.operands)]
+
+        def fill(i: int, x: jax.ShapeDtypeStruct) -> jax.Array:
+            real = small_integers(x, first + 8 * i)
+            return real + 1j * small_integers(x, ~first + 8 * i) if x.dtype.kind == "c" else real
+
+        return [fill(i, x) for i, x in enumerate(self._request.operands)]
 
     def _result_length(self, length: int) -> int:
         spec, ranks = self._request.spec, self._request.ranks
