@@ -95,6 +95,7 @@ bench-gpu: $(VENV)/gpu-programs
 	$(ON_DEVICES) $(BIN)/python benchmarks/norm.py
 	NVLINK=1 tests/split_gpu/run.sh 2 $(BIN)/python benchmarks/small_sums.py
 	NVLINK=1 tests/split_gpu/run.sh 4 $(BIN)/python benchmarks/small_sums.py 64
+	NVLINK=1 tests/split_gpu/run.sh 4 $(BIN)/python benchmarks/science.py
 	for ranks in 2 4 8; do \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/through_jax.py || exit; \
 	  tests/split_gpu/run.sh $$ranks $(BIN)/python benchmarks/host_link.py || exit; \
