@@ -45,9 +45,9 @@ class Trial:
 
     def __init__(self, step: Step, mesh: Mesh, implementation: Any = None) -> None:
         self._implementation = implementation
-        function, self._tensors = step.program(mesh.size)
+        function, tensors = step.program(mesh.size)
         self._platform, self._tolerance = mesh.devices.flat[0].platform, step.tolerance
-        types = jax.tree.map(functools.partial(type_on, mesh), self._tensors)
+        types = jax.tree.map(functools.partial(type_on, mesh), tensors)
         kept = jax.tree.map(lambda x: x.sharding, types[0])
 
         def compile(function: Any) -> Any:
@@ -62,7 +62,7 @@ class Trial:
                 ALONE: compile(no_collectives.marked(function, self._platform)),
             }
         assert not jr.explain(self.versions[ALONE]), jr.explain(self.versions[ALONE])
-        self._draws = {x: _compile_draw(x, mesh) for x in set(jax.tree.leaves(self._tensors))}
+        self._arguments = compile_draws(tensors, mesh)
         self._sample_state, self._sample_output = (
             _compile_sample(x, mesh) for x in self.versions[XLA].out_info
         )
@@ -107,12 +107,6 @@ class Trial:
         verdict = agreement.judge(before, results[XLA], results[OURS])
         return dataclasses.replace(verdict, tolerance=self._tolerance)
 
-    def _arguments(self) -> Any:
-        """The same at each call. The largest states would not fit on a GPU twice."""
-        tensors, structure = jax.tree.flatten(self._tensors)
-        drawn = [self._draws[x](np.uint32(seed)) for seed, x in enumerate(tensors)]
-        return jax.tree.unflatten(structure, drawn)
-
     def _first_step(self, name: str) -> Any:
         """Samples of the state before it, and of its results."""
         args = self._arguments()
@@ -149,6 +143,15 @@ def peak_bytes(compiled: Any) -> int:
 
 def type_on(mesh: Mesh, x: Tensor) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, x.spec))
+
+
+def compile_draws(tensors: Any, mesh: Mesh) -> Callable[[], Any]:
+    """It gives the same arrays at each call. The largest states would not fit on a GPU twice."""
+    leaves, structure = jax.tree.flatten(tensors)
+    draws = {x: _compile_draw(x, mesh) for x in dict.fromkeys(leaves)}
+    return lambda: jax.tree.unflatten(
+        structure, [draws[x](np.uint32(seed)) for seed, x in enumerate(leaves)]
+    )
 
 
 def _compile_draw(x: Tensor, mesh: Mesh) -> Any:

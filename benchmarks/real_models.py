@@ -13,7 +13,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,8 +21,8 @@ import numpy as np
 from jax.sharding import Mesh
 from model_steps import OVER_PCIE, STEPS, Inference, Step
 from model_trial import Result, Trial
+from posing import SPLIT_GPU
 
-SPLIT_GPU = Path(__file__).parents[1] / "tests" / "split_gpu" / "run.sh"
 # The largest sum that XLA's own kernels are known to finish in a model on a split GPU.
 OWN_KERNELS_WORK_UP_TO = 64 << 10
 COLUMNS = {

@@ -1,6 +1,7 @@
 """AdamW on float32 weights. The layers are stacked, scanned, and recomputed for the gradient."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -32,6 +33,11 @@ def initial_state(model: Llama) -> State:
 
 
 def loss(model: Llama, weights: Weights, tokens: jax.Array) -> jax.Array:
+    """If `tokens` has three dimensions, the first is divided among data-parallel replicas."""
+    if tokens.ndim == 3:
+        of_a_replica = functools.partial(loss, model, weights)
+        return jax.vmap(of_a_replica, spmd_axis_name="replica")(tokens).mean()
+
     def block(x: jax.Array, layer: Weights) -> tuple[jax.Array, None]:
         return model.block(layer, x)[0], None
 

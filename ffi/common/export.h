@@ -9,6 +9,7 @@
 
 #include "core/collective.h"
 #include "core/norm.h"
+#include "core/repacking.h"
 #include "runtime/devices.h"
 #include "runtime/settings.h"
 #include "xla/ffi/api/ffi.h"
@@ -68,6 +69,7 @@ void Export(nb::module_& module, XLA_FFI_Handler* instantiate,
     const CodecTraits traits = TraitsOf(codec);
     codecs[traits.name] = nb::make_tuple(traits.values, traits.wire_bytes);
   }
+  constants["PACK_ALIGNMENT"] = kPackAlignment;
   constants["MAX_RANKS"] = kMaxRanks;
   constants["MAX_NORM_ROW_BYTES"] = kMaxNormRowBytes;
 

@@ -5,6 +5,8 @@
 #include "cpu/collectives.h"
 #include "cpu/quantize.h"
 #include "cpu/rendezvous.h"
+#include "cpu/repack.h"
+#include "ffi/common/decode_repacking.h"
 #include "ffi/common/export.h"
 #include "ffi/cpu/call_site.h"
 #include "ffi/cpu/exchanges.h"
@@ -50,17 +52,31 @@ ffi::Future AllReduceNorm(CpuCallSite* site, ffi::RunId run, int32_t device, ffi
   });
 }
 
+void FinishOn(ffi::ThreadPool& pool, const std::shared_ptr<Job>& job) {
+  for (int64_t thread = 1; thread < std::min(job->slices(), pool.num_threads()); ++thread) {
+    pool.Schedule([job] { job->Finish(); });
+  }
+  job->Finish();
+}
+
 ffi::Error QuantizeFp8(CpuCallSite*, ffi::RunId, int32_t, ffi::ThreadPool pool,
                        ffi::Dictionary attributes, Buffer input, Buffer parameter, Result codes,
                        Result scales, Result /*maxima*/) {
-  auto finish = [&](std::shared_ptr<Job> job) {
-    for (int64_t thread = 1; thread < std::min(job->slices(), pool.num_threads()); ++thread) {
-      pool.Schedule([job] { job->Finish(); });
+  return Guard([&] {
+    Quantize(DecodeQuantization(attributes, input, parameter, *codes, *scales),
+             [&](std::shared_ptr<Job> job) { FinishOn(pool, job); });
+  });
+}
+
+template <bool kPacks>
+ffi::Error RepackArrays(CpuCallSite*, ffi::RunId, int32_t, ffi::ThreadPool pool,
+                        ffi::Dictionary attributes, ffi::RemainingArgs inputs,
+                        ffi::RemainingRets outputs) {
+  return Guard([&] {
+    for (const Repacking& part : DecodeRepacking(kPacks, attributes, inputs, outputs)) {
+      FinishOn(pool, MakeRepackingJob(part));
     }
-    job->Finish();
-  };
-  return Guard(
-      [&] { Quantize(DecodeQuantization(attributes, input, parameter, *codes, *scales), finish); });
+  });
 }
 
 // The results are aliases of the operands, so there is nothing to copy.
@@ -83,6 +99,8 @@ XLA_FFI_DEFINE_HANDLER(kCopyWhenRaised, CopyWhenRaised,
                        Bind().Arg<Buffer>().Arg<ffi::Buffer<ffi::U32>>().Ret<Buffer>());
 XLA_FFI_DEFINE_HANDLER(kAllReduceNorm, AllReduceNorm, (WithBuffers<3, 3>(Bind())));
 XLA_FFI_DEFINE_HANDLER(kQuantizeFp8, QuantizeFp8, (WithBuffers<2, 3>(Bind())));
+XLA_FFI_DEFINE_HANDLER(kPack, RepackArrays<true>, Bind().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kUnpack, RepackArrays<false>, Bind().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, Bind().RemainingArgs().RemainingRets());
 
 }  // namespace
@@ -91,6 +109,8 @@ NB_MODULE(_cpu, module) {
   std::vector<Target> targets = {{"jaxreduce_all_reduce_norm", kAllReduceNorm},
                                  {"jaxreduce_quantize_fp8", kQuantizeFp8},
                                  {"jaxreduce_copy_when_raised", kCopyWhenRaised},
+                                 {"jaxreduce_pack", kPack},
+                                 {"jaxreduce_unpack", kUnpack},
                                  {"jaxreduce_barrier", kBarrier}};
   AddCollectives(targets, []<class Known>(Known) {
     XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>, Bind().RemainingArgs().RemainingRets());

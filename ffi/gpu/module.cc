@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "ffi/common/decode_repacking.h"
 #include "ffi/common/export.h"
 #include "ffi/gpu/call_site.h"
 #include "ffi/gpu/communicators.h"
@@ -15,6 +16,7 @@
 #include "ffi/gpu/sliced.h"
 #include "gpu/collectives/arrays.h"
 #include "gpu/collectives/plan.h"
+#include "gpu/collectives/repack.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/collective_matmul.h"
 #include "gpu/fused/fused_sum.h"
@@ -100,6 +102,17 @@ ffi::Error QuantizeFp8(GpuCallSite*, ffi::RunId, int32_t, ffi::Dictionary attrib
   });
 }
 
+template <bool kPacks>
+ffi::Error RepackArrays(GpuCallSite*, ffi::RunId, int32_t, ffi::Dictionary attributes,
+                        Stream stream, ffi::RemainingArgs inputs, ffi::RemainingRets outputs) {
+  const TraceRange range(kPacks ? "jaxreduce_pack" : "jaxreduce_unpack");
+  return Guard([&] {
+    for (const Repacking& part : DecodeRepacking(kPacks, attributes, inputs, outputs)) {
+      LaunchRepack(part, stream);
+    }
+  });
+}
+
 // The results are aliases of the operands, so there is nothing to copy.
 ffi::Error Barrier(GpuCallSite* site, ffi::RunId run, int32_t device, ffi::Dictionary,
                    Stream stream, ffi::RemainingArgs, ffi::RemainingRets) {
@@ -120,6 +133,10 @@ XLA_FFI_DEFINE_HANDLER(kPrologue, Prologue, BindStream().RemainingArgs().Remaini
 XLA_FFI_DEFINE_HANDLER(kAllReduceNorm, AllReduceNorm, (WithBuffers<4, 3>(BindStream())),
                        {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kQuantizeFp8, QuantizeFp8, (WithBuffers<2, 3>(BindStream())), {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kPack, RepackArrays<true>, BindStream().RemainingArgs().RemainingRets(),
+                       {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kUnpack, RepackArrays<false>, BindStream().RemainingArgs().RemainingRets(),
+                       {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kBarrier, Barrier, BindStream().RemainingArgs().RemainingRets(),
                        {kInGraphs});
 
@@ -129,6 +146,8 @@ NB_MODULE(_cuda, module) {
   std::vector<Target> targets = {{"jaxreduce_prologue", kPrologue},
                                  {"jaxreduce_all_reduce_norm", kAllReduceNorm},
                                  {"jaxreduce_quantize_fp8", kQuantizeFp8},
+                                 {"jaxreduce_pack", kPack},
+                                 {"jaxreduce_unpack", kUnpack},
                                  {"jaxreduce_barrier", kBarrier}};
   AddCollectives(targets, []<class Known>(Known) {
     XLA_FFI_DEFINE_HANDLER(kHandler, Execute<Known::value>,

@@ -172,6 +172,18 @@ def around_persistent_cache(on_read: Callable[..., Any], on_write: Callable[...,
 
 
 @_on_first_use
+def around_serializing(hook: Callable[[Any, bytes], Any]) -> None:
+    """`hook` gets an executable and its bytes, and returns what is pickled in their place."""
+    from jax.experimental import serialize_executable
+
+    def identify(go_on: Any, value: Any) -> Any:
+        found = go_on()
+        return ("exec", hook(value, found[1])) if found and found[0] == "exec" else found
+
+    _wrap(serialize_executable._JaxPjrtPickler, "persistent_id", identify, "obj")
+
+
+@_on_first_use
 def recompile_when_changed(state: Callable[[], AbstractContextManager[object]]) -> None:
     """A lowered program is compiled within `state()`, and keeps its executable while that stays."""
     from jax._src.interpreters import pxla

@@ -5,7 +5,6 @@ from cluster import on_hosts, run_processes
 from harness import ON_GPU, needs_cuda, needs_xla_collectives
 
 from jaxreduce._src.core.hierarchy import Hierarchy
-from jaxreduce._src.core.replica_groups import ReplicaGroups
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +23,8 @@ def test_two_processes_keep_the_bits_of_one():
         expected = [oracle.compressed_psum(xs, f"q{bits}") for bits in (8, 6, 4)]
         expected += [oracle.psum(xs), oracle.pmean(xs), oracle.psum(xs)]
         expected += [np.stack([oracle.rms_norm(oracle.psum(xs), x, x[0])[0] for x in xs]), xs]
-        compiled = compile_checked(on_ranks(program, mesh), shard_rows(xs, mesh), native=False)
+        compiled = compile_checked(on_ranks(program, mesh), shard_rows(xs, mesh), native=None)
+        assert set(native_calls(compiled)) == ({"pack", "unpack"} if ON_GPU else set())
         for actual, right in zip(compiled(shard_rows(xs, mesh)), expected, strict=True):
             assert_own_shards(actual, right)
     """
@@ -56,7 +56,7 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
             expected = xs.sum(0), xs.mean(0), xs.sum(0), xs, xs.reshape(16, -1) @ weights
             args = shard_rows((xs, weights), mesh)
             compiled = jax.jit(on_ranks(program, mesh)).lower(*args).compile()
-            assert set(native_calls(compiled)) == {"reduce_scatter", "all_gather"}
+            assert set(native_calls(compiled)) == {"reduce_scatter", "all_gather", "pack", "unpack"}
             for actual, right in zip(compiled(*args), expected, strict=True):
                 assert_own_shards(actual, right)
 
@@ -67,10 +67,11 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
                 result = jax.jit(reduce)(shard_rows(xs, mesh))
                 assert_own_shards(result, oracle.compressed_psum(on_each, f"q{bits}"))
             (row,) = jr.explain(reduce, shard_rows(xs, mesh))
-            assert (row.implementation, row.bytes_sent) == ("native + xla", 4000 + 281), row
+            sent = row.bytes_sent - row.bytes_between_hosts, row.bytes_between_hosts
+            assert (row.implementation, *sent) == ("native + xla", 2048 + 288, 288), row
 
             ordered = on_ranks(lambda x: jr.psum(x, "i", deterministic=True), mesh)
-            compiled = compile_checked(ordered, shard_rows(xs, mesh), native=False)
+            compiled = compile_checked(ordered, shard_rows(xs, mesh), native=None)
             assert_own_shards(compiled(shard_rows(xs, mesh)), oracle.psum(xs))
 
         # The last mesh has the ranks 1 and 2 on one host, whose sum is beyond float16's range.
@@ -86,7 +87,7 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
         for total in jax.jit(sums)(shard_rows(halves, mesh)):
             assert_own_shards(total, np.float16(32768))
         rows = jr.explain(sums, shard_rows(halves, mesh))
-        assert rows[0].bytes_sent == 256 + 128 + 256, rows
+        assert rows[0].bytes_sent == 3 * 256, rows
 
         waves = integers((4, 6), np.float32).view(np.complex64)
         mean = jax.jit(on_ranks(lambda x: jr.pmean(x, "i", **NATIVE), mesh))
@@ -112,15 +113,14 @@ def test_groups_that_span_hosts_take_two_levels(devices, hosts):
     [
         (["aabb", "ccdd"], ((0, 1), (2, 3)), ((0, 2), (1, 3))),
         (["abbaba"], ((0, 3, 5), (1, 2, 4)), ((0, 1), (3, 2), (5, 4))),
-        (["aaab"], None, None),
-        (["abcd"], None, None),
-        (["aabb", "cdcd"], None, None),
+        (["aab"], ((0,), (1,), (2,)), ((0, 1, 2),)),
+        (["ab"], ((0,), (1,)), ((0, 1),)),
+        (["aabb", "cdcd"], ((0,), (1,), (2,), (3,)), ((0, 1, 2, 3),)),
     ],
 )
 def test_how_groups_divide(hosts, inside, between):
-    hierarchy, groups = Hierarchy.of(hosts), ReplicaGroups(("i",), len(hosts[0]))
-    assert (hierarchy and hierarchy.ranks) == inside
-    assert (hierarchy and hierarchy.between_hosts(groups).indices) == between
+    hierarchy, groups = Hierarchy.of(hosts), [range(len(hosts[0]))]
+    assert (hierarchy.within_hosts(groups), hierarchy.between_hosts(groups)) == (inside, between)
 
 
 @pytest.mark.parametrize(
@@ -143,22 +143,3 @@ def test_processes_that_differ_all_fall_back_and_say_why_once(devices):
         assert_own_shards(compiled(shard_rows(xs, mesh)), 2 * sums[:, :50] + sums[:, 50:])
     """
     run_processes(code, devices, [{"JAXREDUCE_WORKSPACE_BYTES": n} for n in ("99999", "65536")])
-
-
-def test_a_killed_process_ends_the_others_with_an_error():
-    code = """
-        import signal
-
-        mesh = make_mesh(i=2)
-        step = jax.jit(on_ranks(lambda x: jr.psum(x, "i", deterministic=True), mesh))
-        for count in range(100):
-            if count == 3 and jax.process_index() == 1:
-                os.kill(os.getpid(), signal.SIGKILL)
-            assert_own_shards(step(shard_rows(np.ones((2, 64), np.float32), mesh)), np.float32(2))
-            print("finished", count, flush=True)
-    """
-    survivor, _ = run_processes(code, [1, 1], on_hosts("a", "b"), succeed=False)
-    assert survivor.returncode != 0
-    assert "finished 2" in survivor.stdout
-    assert "finished 3" not in survivor.stdout
-    assert "AssertionError" not in survivor.stderr

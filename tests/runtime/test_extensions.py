@@ -21,7 +21,8 @@ from jaxreduce._src.runtime import backends
 from jaxreduce._src.runtime.extension import Extension, GpuExtension
 
 _ON_BOTH = (
-    "all_reduce_norm quantize_fp8 barrier copy_when_raised moe_route moe_dispatch moe_combine"
+    "all_reduce_norm quantize_fp8 barrier copy_when_raised moe_route moe_dispatch moe_combine "
+    "pack unpack"
 )
 TARGETS = {
     "cpu": _ON_BOTH,

@@ -108,7 +108,7 @@ def test_a_program_whose_workspaces_were_never_shared_says_why():
         reduce = jax.jit(on_ranks(lambda x: jr.psum(x, "i", **NATIVE), mesh))
         lowered = reduce.lower(shard_rows(normal((2, 8)), mesh))
         assert jr.release() > 0
-        with pytest.raises(RuntimeError, match="lower this one in every process"):
+        with pytest.raises(RuntimeError, match="lower it in every process"):
             lowered.compile()
     """
     run_processes(code, [1, 1])

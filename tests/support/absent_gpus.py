@@ -1,4 +1,4 @@
-"""Compiles for four H100s on a machine that has none. It takes JAX's CUDA plugin, but no driver."""
+"""Compiles for H100s on a machine that has none. It takes JAX's CUDA plugin, but no driver."""
 
 import dataclasses
 import functools
@@ -51,9 +51,9 @@ gpu_device_info {
 
 
 @functools.cache
-def devices(count):
+def devices(count, hosts=1):
     return topologies.get_topology_desc(
-        platform="cuda", target_config=_H100, topology=f"1x1x{count}"
+        platform="cuda", target_config=_H100, topology=f"1x{hosts}x{count // hosts}"
     ).devices
 
 
@@ -66,14 +66,15 @@ def _register_targets():
         jax.ffi.register_ffi_target(name, targets["jaxreduce_all_reduce"]["execute"], "CUDA")
 
 
-def pretend(monkeypatch, transport="auto", **gpu):
-    """Returns a mesh of the devices. jaxreduce then takes them for GPUs that NVLink joins."""
+def pretend(monkeypatch, transport="auto", count=4, hosts=1, **gpu):
+    """Returns a mesh of the devices. jaxreduce then takes a host's for GPUs that NVLink joins."""
     _register_targets()
     extension = backends.load("cpu")
-    topology = dataclasses.replace(machines.describe(hosts="aaaa", **gpu), transport=transport)
+    names = [f"{i * hosts // count:04}" for i in range(count)]
+    topology = dataclasses.replace(machines.describe(hosts=names, **gpu), transport=transport)
     monkeypatch.setattr(backends, "platform_of", lambda c: c.platform.replace("gpu", "cuda"))
     monkeypatch.setattr(backends, "load", lambda _: extension)
     monkeypatch.setattr(discovery, "topology_of", lambda _: topology)
     monkeypatch.setattr(discovery, "why_no_gemm", lambda _: None)
     monkeypatch.setattr(communicators, "ensure", lambda *_, **__: None)
-    return Mesh(np.array(devices(4)), ("i",))
+    return Mesh(np.array(devices(count, hosts)), ("i",))

@@ -1,6 +1,7 @@
 """Runs a test in several processes of one `jax.distributed` job, all on this machine."""
 
 import contextlib
+import dataclasses
 import os
 import random
 import socket
@@ -8,8 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import oracle
 import pytest
-from harness import IS_SPLIT, ON_GPU, assert_same_bits, finish, start_python
+from harness import IS_SPLIT, ON_GPU, assert_same_bits, finish, make_mesh, start_python
+
+from jaxreduce._src.runtime import discovery
 
 
 def _free_port():
@@ -65,3 +69,26 @@ def assert_own_shards(actual, expected):
     expected = np.broadcast_to(expected, actual.shape)
     for shard in actual.addressable_shards:
         assert_same_bits(np.asarray(shard.data), expected[shard.index])
+
+
+def pose(monkeypatch, hosts):
+    """This process's first devices then seem to be on these hosts. Returns their mesh."""
+    real = discovery.topology_of
+
+    def disguised(devices):
+        topology = real(devices)
+        moved = {id: dataclasses.replace(x, host=hosts[id]) for id, x in topology.devices.items()}
+        return dataclasses.replace(topology, devices=moved)
+
+    monkeypatch.setattr(discovery, "topology_of", disguised)
+    return make_mesh(i=len(hosts))
+
+
+def of_each_host(xs, hosts):
+    """The sums that cross between hosts: the ranks' own values, if the hosts have no hierarchy."""
+    ranks = [[r for r, host in enumerate(hosts) if host == name] for name in dict.fromkeys(hosts)]
+    if len({*map(len, ranks)}) > 1 or len(ranks) == len(hosts):
+        return xs
+    return np.stack(
+        [(oracle.total if xs.dtype == np.float16 else oracle.psum)(xs[r]) for r in ranks]
+    )

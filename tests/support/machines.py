@@ -28,7 +28,8 @@ def describe(link="nvlink", hosts="a" * 8, *, switches=None, apart=False, **gpu)
     count, between = len(hosts), link if callable(link) else lambda *_: link
 
     def device(i):
-        links = {f"bus {j}": between(i, j) for j in range(count) if j != i and between(i, j)}
+        others = (j for j in range(count) if j != i and hosts[j] == hosts[i])
+        links = {f"bus {j}": between(i, j) for j in others if between(i, j)}
         location = PciLocation(0, [switches[i] if switches else "the switch"])
         facts = {"has_nvlink": "nvlink" in links.values()} | gpu
         process = i if apart else sorted(set(hosts)).index(hosts[i])

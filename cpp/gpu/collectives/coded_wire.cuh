@@ -10,6 +10,25 @@ namespace jaxreduce::gpu {
 
 // A thread quantizes 32 values in its registers, with the code that the CPU uses. Neighbouring
 // threads share a larger block.
+template <class Codec>
+struct PartEncoder {
+  static constexpr int kTeam = Codec::Block::kValues / kUnitValues;  // the threads of a block
+
+  __device__ static typename Codec::Part Encode(float (&values)[kUnitValues]) {
+    if constexpr (kTeam == 1) {
+      return Codec::Part::Encode(values);
+    } else {
+      return Codec::Part::Encode(values, [](uint32_t peak) {
+        const uint32_t team = ((1u << kTeam) - 1) << Lane() / kTeam * kTeam;
+        JR_UNROLL for (int bit = 1; bit < kTeam; bit *= 2) {
+          peak = max(peak, __shfl_xor_sync(team, peak, bit));
+        }
+        return peak;
+      });
+    }
+  }
+};
+
 template <class Format, class Codec>
 struct Quantized : CodedUnit<Format> {
   using Unit = typename CodedUnit<Format>::Unit;
@@ -24,7 +43,7 @@ struct Quantized : CodedUnit<Format> {
   __device__ static Packet Encode(const Unit& unit) {
     float values[kUnitValues];
     CodedUnit<Format>::Widen(unit, values);
-    return EncodeValues(values);
+    return PartEncoder<Codec>::Encode(values);
   }
 
   __device__ static Unit Decode(const Packet& packet) {
@@ -64,7 +83,7 @@ struct Quantized : CodedUnit<Format> {
     __device__ Packet TakePacket() {
       float values[kUnitValues];
       this->template Take<Format>(divisor_, values);
-      return EncodeValues(values);
+      return PartEncoder<Codec>::Encode(values);
     }
 
    private:
@@ -72,22 +91,8 @@ struct Quantized : CodedUnit<Format> {
   };
 
  private:
-  static constexpr int kTeam = Codec::Block::kValues / kUnitValues;  // the threads of a block
+  static constexpr int kTeam = PartEncoder<Codec>::kTeam;
   static constexpr bool kHasPlace = requires(Packet packet) { packet.place; };
-
-  __device__ static Packet EncodeValues(float (&values)[kUnitValues]) {
-    if constexpr (kTeam == 1) {
-      return Packet::Encode(values);
-    } else {
-      return Packet::Encode(values, [](uint32_t peak) {
-        const uint32_t team = ((1u << kTeam) - 1) << Lane() / kTeam * kTeam;
-        JR_UNROLL for (int bit = 1; bit < kTeam; bit *= 2) {
-          peak = max(peak, __shfl_xor_sync(team, peak, bit));
-        }
-        return peak;
-      });
-    }
-  }
 };
 
 // Returns visit(wire), for a compressed call.

@@ -88,8 +88,8 @@ std::shared_ptr<Communicator> OpenCommunicator(const CommunicatorKey& key) {
   return FindOrCreate(key, [&](const std::vector<int>& gpus) {
     if (const auto absent = std::ranges::find(gpus, kInAnotherProcess); absent != gpus.end()) {
       throw Error("a program needs the workspaces of device ", key.second[absent - gpus.begin()],
-                  ", which belongs to another process. They are shared when a program is lowered, "
-                  "so lower this one in every process before you load it.");
+                  ", which belongs to another process. Store the program with "
+                  "jax.experimental.serialize_executable, or lower it in every process first.");
     }
     return ColocationOf(gpus);
   });

@@ -7,6 +7,7 @@ VECTOR_BYTES = 16  # the GPU kernels move whole vectors
 CHUNK_ROW_MULTIPLE = 128  # of a rank's rows in a collective matmul
 RUN_MULTIPLE = 32
 CODED_RUN_MULTIPLE = 1024
+PACK_ALIGNMENT = 32  # values; of each array in what crosses between hosts
 MAX_GROUPED_LENGTH = 1 << 30  # of any dimension of a ragged matmul
 
 # The lengths of two scratch buffers, which XLA allocates as extra results.

@@ -5,32 +5,58 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxreduce._src.core.replica_groups import ReplicaGroups
+Groups = tuple[tuple[int, ...], ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Hierarchy:
-    ranks: tuple[tuple[int, ...], ...]  # a group's ranks, with a row for each host
+    ranks: Groups  # a group's ranks, with a row for each host
 
     @classmethod
-    def of(cls, hosts: Sequence[Sequence[str]]) -> "Hierarchy | None":
-        """`hosts` has the host of each rank of every group.
+    def of(cls, hosts: Sequence[Sequence[str]]) -> "Hierarchy":
+        """`hosts` has the host of each rank of every group. The groups have one size.
 
         All devices run one program, so every group must be spread over its hosts in the same way,
-        with the same number of ranks on each host. Otherwise the result is None.
+        with the same number of ranks on each host. Otherwise the result is flat.
         """
         ranks, *others = {_by_host(group) for group in hosts}
-        if others or len({len(row) for row in ranks}) > 1 or len(ranks[0]) < 2:
-            return None
-        return cls(ranks)
+        return cls.flat(len(hosts[0])) if others or len({*map(len, ranks)}) > 1 else cls(ranks)
 
-    def between_hosts(self, groups: ReplicaGroups) -> ReplicaGroups:
+    @classmethod
+    def flat(cls, size: int) -> "Hierarchy":
+        """Each rank counts as a host."""
+        return cls(tuple((rank,) for rank in range(size)))
+
+    @property
+    def hosts(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def on_a_host(self) -> int:
+        return len(self.ranks[0])
+
+    @property
+    def is_flat(self) -> bool:
+        return self.on_a_host == 1
+
+    def within_hosts(self, groups: Sequence[Sequence[int]]) -> Groups:
+        return _parts(groups, np.array(self.ranks))
+
+    def between_hosts(self, groups: Sequence[Sequence[int]]) -> Groups:
         """The groups that take one rank from each host: the columns of `ranks`."""
-        indices = np.array(groups.members)[:, np.array(self.ranks).T].reshape(-1, len(self.ranks))
-        return dataclasses.replace(groups, indices=tuple(map(tuple, indices.tolist())))
+        return _parts(groups, np.array(self.ranks).T)
+
+    @property
+    def by_columns(self) -> tuple[int, ...]:
+        """Each rank's position, if the columns of `ranks` follow each other."""
+        return tuple(np.argsort(np.array(self.ranks).T, axis=None).tolist())
 
 
-def _by_host(hosts: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+def _parts(groups: Sequence[Sequence[int]], ranks: np.ndarray) -> Groups:
+    return tuple(map(tuple, np.array(groups)[:, ranks].reshape(-1, ranks.shape[1]).tolist()))
+
+
+def _by_host(hosts: Sequence[str]) -> Groups:
     rows: dict[str, list[int]] = {}
     for rank, host in enumerate(hosts):
         rows.setdefault(host, []).append(rank)

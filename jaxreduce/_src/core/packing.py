@@ -41,6 +41,13 @@ def pad(x: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
 
 
+def whole_byte_dtype(dtype: Any) -> Any:
+    """XLA packs values of less than a byte, so they travel in a byte that holds them exactly."""
+    if dtype == np.bool or jax.dtypes.itemsize_bits(dtype) >= 8:
+        return dtype
+    return np.dtype(jnp.float8_e4m3fn if jnp.issubdtype(dtype, jnp.floating) else jnp.int8)
+
+
 def describe(xs: Sequence[Any]) -> str:
     shapes = [f"{x.dtype}{list(x.shape)}".replace(" ", "") for x in xs]
     return ", ".join(shapes) if len(xs) <= 3 else f"{shapes[0]} and {len(xs) - 1} more"

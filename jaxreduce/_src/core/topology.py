@@ -95,6 +95,9 @@ class Topology:
     def processes(self, group: Sequence[int]) -> frozenset[int]:
         return frozenset(self.devices[device].process for device in group)
 
+    def spans_hosts(self, groups: Sequence[DeviceGroup]) -> bool:
+        return any(len({self.devices[device].host for device in group}) > 1 for group in groups)
+
     @staticmethod
     def pairs(group: DeviceGroup) -> Iterator[tuple[int, int]]:
         return itertools.permutations(group, 2)

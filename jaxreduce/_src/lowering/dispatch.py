@@ -28,17 +28,12 @@ class Dispatcher:
 
     Attributes:
       fallback: the collective in plain JAX, from the operands, the groups and the options.
-      between_hosts: its hierarchical form, from the operands, the `Levels` and the options.
       keywords: the parameters of the primitive that every implementation also gets.
     """
 
     spec: CollectiveSpec
     fallback: Callable[..., Arrays]
-    between_hosts: Callable[..., Arrays] | None = None
     keywords: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        assert self.spec.is_hierarchical == (self.between_hosts is not None)
 
     def plan(
         self,
@@ -143,9 +138,8 @@ class Dispatcher:
             origin = call.context.origin, [x.shape for x in operands], numbers and next(numbers)
             if not (selected := launch.accept()):
                 ys = self.fallback(operands, call.groups, launch.options, **keywords)
-            elif selected.hierarchy and self.between_hosts:
-                levels = hierarchical.Levels.of(call.context, selected, origin, call.groups)
-                ys = self.between_hosts(operands, levels, launch.options, **keywords)
+            elif selected.hierarchy:
+                ys = hierarchical.emit(self.spec, operands, launch, call.groups, origin, **keywords)
             else:
                 ys = native.emit(self.spec, operands, launch, origin, **keywords)
             for i, y in zip(indices, ys, strict=True):
@@ -218,7 +212,7 @@ class _Call:
         codec, reason = wire_formats.for_xla(self.spec, self.options)
         for algorithm, some in by_algorithm.items():
             types, ranks = [xs[i] for i in some], max(self.groups.sizes)
-            sent, _ = traffic.bytes_sent(self.spec, types, ranks, algorithm, codec)
+            sent = traffic.bytes_sent(self.spec, types, ranks, algorithm, codec)
             yield dataclasses.replace(
                 launch,
                 operands=some,

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import CollectiveSpec
@@ -45,7 +44,4 @@ def emit(spec: CollectiveSpec, xs: Arrays, launch: Launch, origin: Any, **keywor
 
 
 def in_whole_bytes(x: jax.Array) -> jax.Array:
-    """XLA packs values of less than a byte, so they travel in a type that holds them exactly."""
-    if x.dtype == bool or jax.dtypes.itemsize_bits(x.dtype) >= 8:
-        return x
-    return x.astype(jnp.bfloat16 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int8)
+    return x.astype(packing.whole_byte_dtype(x.dtype))

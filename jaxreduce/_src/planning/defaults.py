@@ -7,6 +7,8 @@ import math
 
 from jaxreduce._src.core.collectives import PERMUTE
 from jaxreduce._src.core.constants import VECTOR_BYTES
+from jaxreduce._src.core.hierarchy import Hierarchy
+from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.topology import Topology
 from jaxreduce._src.planning import transports
 from jaxreduce._src.planning.implementations import Kernel
@@ -26,6 +28,7 @@ _MULTICAST_LIMITS = (64 * _MIB, 32 * _MIB, 4 * _MIB)
 _LOW_LATENCY_LIMITS = {"nvlink": 800 * _KIB, "pcie": 64 * _KIB}
 # Published kernels that push over PCIe beat NCCL's ring up to about this size.
 _SMALL_ON_PCIE = 256 * _KIB
+_SMALL_BETWEEN_HOSTS = _MIB  # of all hosts' operands together
 
 
 def preference(kernel: Kernel, request: Request, topology: Topology) -> tuple[bool, bool]:
@@ -59,6 +62,18 @@ def _algorithm_suits(kernel: Kernel, request: Request, topology: Topology, link:
 
 def one_shot_limit(request: Request, link: str) -> float:
     return _by_ranks(_ONE_SHOT_LIMITS[link], request)
+
+
+def algorithm_between_hosts(
+    request: Request, hierarchy: Hierarchy, options: Options, codec: str | None
+) -> str:
+    """Between two hosts, one shot sends no more than two do."""
+    if "one_shot" not in request.spec.algorithms:
+        return "two_shot"
+    if options.algorithm:
+        return "one_shot" if options.algorithm == "one_shot" else "two_shot"
+    is_small = not codec and request.nbytes * hierarchy.hosts <= _SMALL_BETWEEN_HOSTS
+    return "one_shot" if hierarchy.hosts == 2 or is_small else "two_shot"
 
 
 def why_xla(transport: str | None, request: Request, topology: Topology) -> str | None:

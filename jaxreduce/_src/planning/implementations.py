@@ -71,6 +71,7 @@ class Kernel(NamedTuple):
 
 
 XLA = "xla"  # the name of the table's last row, which can run anything
+TWO_LEVEL = "two_level"  # the name of kernels within hosts around one of its calls
 
 # Of the kernels that suit a call, the first is its default.
 _METHODS = (

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxreduce._src.core import packing
 from jaxreduce._src.core.collectives import ALL_MAX, RAGGED_ALL_TO_ALL, REDUCE_SCATTER
 from jaxreduce._src.core.constants import VECTOR_BYTES
+from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import DeviceGroup, Topology
@@ -24,6 +25,7 @@ _MOST_BYTES = {"nvlink": 256 << 20, "pcie": 32 << 20}  # above this, it is all b
 _SMALL_BYTES = 16 << 10  # no protocol with fences can win up to here
 _STEPS_IN_A_DOUBLING = 2
 _MOST_ARRAYS = 4
+_LEAST_BYTES_IN_LEVELS, _MOST_HOSTS = 1 << 20, 8
 
 Call = TypeVar("Call")
 
@@ -46,13 +48,12 @@ def of(request: Request, topology: Topology, options: Options) -> Kind[Request] 
     if request.is_fused or request.spec is RAGGED_ALL_TO_ALL or len(sizes) > 1 or not covers:
         return None
     placed = policy.place(request, topology, options)
-    if (
-        isinstance(placed, Fallback)
-        or placed[1]
-        or not PLATFORMS[topology.platform].has_communicators
-    ):
+    if isinstance(placed, Fallback) or not PLATFORMS[topology.platform].has_communicators:
         return None
-    most_bytes = _MOST_BYTES[transports.link("peer", request.groups, topology)]
+    if (hierarchy := placed[1]) and not _may_gain_from_levels(request, hierarchy, options):
+        return None
+    link = "pcie" if hierarchy else transports.link("peer", request.groups, topology)
+    most_bytes = _MOST_BYTES[link]
     example = _example(request, most_bytes)
     step = step_of(max(example.whole_bytes, _LEAST_BYTES))
     arrays = ("one" if len(example.operands) == 1 else "several") + " odd" * (
@@ -63,6 +64,16 @@ def of(request: Request, topology: Topology, options: Options) -> Kind[Request] 
     return Kind(
         (example.spec.function, dtype, unordered(example.groups), step, arrays), example, scale
     )
+
+
+def _may_gain_from_levels(request: Request, hierarchy: Hierarchy, options: Options) -> bool:
+    """A ring of W ranks sends (W - 1) / W of the values between H hosts, and they (H - 1) / H."""
+    is_open = request.replaces_xla and not (
+        hierarchy.is_flat or options.requirements.must_be_native
+    )
+    is_large = request.whole_bytes >= _LEAST_BYTES_IN_LEVELS
+    has_floats = request.has_rounding or request.spec.is_gather
+    return is_open and is_large and has_floats and hierarchy.hosts <= _MOST_HOSTS
 
 
 def step_of(size: int) -> int:

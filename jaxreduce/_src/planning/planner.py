@@ -55,30 +55,15 @@ class Planner:
         failures: Mapping[str, str] | None = None,
     ) -> Launch:
         """The same, without any set-up."""
-        only = self.trial.kernel if self.trial else None
         ranking = self.ranking(request) if policy.leaves_a_choice(request.spec, options) else ()
-        evidence = Evidence(ranking, microseconds or {}, failures or {}, only, self.xla_leads)
-        launch = policy.plan(request, self.topology, options, evidence)
-        if self.trial and isinstance(native := launch.selection, Native):
-            return dataclasses.replace(
-                launch, selection=dataclasses.replace(native, trial=self.trial)
-            )
-        return launch
-
-    def plan_part(self, whole: Native, request: Request, options: Options) -> Launch:
-        """For one of several launches that make up a native call. It stays on that transport."""
-        topology = dataclasses.replace(self.topology, transport=whole.transport or "auto")
-        launch = policy.plan(
-            request, topology, dataclasses.replace(options, implementation="native")
-        )
-        launch.accept()
-        assert isinstance(launch.selection, Native)
-        part = dataclasses.replace(launch.selection, transport_reason=whole.transport_reason)
-        return dataclasses.replace(launch, selection=part, options=options)
+        evidence = Evidence(ranking, microseconds or {}, failures or {}, self.trial, self.xla_leads)
+        return policy.plan(request, self.topology, options, evidence)
 
     def ranking(self, request: Request) -> Sequence[str]:
         """The choices that the tuning file has for such a call, fastest first."""
         if request.is_fused or self.topology.obstacle or not (tuned := tuning_for(self.devices[0])):
+            return ()
+        if self.topology.spans_hosts(request.groups):
             return ()
         shapes = {(len(g), len(self.topology.processes(g))) for g in request.groups}
         return (

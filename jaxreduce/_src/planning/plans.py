@@ -3,8 +3,9 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.options import Options
@@ -29,7 +30,7 @@ class Native:
 
     platform: str
     groups: tuple[DeviceGroup, ...] = ()  # under a hierarchy, each group's part on each host
-    kernel: Kernel | None = None  # None for a call that involves no other rank
+    kernel: Kernel | None = None  # None if no kernel involves another rank
     link: str | None = None
     hierarchy: Hierarchy | None = None
     unmet: str | None = None  # why the algorithm is not the one that was asked for
@@ -73,6 +74,38 @@ ONE_RANK = Fallback("a group of one rank sends nothing", is_noop=True)
 EMPTY = Fallback("the input is empty", is_noop=True)
 
 
+class Repack(NamedTuple):
+    """A kernel that joins arrays into the one that travels, or parts that again.
+
+    cpp/core/repacking.h describes the layout.
+    """
+
+    name: str  # "pack" or "unpack"
+    result: Any  # a type, or None for the collective's own results
+    length: int  # of a row of the array that travels, in values
+    alignment: int  # of each array in such a row
+    order: Sequence[int] = (0,)  # where each row of the arrays lies there
+    codec: str | None = None
+    terms: int = 1  # the rows that are added up
+    divisor: int = 1  # if the collective is a mean
+
+
+class WithinHosts(NamedTuple):
+    spec: CollectiveSpec
+    result: Any
+    launch: "Launch"
+
+
+class BetweenHosts(NamedTuple):
+    """One of XLA's collectives, along the first dimension."""
+
+    spec: CollectiveSpec
+    result: Any
+
+
+Step = Repack | WithinHosts | BetweenHosts  # each works on the result of the one before it
+
+
 @dataclasses.dataclass(frozen=True)
 class Launch:
     """Operands that travel together, and what runs for them."""
@@ -82,7 +115,7 @@ class Launch:
     operands: Sequence[int] = (0,)  # their positions among the collective's operands
     algorithm: str | None = None  # None where XLA decides
     codec: str | None = None
-    bytes_sent: int | None = None  # by a rank, without padding
+    bytes_sent: int | None = None  # by a rank; padding counts only under a hierarchy
     codec_reason: str | None = None
     bytes_between_hosts: int = 0  # the part of `bytes_sent` that XLA carries for a hierarchy
     microseconds: float | None = None  # measured for its kernel, or for the fastest if XLA runs it
@@ -90,6 +123,7 @@ class Launch:
     why_unmeasured: str | None = None
     fused: tuple[str, ...] = ()  # what else a small sum's call does
     why_not_more: str | None = None
+    steps: Sequence[Step] = ()  # under a hierarchy
 
     @property
     def native(self) -> Native:
@@ -107,6 +141,7 @@ class Launch:
         """What a compiled program keeps for `explain`. The keys are fields of its `Row`."""
         names = "algorithm", "codec", "bytes_sent", "microseconds", "xla_microseconds", "fused"
         facts = {name: getattr(self, name) for name in names} | {"reason": "; ".join(self.reasons)}
+        facts["bytes_between_hosts"] = self.bytes_between_hosts or None
         return json.dumps({k: v for k, v in facts.items() if v not in (None, "", ())})
 
     @property

@@ -6,24 +6,26 @@ alike. All ranks pass the same data, and so make the same choice.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.core.constants import MAX_RANKS
 from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.core.options import LOSSLESS_DTYPES, Options
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.core.topology import Topology
+from jaxreduce._src.core.topology import DeviceGroup, Topology
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.planning import (
     defaults,
     dtypes,
+    hierarchies,
     implementations,
     traffic,
     transports,
     wire_formats,
 )
-from jaxreduce._src.planning.implementations import XLA, Kernel
-from jaxreduce._src.planning.plans import XLA_REQUESTED, Fallback, Launch, Native
+from jaxreduce._src.planning.implementations import TWO_LEVEL, XLA, Kernel
+from jaxreduce._src.planning.plans import XLA_REQUESTED, Fallback, Launch, Native, Trial
 from jaxreduce._src.planning.request import Request
 from jaxreduce._src.planning.transports import Route
 from jaxreduce._src.runtime.tuning import parse_choice
@@ -40,7 +42,7 @@ class Evidence:
     ranking: Sequence[str] = ()  # the tuning file's choices, fastest first
     microseconds: Mapping[str, float] = dataclasses.field(default_factory=dict)  # by a row's name
     failures: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of transports' set-ups
-    only: Kernel | None = None  # the one that is being measured
+    trial: Trial | None = None  # of the kernel that is being measured
     xla_leads: bool = False  # it has no times, and XLA won most of those of its program
 
 
@@ -53,47 +55,114 @@ def plan(
     if isinstance(placed := place(request, topology, options), Fallback):
         return Launch(placed, options)
     local, hierarchy = placed
-    if not (routes := runnable(local, topology, evidence.failures)):
-        return Launch(_why_no_kernel(local, topology, evidence), options)
-    chosen = _Choice(local, topology, options, evidence, [*routes], bool(hierarchy)).make()
-    of_xla = evidence.microseconds.get(XLA)
-    if isinstance(chosen, Fallback):
-        measured = [evidence.microseconds.get(kernel.name) for kernel in routes]
-        fastest = min(filter(None, measured), default=None)
-        return Launch(chosen, options, microseconds=fastest, xla_microseconds=of_xla)
+    if not hierarchy:
+        return _within_hosts(request, topology, options, evidence)
+    return _between_hosts(request, local, hierarchy, topology, options, evidence)
 
-    route = routes[chosen]
-    selected = Native(
-        topology.platform,
-        local.groups,
-        chosen,
-        transports.link(chosen.transport, local.groups, topology) if chosen.transport else None,
-        hierarchy,
-        _why_unmet(chosen, local, topology, options),
-        route.reason,
-        route.should_warn,
+
+def plan_part(whole: Native, request: Request, topology: Topology, options: Options) -> Launch:
+    """For one of several launches that make up a native call. It stays on that transport."""
+    topology = dataclasses.replace(topology, transport=whole.transport or "auto")
+    launch = plan(request, topology, dataclasses.replace(options, implementation="native"))
+    launch.accept()
+    part = dataclasses.replace(
+        launch.native, transport_reason=whole.transport_reason, trial=whole.trial
     )
+    return dataclasses.replace(launch, selection=part, options=options)
+
+
+def _within_hosts(
+    request: Request, topology: Topology, options: Options, evidence: Evidence
+) -> Launch:
+    launch = _select(request, topology, options, evidence)
+    if not isinstance(selected := launch.selection, Native):
+        return launch
     codec, reason = wire_formats.choose(request, selected, topology, options)
-    if codec:
-        selected = dataclasses.replace(
-            selected, kernel=implementations.for_codecs(chosen.transport)
-        )
-    assert selected.kernel
-    algorithm = "two_level" if hierarchy else selected.kernel.option
-    sent, between = traffic.bytes_sent(
-        request.spec, request.operands, request.ranks, algorithm, codec, hierarchy
-    )
-    return Launch(
-        selected,
-        options,
+    kernel = implementations.for_codecs(selected.transport) if codec else selected.kernel
+    assert kernel
+    spec, algorithm = request.spec, kernel.option
+    return dataclasses.replace(
+        launch,
+        selection=dataclasses.replace(selected, kernel=kernel),
         algorithm=algorithm,
         codec=codec,
-        bytes_sent=sent,
         codec_reason=reason,
-        bytes_between_hosts=between,
-        microseconds=evidence.microseconds.get(chosen.name),
-        xla_microseconds=of_xla,
+        bytes_sent=traffic.bytes_sent(spec, request.operands, request.ranks, algorithm, codec),
     )
+
+
+def _between_hosts(
+    request: Request,
+    local: Request,
+    hierarchy: Hierarchy,
+    topology: Topology,
+    options: Options,
+    evidence: Evidence,
+) -> Launch:
+    launch = Launch(Native(topology.platform), options)
+    if not hierarchy.is_flat:
+        launch = _select(local, topology, options, evidence, hierarchy)
+    if isinstance(launch.selection, Fallback):
+        if not _needs_steps(request, options):
+            return launch
+        launch, hierarchy = (
+            Launch(Native(topology.platform), options),
+            Hierarchy.flat(request.ranks),
+        )
+    selected = dataclasses.replace(launch.native, hierarchy=hierarchy)
+    codec, reason = wire_formats.for_xla(request.spec, options)
+
+    def plan_within(spec: CollectiveSpec, x: Any) -> Launch:
+        return plan_part(selected, Request(spec, selected.groups, [x]), topology, Options())
+
+    algorithm = defaults.algorithm_between_hosts(request, hierarchy, options, codec)
+    steps = hierarchies.Form(
+        request, hierarchy, codec, algorithm == "one_shot", plan_within
+    ).steps()
+    sent, between = hierarchies.bytes_sent(steps, hierarchy.hosts)
+    return dataclasses.replace(
+        launch,
+        selection=selected,
+        algorithm=algorithm if hierarchy.is_flat else TWO_LEVEL,
+        codec=codec,
+        codec_reason=reason,
+        bytes_sent=sent,
+        bytes_between_hosts=between,
+        steps=steps,
+    )
+
+
+def _select(
+    request: Request,
+    topology: Topology,
+    options: Options,
+    evidence: Evidence,
+    hierarchy: Hierarchy | None = None,
+) -> Launch:
+    """It has only the kernel and the times. Under a hierarchy, the request is its lower level."""
+    if not (routes := runnable(request, topology, evidence.failures)):
+        return Launch(_why_no_kernel(request, topology, evidence), options)
+    choice = _Choice(request, topology, options, evidence, [*routes])
+    chosen = choice.make_for_a_level() if hierarchy else choice.make()
+    times = evidence.microseconds
+    launch = Launch(XLA_WINS, options, xla_microseconds=times.get(XLA))
+    if isinstance(chosen, Fallback):
+        names = [TWO_LEVEL] if hierarchy else [kernel.name for kernel in routes]
+        fastest = min(filter(None, map(times.get, names)), default=None)
+        return dataclasses.replace(launch, selection=chosen, microseconds=fastest)
+    selected = Native(
+        topology.platform,
+        request.groups,
+        chosen,
+        transports.link(chosen.transport, request.groups, topology) if chosen.transport else None,
+        hierarchy,
+        _why_unmet(chosen, request, topology, options),
+        routes[chosen].reason,
+        routes[chosen].should_warn,
+        evidence.trial,
+    )
+    own = times.get(TWO_LEVEL if hierarchy else chosen.name)
+    return dataclasses.replace(launch, selection=selected, microseconds=own)
 
 
 def place(
@@ -107,23 +176,46 @@ def place(
     for x in request.operands:
         if refusal := dtypes.check(x.dtype, request.spec):
             return refusal
-    hosts = [[topology.devices[device].host for device in group] for group in request.groups]
-    hierarchy = None
-    if any(len(set(group)) > 1 for group in hosts):
-        if reason := _why_not_in_two_levels(request, topology, options):
-            return Fallback(reason)
-        if not (hierarchy := Hierarchy.of(hosts)):
-            return Fallback(
-                "the groups span hosts, and do not all have the same 2 or more ranks on each host"
-            )
-        parts = (tuple(g[rank] for rank in row) for g in request.groups for row in hierarchy.ranks)
-        request = dataclasses.replace(request, groups=tuple(parts))
-    for group in request.groups:
+    if topology.spans_hosts(request.groups):
+        return _place_on_hosts(request, topology, options)
+    return _why_not_for_kernels(request.groups, topology) or (request, None)
+
+
+def _place_on_hosts(
+    request: Request, topology: Topology, options: Options
+) -> tuple[Request, Hierarchy] | Fallback:
+    if request.is_fused or not request.spec.is_hierarchical:
+        return Fallback("the group spans hosts")
+    if len({*map(len, request.groups)}) > 1:
+        return Fallback("the groups span hosts, and differ in size")
+    flat = request, Hierarchy.flat(request.ranks)
+    if request.has_rounding and options.requirements.ordered:
+        return flat
+    hierarchy = Hierarchy.of([[topology.devices[d].host for d in g] for g in request.groups])
+    local = dataclasses.replace(request, groups=hierarchy.within_hosts(request.groups))
+    obstacle = _why_not_for_kernels(local.groups, topology)
+    if _needs_steps(request, options):
+        return flat if obstacle else (local, hierarchy)
+    if hierarchy.is_flat:
+        return Fallback("the groups span hosts, without the same 2 or more ranks on each")
+    if not options.requirements.must_be_native and all(map(topology.is_one_fabric, request.groups)):
+        return Fallback("the group spans hosts that NVLink joins, which NCCL crosses in one step")
+    return obstacle or (local, hierarchy)
+
+
+def _needs_steps(request: Request, options: Options) -> bool:
+    """Whether an option rules out one plain collective of XLA's."""
+    is_ordered = request.has_rounding and options.requirements.ordered
+    return bool(is_ordered or codecs.lossy(options.compression_of(request.spec)))
+
+
+def _why_not_for_kernels(groups: Sequence[DeviceGroup], topology: Topology) -> Fallback | None:
+    for group in groups:
         if not 2 <= len(group) <= MAX_RANKS:
             return Fallback(f"the kernels take groups of 2 to {MAX_RANKS} ranks, not {len(group)}")
         if len(topology.processes(group)) > 1 and not _has_gpus(topology):
             return Fallback("a group spans several processes, and the CPU kernels serve one")
-    return request, hierarchy
+    return None
 
 
 def runnable(
@@ -160,17 +252,28 @@ class _Choice:
     options: Options
     evidence: Evidence
     kernels: Sequence[Kernel]
-    is_a_level: bool  # of a hierarchy
 
     def make(self) -> Kernel | Fallback:
-        if only := self.evidence.only:
+        if only := self.evidence.trial and self.evidence.trial.kernel:
             return only if only in self.kernels else Fallback(f"{only.name} can't run it")
         if self._codec:
             coded = (k for k in self.kernels if k == implementations.for_codecs(k.transport))
             return next(coded, None) or _why_no_kernel(self.request, self.topology, self.evidence)
-        if not leaves_a_choice(self.request.spec, self.options) or self.is_a_level:
+        if not leaves_a_choice(self.request.spec, self.options):
             return self._default
         return self._tuned() or self._measured() or self._inferred() or self._default
+
+    def make_for_a_level(self) -> Kernel | Fallback:
+        """Only its transport counts. XLA keeps a program's call unless two levels are faster."""
+        request, times = self.request, self.evidence.microseconds
+        if self.evidence.trial or not self._allows_xla or _needs_steps(request, self.options):
+            return self.kernels[0]
+        if not request.replaces_xla:
+            return self._default
+        if TWO_LEVEL not in times or TWO_LEVEL in self.topology.faults:
+            return Fallback("the group spans hosts, and two levels are not known to be faster")
+        is_faster = times[TWO_LEVEL] <= times.get(XLA, 0) * (1 - LEAST_GAIN)
+        return self.kernels[0] if is_faster else XLA_WINS
 
     @property
     def _codec(self) -> str | None:
@@ -248,17 +351,6 @@ def _is_named(kernel: Kernel, choice: str) -> bool:
 
 def _has_gpus(topology: Topology) -> bool:
     return PLATFORMS[topology.platform].has_communicators
-
-
-def _why_not_in_two_levels(request: Request, topology: Topology, options: Options) -> str | None:
-    if request.replaces_xla or request.is_fused or not request.spec.is_hierarchical:
-        return "the group spans hosts"
-    if request.spec.is_sum and options.requirements.ordered:
-        return "the group spans hosts, and only XLA keeps the rank order between them"
-    is_plain = not (options.requirements.must_be_native or options.compression_of(request.spec))
-    if is_plain and all(map(topology.is_one_fabric, request.groups)):
-        return "the group spans hosts that NVLink joins, which NCCL crosses in one step"
-    return None
 
 
 def _why_no_kernel(request: Request, topology: Topology, evidence: Evidence) -> Fallback:

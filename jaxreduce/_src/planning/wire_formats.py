@@ -17,8 +17,6 @@ _DEFAULT_FROM_RANKS, _DEFAULT_FROM_BYTES = 4, 4 << 20
 
 
 def choose(request: Request, selected: Native, topology: Topology, options: Options) -> Choice:
-    if selected.hierarchy:
-        return for_xla(request.spec, options)
     spec, dtypes = request.spec, {x.dtype for x in request.operands}
     if options.compression_of(spec) == "lossless":
         return _asked(

@@ -49,6 +49,8 @@ def _hardware(devices: Sequence[Any]) -> Topology:
     processes = frozenset(device.process_index for device in devices)
     if processes == {client.process_index()}:
         return _of_this_process(platform, [device.id for device in devices], *processes)
+    if has_mock_hosts():
+        return _of_mock_hosts(platform, devices)
     if not peer_info.has_peers():
         return Topology(platform, {}, "the mesh has other processes, and jax.distributed is off")
 
@@ -63,6 +65,23 @@ def _hardware(devices: Sequence[Any]) -> Topology:
     gpus = peer_info.read_gpus(platform, processes)
     found = {
         d.id: Device(d.process_index, peers[d.process_index].host, gpus.get(d.id)) for d in devices
+    }
+    return Topology(platform, found)
+
+
+def has_mock_hosts() -> bool:
+    """Whether JAX makes up the other processes, so that one host can compile for a cluster."""
+    return any(map(jax.config.values.get, ("mock_num_gpu_processes", "jax_mock_gpu_topology")))
+
+
+def _of_mock_hosts(platform: str, devices: Sequence[Any]) -> Topology:
+    """Each is like this one. Each GPU may come to have a process of its own, and none is this."""
+    ids = [device.id for device in devices[0].client.local_devices()]
+    if (own := _of_this_process(platform, ids, 0)).obstacle:
+        return own
+    found = {
+        d.id: Device(-1 - d.id, str(d.process_index), own.devices[ids[d.id % len(ids)]].gpu)
+        for d in devices
     }
     return Topology(platform, found)
 

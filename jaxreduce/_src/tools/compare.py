@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 
 from jaxreduce._src.core.log import warn
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
+from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes.hlo import api, compiling, settings
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.passes.where import Where
@@ -78,6 +79,7 @@ def compare(
     fuse: bool = True,
     tune: bool = True,
     compression: Compression | None = None,
+    forward_compression: Compression | None = None,
     deterministic: bool = False,
     algorithm: Algorithm | None = None,
     implementation: Implementation | None = None,
@@ -106,6 +108,7 @@ def compare(
     """
     options = Options(
         compression=compression,
+        forward_compression=forward_compression,
         deterministic=deterministic,
         algorithm=algorithm,
         implementation=implementation,
@@ -147,7 +150,7 @@ def _judge(step: "_Step", chosen: Settings) -> agreement.Verdict:
         step.state.arrays,
         expected,
         actual,
-        compression=chosen.options.compression,
+        compression=codecs.coarsest(chosen.options.compressions.values()),
         rerun=lambda nudge: step.results(None, nudge),
     )
     verdict = agreement.worst(_of_all_processes(own))

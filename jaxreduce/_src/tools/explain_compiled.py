@@ -23,6 +23,7 @@ from jaxreduce._src.passes.hlo.ir import shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.late.levels import STEP
 from jaxreduce._src.passes.hlo.late.rewriting import PLAN
 from jaxreduce._src.passes.hlo.ragged_dots.replacing import SCOPE, WITHOUT_KERNELS
 from jaxreduce._src.tools.explain_rows import Row
@@ -46,7 +47,11 @@ def rows(executable: Any) -> Iterator[Row]:
             if scope in ragged_dots and (source := module.source(instruction.metadata)) != "?":
                 yield from _without_kernel(source, ragged_dots.pop(scope))
         target = instruction.custom_call_target.removeprefix(PREFIX)
-        if target == "ragged_dot" or (finding.communicates(instruction) and target != "barrier"):
+        if step := instruction.frontend_attributes.map.get(STEP):
+            if facts := json.loads(step):
+                source = module.source(instruction.metadata)
+                yield Row(source, implementation="native + xla", count=count, **facts)
+        elif target == "ragged_dot" or (finding.communicates(instruction) and target != "barrier"):
             yield _with_near_miss(of_a_call(computation, instruction, count), instruction)
         elif (opcode := instruction.opcode.removesuffix("-start")) in finding.OPCODES:
             yield _with_near_miss(_of_xla(computation, instruction, count, opcode), instruction)

@@ -27,8 +27,8 @@ class Row:
       implementation: "native", "xla", "native + xla", "lax", "none" or "error".
       algorithm: None where XLA decides.
       codec: the compression that is applied.
-      bytes_sent: by one rank. Padding counts only in the compressed rows of an exchange. For XLA's
-        collectives it assumes a ring.
+      bytes_sent: by one rank. Padding counts only between hosts, and in the compressed rows of an
+        exchange. For XLA's collectives it assumes a ring.
       reason: why the native kernel does not run, or why it goes through host memory. Under `enable`
         or `swap_psum` with `compression`, it also says why a sum is or is not compressed.
       count: how often a run of the program makes the call. None if that depends on the data.

@@ -1,5 +1,7 @@
 """The codecs that `compression` can name. cpp/core/codecs/registry.h lists the same ones."""
 
+from collections.abc import Iterable
+
 from jaxreduce._src.numerics.codecs.base import Codec
 from jaxreduce._src.numerics.codecs.block_fp8 import BlockFp8
 from jaxreduce._src.numerics.codecs.block_int import BlockInt
@@ -20,6 +22,11 @@ _LOSSLESS_BLOCK = 32
 
 def lossy(compression: str | None) -> Codec | None:
     return CODECS.get(compression or "")
+
+
+def coarsest(compressions: Iterable[str]) -> str | None:
+    """None if none of them loses anything."""
+    return max(filter(lossy, compressions), key=lambda x: CODECS[x].tolerance, default=None)
 
 
 def block_size(compression: str | None) -> int:

@@ -15,7 +15,7 @@ from jaxreduce._src.core.log import warn
 from jaxreduce._src.core.options import Algorithm, Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where, with_varying
 from jaxreduce._src.core.replica_groups import AxisName, IndexGroups, ReplicaGroups
-from jaxreduce._src.lowering import hierarchical, xla_fallback
+from jaxreduce._src.lowering import xla_fallback
 from jaxreduce._src.lowering.dispatch import Dispatcher
 from jaxreduce._src.ops.collectives import vmap_rules
 
@@ -236,9 +236,7 @@ def _batch_psum(axis: Any, xs: Arrays, dims: Dims, **params: Any) -> tuple[Array
     return [y[0] for y in ys], [None] * len(xs)
 
 
-dispatcher = Dispatcher(
-    ALL_REDUCE, xla_fallback.all_reduce, hierarchical.all_reduce, keywords=("mean",)
-)
+dispatcher = Dispatcher(ALL_REDUCE, xla_fallback.all_reduce, keywords=("mean",))
 psum_p: Any = primitives.define(
     "psum",
     result_type=lambda x, *, equalized, **_: with_varying(x, x.mat.varying - equalized),

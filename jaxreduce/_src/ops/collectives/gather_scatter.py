@@ -17,7 +17,7 @@ from jaxreduce._src.core.collectives import ALL_GATHER, REDUCE_SCATTER
 from jaxreduce._src.core.options import ChunkedAlgorithm, Compression, Implementation, Options
 from jaxreduce._src.core.primitives import Arrays, Dims, map_where
 from jaxreduce._src.core.replica_groups import AxisName, IndexGroups, ReplicaGroups
-from jaxreduce._src.lowering import hierarchical, xla_fallback
+from jaxreduce._src.lowering import xla_fallback
 from jaxreduce._src.lowering.dispatch import Dispatcher
 from jaxreduce._src.ops.collectives import vmap_rules
 from jaxreduce._src.ops.collectives.all_reduce import vary
@@ -289,10 +289,8 @@ def _arrange_in_lax(rows: jax.Array, *, groups: ReplicaGroups, **params: Any) ->
     return [lax_gather(operand, groups=groups, **params)]
 
 
-scatter_dispatcher = Dispatcher(
-    REDUCE_SCATTER, xla_fallback.reduce_scatter, hierarchical.reduce_scatter
-)
-gather_dispatcher = Dispatcher(ALL_GATHER, xla_fallback.all_gather, hierarchical.all_gather)
+scatter_dispatcher = Dispatcher(REDUCE_SCATTER, xla_fallback.reduce_scatter)
+gather_dispatcher = Dispatcher(ALL_GATHER, xla_fallback.all_gather)
 
 scatter_p: Any = primitives.define(
     "psum_scatter",

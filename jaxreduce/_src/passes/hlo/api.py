@@ -20,6 +20,7 @@ def enable(
     fuse: bool = True,
     tune: bool = True,
     compression: Compression | None = None,
+    forward_compression: Compression | None = None,
     deterministic: bool = False,
     algorithm: Algorithm | None = None,
     implementation: Implementation | None = None,
@@ -46,6 +47,8 @@ def enable(
         checks their results, and takes the fastest. The times are kept for later runs. With
         `False`, only the tuning file and the defaults decide.
       compression: as in `psum`. It is skipped for calls that are too small to gain from it.
+      forward_compression: the codec of the gathers, in place of `compression`. It applies to all of
+        them, unless `where` is a function.
       deterministic: also takes the sums for which XLA is likely to be faster, and warns if a sum
         of floats has to stay XLA's.
       algorithm: as in `psum`. A large launch for several arrays is never one-shot.
@@ -58,6 +61,7 @@ def enable(
     """
     options = Options(
         compression=compression,
+        forward_compression=forward_compression,
         deterministic=deterministic,
         algorithm=algorithm,
         implementation=implementation,
@@ -83,7 +87,8 @@ def checked_settings(options: Options, where: Where, fuse: bool, tune: bool) -> 
             f"jaxreduce: {options.given()} can't be followed in a compiled program, because XLA's "
             "collectives take no options. Remove implementation='xla', or use swap_psum."
         )
-    return Settings.of(options, validated(where, options.compression), fuse, tune)
+    codec = options.compression or options.forward_compression
+    return Settings.of(options, validated(where, codec), fuse, tune)
 
 
 def _may_use_gpus() -> bool:

@@ -25,7 +25,7 @@ class Compilation:
     decider: Decider | None  # None if jaxreduce is not enabled, and only its own calls are moved
     source: ir.Module
     devices: Sequence[int]
-    needs_guards: bool
+    is_for_gpus: bool
     has_streams: bool
     has_one_stream: bool  # for all collectives
     can_overlap: bool
@@ -65,9 +65,14 @@ class Compilation:
             fusing.note_on_large_calls(module, self.fusing_obstacle)
         if self.decider:
             obstacle = divergence.REASON if ranks_part else None
-            needs_roles = bool(self.decider.settings.options.compression)
+            needs_roles = bool(self.decider.settings.options.compressions)
             Rewriter(
-                module, len(self.devices), obstacle, needs_roles=needs_roles, fuses=self.fuses
+                module,
+                len(self.devices),
+                obstacle,
+                needs_roles=needs_roles,
+                fuses=self.fuses,
+                is_for_gpus=self.is_for_gpus,
             ).run(self._decide)
         if self.has_streams:
             if self.can_overlap:
@@ -79,7 +84,7 @@ class Compilation:
                 shares_gpus=self.shares_gpus,
                 hides=self.fuses,
             )
-        if self.needs_guards:
+        if self.is_for_gpus:
             guards.add(module, can_meet=not (ranks_part or work.has_receives(module)))
 
     def transform(self, stage: str, module: Module) -> bytes | None:

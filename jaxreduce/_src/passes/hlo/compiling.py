@@ -23,7 +23,7 @@ from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.numerics import codecs
 from jaxreduce._src.passes import ragged_gradients
-from jaxreduce._src.passes.hlo import flags, settings
+from jaxreduce._src.passes.hlo import flags, serialized, settings
 from jaxreduce._src.passes.hlo.compilation import Compilation
 from jaxreduce._src.passes.hlo.ir.module import Module
 from jaxreduce._src.passes.hlo.late import padding
@@ -104,9 +104,9 @@ def _compile_enabled(
     has_calls, is_parallel = module in programs.modules, len(devices) > 1
     if is_parallel and (reason := why_no_hook(devices[0].client.platform)):
         raise RuntimeError(reason)
-    session = (
-        Session(devices, options.env_option_overrides, _signature(module)) if chosen.tune else None
-    )
+    session = None
+    if chosen.tune and not discovery.has_mock_hosts():
+        session = Session(devices, options.env_option_overrides, _signature(module))
     if replaced := ragged_dots.replace(module, devices, chosen.options, session):
         module = replaced.lowered.module
         compile = functools.partial(compile, callbacks=replaced.lowered.host_callbacks)
@@ -129,11 +129,12 @@ def _compile_with_pass(
     chosen: settings.Settings,
     session: Session | None,
 ) -> Any:
+    is_lossy = codecs.coarsest(chosen.options.compressions.values())
     decider = Decider(
         chosen,
         devices,
         flags.obstacle(options),
-        padding.find(module, options) if codecs.lossy(chosen.options.compression) else (),
+        padding.find(module, options) if is_lossy else (),
         session,
     )
 
@@ -163,7 +164,7 @@ def _attempt(
         decider,
         module,
         [device.id for device in devices],
-        needs_guards=is_gpu,
+        is_for_gpus=is_gpu,
         has_streams=is_gpu and not flags.obstacle(options),
         has_one_stream=flags.has_one_stream(options),
         can_overlap=is_gpu and sharers <= _MOST_OVERLAPPING_ON_A_GPU,
@@ -262,10 +263,10 @@ def _register(stage: str, platform: str) -> None:
     register(f"jaxreduce_{stage.lower()}", stage, platform, functools.partial(_transform, stage))
 
 
-def _transform(stage: str, serialized: bytes) -> bytes | None:
-    if _TOKEN.encode() not in serialized:
+def _transform(stage: str, program: bytes) -> bytes | None:
+    if _TOKEN.encode() not in program:
         return None
-    module = Module(serialized)
+    module = Module(program)
     compilation = _by_token.get(module.proto.frontend_attributes.map.get(_TOKEN, ""))
     return compilation.transform(stage, module) if compilation else None
 
@@ -299,4 +300,5 @@ def _write(key: str, notes: Any, write: Callable[[str], None]) -> None:
 compiler_compat.around_lowering(ragged_dots.lower_and_remember)
 compiler_compat.around_compiling(_compile)
 compiler_compat.around_persistent_cache(_read, _write)
+compiler_compat.around_serializing(serialized.with_its_needs)
 compiler_compat.recompile_when_changed(settings.of_this_compilation)

@@ -74,6 +74,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (script.py | -m module) [arguments ...]"
     add = parser.add_argument_group("the options of jaxreduce.enable").add_argument
     add("--compression", choices=get_args(options.Compression))
+    add("--forward-compression", choices=get_args(options.Compression), help="of the gathers")
     add("--where", choices=["gradients", "all"], help="which sums to compress")
     add("--deterministic", action="store_true")
     add("--algorithm", choices=get_args(options.Algorithm))

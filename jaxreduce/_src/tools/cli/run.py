@@ -19,10 +19,8 @@ _STARTUP = Path(__file__).absolute().parent / "startup"
 
 def start(args: argparse.Namespace) -> NoReturn:
     """Replaces this process with plain `python`, which finds startup/sitecustomize.py."""
-    options = {
-        name: getattr(args, name)
-        for name in ("compression", "deterministic", "algorithm", "implementation")
-    }
+    names = "compression", "forward_compression", "deterministic", "algorithm", "implementation"
+    options = {name: getattr(args, name) for name in names}
     api.checked_settings(Options(**options), None, args.fuse, args.tune)
     if sys.flags.no_site:
         raise ValueError("Python's flag -S skips the hook that enables jaxreduce. Leave it out.")

@@ -19,8 +19,8 @@ from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.early.matches import Match
 from jaxreduce._src.passes.hlo.early.small import calls
 from jaxreduce._src.passes.hlo.early.small.matching import Matcher, SmallSum
-from jaxreduce._src.passes.hlo.early.views import Builder
 from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
+from jaxreduce._src.passes.hlo.ir.building import Builder
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding, rewriting
@@ -135,7 +135,7 @@ class Fuser:
 
     @functools.cached_property
     def _provenance(self) -> Provenance | None:
-        return Provenance(self._module) if self._codec else None
+        return Provenance(self._module) if self._decider.settings.options.compressions else None
 
     def _describe(self, graph: Graph, match: Match | SmallSum) -> Candidate:
         collective = match.collectives[0]

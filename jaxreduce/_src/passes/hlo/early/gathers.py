@@ -13,8 +13,9 @@ from jaxreduce._src.passes.hlo.early import graph as graphs
 from jaxreduce._src.passes.hlo.early import views
 from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.early.matches import Call, Match
-from jaxreduce._src.passes.hlo.early.views import Builder, View
+from jaxreduce._src.passes.hlo.early.views import View
 from jaxreduce._src.passes.hlo.ir import groups, shapes
+from jaxreduce._src.passes.hlo.ir.building import Builder
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.planning.fusions import Matmul
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from jaxreduce._src.core.collectives import CollectiveSpec
 from jaxreduce._src.passes.hlo.early.graph import Graph
-from jaxreduce._src.passes.hlo.early.views import Builder
+from jaxreduce._src.passes.hlo.ir.building import Builder
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.planning.fusions import Matmul
 

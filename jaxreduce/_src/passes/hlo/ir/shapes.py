@@ -29,6 +29,10 @@ def row_major(element_type: int, lengths: Sequence[int]) -> Message:
     )
 
 
+def of_type(x: jax.ShapeDtypeStruct) -> Message:
+    return row_major(next(n for n, dtype in schema.DTYPES.items() if dtype == x.dtype), x.shape)
+
+
 def size(shape: Message) -> int:
     return math.prod(shape.dimensions)
 

@@ -69,7 +69,8 @@ class Collective(NamedTuple):
         return cls(operation, groups, [Operand(*x) for x in operands], obstacle)
 
 
-# These launches replace a collective. If the first is XLA's, it stays.
+# These launches replace a collective. If the first is XLA's, it stays. Between hosts, a later one
+# can be XLA's too.
 Decision = Sequence[Launch]
 
 
@@ -90,23 +91,23 @@ class Question(NamedTuple):
             return [dataclasses.replace(whole, codec=options.compression_of(request.spec))]
         batches: dict[Any, list[int]] = {}
         for i, (x, choice) in enumerate(zip(xs, choices, strict=True)):
-            is_typed = request.spec.is_reduction or choice.compression
-            batches.setdefault((is_typed and x.dtype, choice.compression), []).append(i)
+            is_typed = request.spec.is_reduction or choice.compression or whole.steps
+            batches.setdefault((bool(is_typed) and x.dtype, choice.compression), []).append(i)
         launches = []
         for (_, codec), batch in batches.items():
-            launch = whole
-            if len(batches) > 1:
-                part = dataclasses.replace(request, operands=[xs[i] for i in batch])
-                launch = planner.plan_part(
-                    whole.native, part, options.compressing(request.spec, codec)
-                )
+            launch, own = whole, options.compressing(request.spec, codec)
+            part = dataclasses.replace(request, operands=[xs[i] for i in batch])
+            if len(batches) > 1 and whole.steps:  # XLA can keep such a part
+                launch = planner.plan(part, own.lenient(), measured.microseconds)
+            elif len(batches) > 1:
+                launch = policy.plan_part(whole.native, part, planner.topology, own)
             reason = launch.codec_reason or "; ".join(
                 dict.fromkeys(choices[i].reason for i in batch)
             )
             launches.append(
                 dataclasses.replace(launch, operands=batch, codec_reason=reason or None)
             )
-        return launches
+        return sorted(launches, key=lambda launch: isinstance(launch.selection, Fallback))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +152,9 @@ class Decider:
         if self.session and (kind := self._kind_to_time(self._large_sum)):
             measured = kind.estimate(self.session.assume(kind).microseconds)
         selected = Planner(self.devices).choose(request, options, measured).selection
-        return selected.link if isinstance(selected, Native) else None
+        if isinstance(selected, Fallback):
+            return None
+        return "network" if selected.hierarchy else selected.link
 
     @property
     def _large_sum(self) -> Question:
@@ -188,6 +191,7 @@ class Decider:
             return Launch(ONE_RANK, options)
         if collective.obstacle:
             codec = options.compression if spec.is_sum or self.settings.where else None
+            codec = options.compression_of(spec) if spec.is_gather and not codec else codec
             return Launch(Fallback(collective.obstacle), options, codec=codec)
         groups = tuple(tuple(self.devices[i].id for i in group) for group in collective.groups)
         choices = self._choose_codecs(collective, groups)
@@ -212,7 +216,11 @@ class Decider:
         return self._planner.kind_to_time(question.request, question.options)
 
     def _choose_codecs(self, collective: Collective, groups: Sequence[DeviceGroup]) -> list[Choice]:
-        compression, spec = self.settings.options.compression, collective.spec
+        options, spec, wanted_by = self.settings.options, collective.spec, self.settings.where
+        compression = options.compression
+        if spec.is_gather and options.forward_compression:
+            compression = options.forward_compression
+            wanted_by = wanted_by if callable(wanted_by) else "all"
         if not (compression and spec.compresses):
             return [NO_CHOICE] * len(collective.operands)
         choices = []
@@ -225,7 +233,7 @@ class Decider:
             values = x.size // len(groups[0]) if spec.operand_has_ranks else x.size
             if spec is RAGGED_ALL_TO_ALL:
                 values //= x.shape[0]
-            choice = where.choose(self.settings.where, compression, transfer, role, values)
+            choice = where.choose(wanted_by, compression, transfer, role, values)
             if (
                 choice.compression
                 and spec.is_exchange
@@ -237,7 +245,7 @@ class Decider:
             choices.append(choice)
 
         # A small sum waits for its two trips and not for its bytes, so encoding only adds time.
-        least = 64 * _KIB if self._crosses_pcie(groups) else _MIB
+        least = self._least_compressed_bytes(spec, groups)
         wanted = [
             x.type for x, c in zip(collective.operands, choices, strict=True) if c.compression
         ]
@@ -256,10 +264,14 @@ class Decider:
         )
         return Choice(None, f"not compressed: {padding.reason}")
 
-    def _crosses_pcie(self, groups: Sequence[DeviceGroup]) -> bool:
-        if self.refusal or not (topology := self._planner.topology).low_latency_grids:
-            return False
-        return not all(map(topology.has_fast_link, groups))
+    def _least_compressed_bytes(self, spec: CollectiveSpec, groups: Sequence[DeviceGroup]) -> int:
+        """Of a rank's operands."""
+        if self.refusal or (topology := self._planner.topology).obstacle:
+            return _MIB
+        if topology.spans_hosts(groups):
+            return _MIB // spec.growth(len(groups[0]))
+        crosses_pcie = topology.low_latency_grids and not all(map(topology.has_fast_link, groups))
+        return 64 * _KIB if crosses_pcie else _MIB
 
     def _report(self, collective: Collective, launches: Decision) -> None:
         if not self.settings.trial:

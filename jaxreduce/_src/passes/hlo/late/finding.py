@@ -35,7 +35,7 @@ LOCAL_TARGETS = {
     f"{PREFIX}{name}"
     for name in (
         *("quantize_fp8", "quantize_weights", "moe_route", "ragged_dot"),
-        *("async_input_matmul", "copy_when_raised", "skinny_matmul"),
+        *("async_input_matmul", "copy_when_raised", "skinny_matmul", "pack", "unpack"),
     )
 }
 CONTROL_FLOW = ("while", "conditional", "call")

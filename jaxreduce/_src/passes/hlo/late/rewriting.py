@@ -14,9 +14,10 @@ from jaxreduce._src.core.collectives import ALL_TO_ALL, PERMUTE, RAGGED_ALL_TO_A
 from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.lowering.custom_calls import CustomCall
 from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
+from jaxreduce._src.passes.hlo.ir.building import Builder
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
-from jaxreduce._src.passes.hlo.late import finding, slices
+from jaxreduce._src.passes.hlo.late import finding, levels, slices
 from jaxreduce._src.passes.hlo.late.deciding import Collective, Decision, Operand
 from jaxreduce._src.passes.hlo.late.finding import Site
 from jaxreduce._src.passes.hlo.late.provenance import Provenance
@@ -44,6 +45,7 @@ class Rewriter:
         *,
         needs_roles: bool,
         fuses: bool,
+        is_for_gpus: bool,
     ) -> None:
         self._module, self._partitions, self._obstacle = module, partitions, obstacle
         self._sites = finding.sites(module)
@@ -51,6 +53,7 @@ class Rewriter:
         self._edits: dict[Computation, dict[int, list[Message]]] = collections.defaultdict(dict)
         self._prologues: dict[bytes, None] = {}  # their attributes, in order
         self._slicers = functools.cache(slices.Slicer) if fuses else None
+        self._channels, self._is_for_gpus = levels.new_channels(module), is_for_gpus
         self._readers = functools.cache(_readers_of_elements)
         self._dones = functools.cache(work.dones_by_start)
 
@@ -69,14 +72,10 @@ class Rewriter:
         self._add_prologues()
 
     def _find_slices(self, site: Site, launches: Decision) -> Sequence[slices.Part]:
-        is_ours = site.instruction.opcode == "async-start" and isinstance(
-            launches[0].selection, Native
-        )
-        return (
-            self._slicers(site.computation).find(site, launches)
-            if is_ours and self._slicers
-            else ()
-        )
+        is_one_kernel = isinstance(launches[0].selection, Native) and not launches[0].steps
+        if not (self._slicers and is_one_kernel and site.instruction.opcode == "async-start"):
+            return ()
+        return self._slicers(site.computation).find(site, launches)
 
     def _describe(self, site: Site) -> Collective:
         spec = site.spec
@@ -162,40 +161,52 @@ class Rewriter:
         number: int,
     ) -> list[Message]:
         """Instructions for `home`, of which the last has the collective's result."""
-        calls: list[Message] = []
-        elements: dict[int, tuple[int, int]] = {}  # by operand: its call, and its index there
+        builder, origin = Builder(home, site.collective.metadata), (self._module.proto.name, number)
+        make_call = functools.partial(self._custom_call, site, home)
+        writer = levels.Writer(site, builder, make_call, self._channels, origin, self._is_for_gpus)
+        elements: dict[int, Message] = {}  # by operand
         for launch in launches:
-            given = operands if site.is_indivisible else [operands[i] for i in launch.operands]
-            results = (
-                site.results if site.is_indivisible else [site.results[i] for i in launch.operands]
-            )
-            described = custom_calls.describe_collective(
-                site.spec,
-                launch,
-                [shapes.type_of(operand.shape) for operand in given],
-                [shapes.type_of(result) for result in results],
-                (self._module.proto.name, number),
-                sources=groups.sources(site.collective, self._groups(site))
-                if site.spec is PERMUTE
-                else (),
-            )
-            shape = site.collective.shape if len(launches) == 1 else shapes.as_tuple(results)
-            call = self._custom_call(site, home, described, given, shape)
-            if site.spec is RAGGED_ALL_TO_ALL:
-                if site.instruction.opcode == "async-start":  # XLA's own is in place on a GPU
-                    call.output_operand_aliasing.add(operand_index=1)
-            elif _is_in_place(site):
-                _alias(call)
-            calls.append(call)
-            elements |= {i: (call.id, index) for index, i in enumerate(launch.operands)}
-        if len(calls) == 1:
-            return calls
-        parts = [
-            home.make("get-tuple-element", site.results[i], operand_ids=[id], tuple_index=index)
-            for i, (id, index) in sorted(elements.items())
-        ]
-        whole = home.make("tuple", site.collective.shape, operand_ids=[part.id for part in parts])
-        return [*calls, *parts, whole]
+            given, results = operands, site.results
+            if not site.is_indivisible:
+                given, results = ([side[i] for i in launch.operands] for side in (given, results))
+            shape = shapes.as_tuple(results) if results[1:] else results[0]
+            shape = site.collective.shape if len(launches) == 1 else shape
+            if isinstance(launch.selection, Fallback):
+                writer.leave(given, shape).frontend_attributes.map[PLAN] = launch.to_json()
+            elif launch.steps:
+                writer.write(launch, given, shape)
+            else:
+                builder.made.append(self._call(site, home, launch, given, shape, origin))
+            if len(launches) > 1:
+                last = builder.made[-1]
+                parts = builder.elements(last) if results[1:] else [last]
+                elements.update(zip(launch.operands, parts, strict=True))
+        if elements:
+            builder.make("tuple", site.collective.shape, *map(elements.get, sorted(elements)))
+        return builder.made
+
+    def _call(
+        self,
+        site: Site,
+        home: Computation,
+        launch: Launch,
+        operands: Sequence[Message],
+        shape: Message,
+        origin: Any,
+    ) -> Message:
+        is_permute = site.spec is PERMUTE
+        described = custom_calls.describe_collective(
+            *(site.spec, launch, [shapes.type_of(operand.shape) for operand in operands]),
+            *([*map(shapes.type_of, shapes.parts(shape))], origin),
+            sources=groups.sources(site.collective, self._groups(site)) if is_permute else (),
+        )
+        call = self._custom_call(site, home, described, operands, shape)
+        if site.spec is RAGGED_ALL_TO_ALL:
+            if site.instruction.opcode == "async-start":  # XLA's own is in place on a GPU
+                call.output_operand_aliasing.add(operand_index=1)
+        elif _is_in_place(site):
+            _alias(call)
+        return call
 
     def _custom_call(
         self,

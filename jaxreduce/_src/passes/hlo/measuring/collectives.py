@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.passes.hlo.late import finding
+from jaxreduce._src.passes.hlo.late import finding, levels
 from jaxreduce._src.passes.hlo.measuring.programs import (
     AXIS,
     GroupPrograms,
@@ -71,7 +71,8 @@ class CollectivePrograms(GroupPrograms):
         """None if the pass has not put that kernel everywhere."""
         chosen = trial and Settings(Options(), None, "", trial=trial)
         compiled = self._compile(self._chain, self._types(lambda length: length), chosen=chosen)
-        return None if trial and finding.sites(module_of(compiled)) else compiled
+        left = finding.sites(module_of(compiled)) if trial else ()
+        return compiled if all(levels.is_a_step(site.collective) for site in left) else None
 
     def _chain(self, xs: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         def follow(xs: list[jax.Array], ys: list[jax.Array]) -> list[jax.Array]:

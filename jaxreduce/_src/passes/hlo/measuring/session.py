@@ -19,18 +19,19 @@ import jax
 
 from jaxreduce._src.core.digests import digest
 from jaxreduce._src.core.log import logger, warn_once
+from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.topology import Topology
 from jaxreduce._src.passes.hlo.measuring.collectives import CollectivePrograms
 from jaxreduce._src.passes.hlo.measuring.contest import Contest, KernelFault, Together
 from jaxreduce._src.passes.hlo.measuring.fused_sums import FusedSumPrograms
 from jaxreduce._src.passes.hlo.measuring.fusions import FusionPrograms
 from jaxreduce._src.passes.hlo.measuring.ragged_dots import RaggedDotPrograms
-from jaxreduce._src.planning import kinds, ragged_dots
+from jaxreduce._src.planning import kinds, policy, ragged_dots
 from jaxreduce._src.planning.fused_sums import FusedSum
 from jaxreduce._src.planning.fusions import Fusion
-from jaxreduce._src.planning.implementations import Kernel
+from jaxreduce._src.planning.implementations import TWO_LEVEL, Kernel
 from jaxreduce._src.planning.kinds import Kind
-from jaxreduce._src.planning.plans import Trial
+from jaxreduce._src.planning.plans import Fallback, Trial
 from jaxreduce._src.planning.request import Request
 from jaxreduce._src.runtime import backends, communicators, discovery, loading, measurements
 from jaxreduce._src.runtime.bootstrap import Bootstrap, SetupError
@@ -198,7 +199,11 @@ class Session:
         if isinstance(example, Fusion | FusedSum):
             return self._begin_fusion(example, compilers)
         topology = discovery.topology_of(self._devices)
-        if not (trials := self._trials(example, kinds.contenders(example, topology))):
+        if topology.spans_hosts(example.groups):
+            trials = self._trial_in_two_levels(example, topology)
+        else:
+            trials = self._trials(example, kinds.contenders(example, topology))
+        if not trials:
             return "no kernel can run it"
         return Contest(CollectivePrograms(example, self._devices, self._flags), trials, compilers)
 
@@ -231,6 +236,15 @@ class Session:
             except SetupError as error:
                 warn_once(f"jaxreduce can't time its transport '{kernel.transport}': {error}.")
         return trials
+
+    def _trial_in_two_levels(self, request: Request, topology: Topology) -> dict[str, Trial]:
+        """Its kernels may wait while NCCL connects to other hosts, so they get the full timeout."""
+        placed = policy.place(request, topology, Options())
+        if isinstance(placed, Fallback) or TWO_LEVEL in topology.faults:
+            return {}
+        usual = [*policy.runnable(placed[0], topology, {})][:1]
+        trial = next(iter(self._trials(placed[0], usual).values()), None)
+        return {TWO_LEVEL: trial._replace(timeout=self._module.timeout())} if trial else {}
 
     def _finish(self, kind: Kind, contest: Contest | str, together: Together) -> None:
         if isinstance(contest, str):

@@ -47,7 +47,9 @@ def add(module: Module, *, can_meet: bool) -> None:
 
     loads_late = _or_within(module, may_skip_a_library)
     is_uncaptured = _or_within(module, _is_uncaptured)
-    for computation in finding.own_computations(module):
+    own = finding.own_computations(module)
+    bodies = [work.body_of(c, x) for c in own for x in c.instructions if work.is_our_start(c, x)]
+    for computation in (*own, *bodies):  # between hosts, a body has NCCL's calls among ours
         if call := calls.get(computation):
             _add_meetings(computation, module.config(call), is_uncaptured, loads_late)
 

@@ -30,7 +30,7 @@ def find(computation: Computation) -> dict[int, LongCall]:
     """By the id of the async-start."""
     module, found = computation.module, {}
     for start in computation.instructions:
-        if not work.is_our_start(computation, start):
+        if not (work.is_our_start(computation, start) and work.calls_of(computation, start)):
             continue
         body, call = work.body_of(computation, start), work.calls_of(computation, start)[0]
         size = max(

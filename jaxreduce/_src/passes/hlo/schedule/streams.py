@@ -63,6 +63,9 @@ def arrange(
     for computation in module.reachable():
         if any(map(communicates, computation.instructions)):
             with_calls.add(computation.proto.id)
+        if any(
+            communicates(x) or work.is_our_start(computation, x) for x in computation.instructions
+        ):
             spans = functools.partial(can_span, computation)
             if hides and can_overlap:
                 hiding.Hider(computation, spans).run()
@@ -83,11 +86,11 @@ def _arrange(
     queued = long if can_queue else {}
     long_calls.widen_windows(computation, queued)
     replacements: dict[int, Sequence[Message]] = {}
-    for id, overlaps in _close_windows(computation, communicates, can_span, queued).items():
-        start, done = computation[id], dones[id]
-        if not work.is_our_start(computation, start):
+    overlaps = _close_windows(computation, communicates, can_span, queued)
+    for id, done in dones.items():
+        if not work.is_our_start(computation, start := computation[id]):
             continue
-        if overlaps and can_overlap:
+        if overlaps.get(id, True) and can_overlap:  # without a call, it keeps XLA's window
             done.ClearField("called_computation_ids")
             _put_on_collective_stream(done)
             if id in long:  # within a CUDA graph, XLA runs a call and its window in turn

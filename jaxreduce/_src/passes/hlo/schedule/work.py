@@ -9,6 +9,7 @@ from jaxreduce._src.core.programs import PROLOGUE
 from jaxreduce._src.passes.hlo.ir import shapes
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
+from jaxreduce._src.passes.hlo.late import finding
 
 FREE = ("parameter", "constant", "bitcast", "get-tuple-element")  # these only name a value
 _NO_WORK = {*FREE, "tuple", "opt-barrier", "after-all", "add-dependency", "async-done"}
@@ -32,7 +33,8 @@ def body_of(computation: Computation, start: Message) -> Computation:
 
 
 def calls_of(computation: Computation, start: Message) -> list[Message]:
-    return [x for x in body_of(computation, start).instructions if x.opcode == "custom-call"]
+    """Those that involve other ranks. Between hosts, there may be none."""
+    return [*filter(finding.communicates, body_of(computation, start).instructions)]
 
 
 def groups_of(attributes: Mapping[str, Any]) -> list[tuple[int, ...]]:

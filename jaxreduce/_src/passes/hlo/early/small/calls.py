@@ -12,8 +12,8 @@ from jaxreduce._src.passes.hlo.early.small.expressions import Array, Expression,
 from jaxreduce._src.passes.hlo.early.small.matching import AFTER, BEFORE, SmallSum, Step
 from jaxreduce._src.passes.hlo.early.small.products import Product, Weights
 from jaxreduce._src.passes.hlo.early.small.tables import Table
-from jaxreduce._src.passes.hlo.early.views import Builder
 from jaxreduce._src.passes.hlo.ir import schema, shapes
+from jaxreduce._src.passes.hlo.ir.building import Builder
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.planning import fused_sums
 

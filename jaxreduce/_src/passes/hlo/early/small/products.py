@@ -13,8 +13,8 @@ import numpy as np
 from jaxreduce._src.core.constants import MAX_SKINNY_ROWS, MAX_WEIGHTS, VECTOR_BYTES
 from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.early.small.regions import is_widening
-from jaxreduce._src.passes.hlo.early.views import Builder
 from jaxreduce._src.passes.hlo.ir import schema, shapes
+from jaxreduce._src.passes.hlo.ir.building import Builder
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
 
