@@ -6,9 +6,7 @@ It compiles for four H100s that need not exist, and runs nothing. That takes JAX
 import argparse
 import functools
 import importlib
-import os
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -92,16 +90,20 @@ def compiler_of(name: str, devices: Any) -> Callable[[], Any]:
     return compile
 
 
+def absent_gpus(patch: pytest.MonkeyPatch, count: int = 4, hosts: int = 1) -> Any:
+    patch.setenv("JAXREDUCE_MEASURE", "0")
+    patch.syspath_prepend(Path(__file__).parents[1] / "tests" / "support")
+    jax.config.update("jax_platforms", "cpu")
+    jax.devices()  # before any handler is registered
+    return importlib.import_module("absent_gpus").pretend(patch, count=count, hosts=hosts).devices
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", default=["prefill", "tp", "fsdp", "fsdp-tp"])
     parser.add_argument("--rounds", type=int, default=3, help="of timed compilations")
     options = parser.parse_args()
-    os.environ["JAXREDUCE_MEASURE"] = "0"
-    jax.config.update("jax_platforms", "cpu")
-    jax.devices()  # before any handler is registered
-    sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
-    devices = importlib.import_module("absent_gpus").pretend(pytest.MonkeyPatch()).devices
+    devices = absent_gpus(pytest.MonkeyPatch())
     rows = [compare(name, compiler_of(name, devices), options.rounds) for name in options.steps]
     print(f"jax {jax.__version__}\n{tables.format_table(HEADER, rows)}")
 

@@ -120,9 +120,25 @@ def test_a_group_that_spans_hosts_is_native_within_each():
     machine = describe(hosts="abab")
     native = plan(machine, KIB).native
     assert (native.groups, native.hierarchy.ranks) == (((0, 2), (1, 3)),) * 2
-    assert isinstance(plan(machine, KIB, deterministic=True).selection, Fallback)
+    assert plan(machine, KIB, deterministic=True).native.hierarchy.is_flat
     assert isinstance(plan(machine, KIB, groups=3).selection, Fallback)
-    assert choice(machine, KIB, enabled=True) == "xla: the group spans hosts"
+    assert "not known to be faster" in choice(machine, KIB, enabled=True)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "link", "on_a_host", "share"),
+    [
+        ("aabb", "nvlink", 2, 1 / 2),
+        ("a" * 8 + "b" * 8 + "c" * 8, "nvlink", 8, 2 * 2 / 3 / 8),
+        ("a" * 12 + "b" * 12, "nvlink", 1, 2 * 23 / 24),
+        ("aabb", "no peer access", 1, 2 * 3 / 4),
+    ],
+)
+def test_what_crosses_between_hosts_is_encoded(hosts, link, on_a_host, share):
+    options = {"enabled": True, "compression": "q8", "settings": {"transport": "peer"}}
+    launch = plan(describe(link, hosts), 24 * MIB, **options)
+    assert launch.native.hierarchy.on_a_host == on_a_host
+    assert launch.bytes_between_hosts == round(24 * MIB / 4 * 34 / 32 * share)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,12 @@
 import collections
 import dataclasses
 import enum
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+from jaxreduce._src.core.digests import digest
 
 DeviceGroup = tuple[int, ...]  # device ids, in rank order
 
@@ -102,6 +105,19 @@ class Topology:
     def pairs(group: DeviceGroup) -> Iterator[tuple[int, int]]:
         return itertools.permutations(group, 2)
 
+    def unlike_pairs(self, groups: Sequence[DeviceGroup]) -> Sequence[tuple[int, int]]:
+        """The first pair of GPUs with each kind of link. A cluster has thousands of pairs."""
+        if (key := tuple(groups)) not in self._unlike_pairs:
+            firsts: dict[object, tuple[int, int]] = {}
+            for pair in itertools.chain.from_iterable(map(self.pairs, groups)):
+                firsts.setdefault((self.interconnect(*pair), self.distance(*pair)), pair)
+            self._unlike_pairs[key] = [*firsts.values()]
+        return self._unlike_pairs[key]
+
+    @functools.cached_property
+    def _unlike_pairs(self) -> dict[object, Sequence[tuple[int, int]]]:
+        return {}
+
     def interconnect(self, source: int, target: int) -> Interconnect:
         """Between two GPUs of one host. A container may be told nothing of the other GPU."""
         first, second = self.gpu(source), self.gpu(target)
@@ -132,12 +148,11 @@ class Topology:
 
     def why_no_peer_access(self, groups: Sequence[DeviceGroup]) -> str | None:
         """Why a GPU of these groups cannot, or may not, write to another's memory."""
-        for group in groups:
-            for source, target in self.pairs(group):
-                if reason := self.why_forbidden(source, target):
-                    return reason
-                if self.interconnect(source, target) == Interconnect.NO_PEER_ACCESS:
-                    return f"device {source} has no peer access to device {target}"
+        for source, target in self.unlike_pairs(groups):
+            if reason := self.why_forbidden(source, target):
+                return reason
+            if self.interconnect(source, target) == Interconnect.NO_PEER_ACCESS:
+                return f"device {source} has no peer access to device {target}"
         return None
 
     def is_fast(self, source: int, target: int) -> bool:
@@ -146,8 +161,25 @@ class Topology:
             source, target
         )
 
-    def has_fast_link(self, group: DeviceGroup) -> bool:
-        return self.transport != "host" and all(itertools.starmap(self.is_fast, self.pairs(group)))
+    def has_fast_links(self, groups: Sequence[DeviceGroup]) -> bool:
+        pairs = self.unlike_pairs(groups)
+        return self.transport != "host" and all(itertools.starmap(self.is_fast, pairs))
+
+    @functools.cached_property
+    def build(self) -> str:
+        """The same for all machines with such processes, GPUs and links."""
+        by_host: dict[str, list[int]] = {}
+        for id, device in sorted(self.devices.items()):
+            by_host.setdefault(device.host, []).append(id)
+        return digest(
+            [
+                (
+                    [(self.devices[d].process, self.gpu(d).software) for d in ids],
+                    [(self.interconnect(*p), self.distance(*p)) for p in self.pairs((*ids,))],
+                )
+                for ids in by_host.values()
+            ]
+        )
 
     def is_one_fabric(self, group: DeviceGroup) -> bool:
         """Whether NVLink joins all of a group's hosts."""

@@ -85,7 +85,7 @@ def why_xla(transport: str | None, request: Request, topology: Topology) -> str 
     if topology.transport != "auto":
         return None
     is_large = request.is_fused or request.whole_bytes > _SMALL_ON_PCIE
-    fast = [topology.is_fast(*pair) for group in request.groups for pair in topology.pairs(group)]
+    fast = [topology.is_fast(*pair) for pair in topology.unlike_pairs(request.groups)]
     if all(fast):
         return "NCCL may have NVLink here, and the kernels would go through host memory"
     if is_large and any(fast):

@@ -89,7 +89,7 @@ def contenders(request: Request, topology: Topology) -> list[Kernel]:
     kernels = [*policy.runnable(request, topology, {})]
     # Host memory can't beat NVLink. And where NCCL avoids peer access, even a test of it can hang.
     usual = [route.transport for route in transports.routes(request.groups, topology, {})[:1]]
-    if usual == ["host"] or all(map(topology.has_fast_link, request.groups)):
+    if usual == ["host"] or topology.has_fast_links(request.groups):
         kernels = [kernel for kernel in kernels if kernel.transport in usual]
     if request.whole_bytes <= _SMALL_BYTES:
         kernels = [kernel for kernel in kernels if kernel.protocol == "low_latency"] or kernels

@@ -35,10 +35,10 @@ def routes(
 
 def link(transport: str | None, groups: Sequence[DeviceGroup], topology: Topology) -> str:
     """The slowest that the groups' traffic crosses: "nvlink" or "pcie"."""
-    return "nvlink" if transport == "peer" and all(map(topology.has_fast_link, groups)) else "pcie"
+    return "nvlink" if transport == "peer" and topology.has_fast_links(groups) else "pcie"
 
 
 def _are_far_apart(groups: Sequence[DeviceGroup], topology: Topology) -> bool:
     """NCCL goes through host memory there too, unless NCCL_P2P_LEVEL allows the distance."""
-    distances = (topology.distance(*pair) for group in groups for pair in topology.pairs(group))
+    distances = (topology.distance(*pair) for pair in topology.unlike_pairs(groups))
     return not topology.peer_limit and any(distance > Distance.PXB for distance in distances)

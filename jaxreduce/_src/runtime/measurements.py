@@ -108,20 +108,10 @@ def _faults_folder(uuid: str, software: str) -> Path:
 
 def _name(kind: Any, topology: Topology) -> str:
     """It covers all that a time depends on. Hosts that are built alike share their files."""
-    by_host: dict[str, list[int]] = {}
-    for id, device in sorted(topology.devices.items()):
-        by_host.setdefault(device.host, []).append(id)
-    machine = [
-        (
-            [(topology.devices[d].process, topology.gpu(d).software) for d in ids],
-            [(topology.interconnect(*p), topology.distance(*p)) for p in topology.pairs((*ids,))],
-        )
-        for ids in by_host.values()
-    ]
     settings = dataclasses.replace(topology, devices={}, faults={})
     flags = {k: v for k, v in compiler_compat.xla_flags().items() if k.startswith("xla_gpu")}
     nccl = {k: v for k, v in os.environ.items() if k.startswith("NCCL_") and not _is_incidental(k)}
-    return f"{digest(kind, machine, settings, sorted((flags | nccl).items()))}.json"
+    return f"{digest(kind, topology.build, settings, sorted((flags | nccl).items()))}.json"
 
 
 def _is_incidental(variable: str) -> bool:

@@ -270,7 +270,7 @@ class Decider:
             return _MIB
         if topology.spans_hosts(groups):
             return _MIB // spec.growth(len(groups[0]))
-        crosses_pcie = topology.low_latency_grids and not all(map(topology.has_fast_link, groups))
+        crosses_pcie = topology.low_latency_grids and not topology.has_fast_links(groups)
         return 64 * _KIB if crosses_pcie else _MIB
 
     def _report(self, collective: Collective, launches: Decision) -> None:
