@@ -108,8 +108,11 @@ def _example(request: Request, most_bytes: int) -> Request:
     """One that takes the same kernels, on floats. With other dtypes, a kernel that stalls traps."""
     spec, dtype = request.spec, request.operands[0].dtype
     if spec.is_reduction and not request.has_rounding:
-        spec = REDUCE_SCATTER if spec.operand_has_ranks else ALL_MAX
-        dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.dtype(jnp.float32)
+        if spec.operand_has_ranks:
+            spec, dtype = REDUCE_SCATTER, jnp.dtype(jnp.float64)
+        else:
+            spec = ALL_MAX
+            dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.dtype(jnp.float32)
     elif not spec.is_reduction and dtype != jnp.bfloat16:  # only that has a codec by default
         dtype = jnp.dtype(jnp.float16)
     sizes = [packing.nbytes([x]) for x in request.operands]

@@ -10,6 +10,7 @@ import pytest
 from harness import (
     DTYPES,
     NATIVE,
+    XLA,
     any_bits,
     assert_same_bits,
     compile_checked,
@@ -109,9 +110,9 @@ def test_small_leaves_share_a_launch():
 
 
 @needs_xla_collectives
-def test_psum_scatter_of_small_integers_falls_back():
+def test_the_fallback_scatters_small_integers():
     xs = np.arange(18, dtype=np.uint8).reshape(3, 3, 2)
-    assert_same_bits(run(lambda x: jr.psum_scatter(x, "i"), xs, native=False), oracle.psum(xs))
+    assert_same_bits(run_with(XLA, jr.psum_scatter, xs), oracle.psum(xs))
 
 
 @pytest.mark.parametrize("to", ["varying", "invarying", "reduced"])

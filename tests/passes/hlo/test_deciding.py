@@ -57,6 +57,13 @@ def test_the_exact_part_of_a_combined_sum_follows_the_compressed_one(decide, ran
     ]
 
 
+def test_each_dtype_of_a_combined_sum_has_its_launch_and_only_narrow_floats_a_codec(decide):
+    others = [Operand([MIB], dtype, "a gradient", "") for dtype in ("float64", "int16")]
+    with pytest.warns(UserWarning, match="sends float64 values without compression='q8'"):
+        launches = decide(4 * MIB, 2, beside=others, compression="q8")
+    assert [(x.operands, x.codec) for x in launches] == [([0], None), ([1], None), ([2], "q8")]
+
+
 def test_a_part_that_keeps_it_with_xla_is_reported(decide):
     counts = Operand([8], "float8_e5m2", "a statistic", "")
     with pytest.warns(

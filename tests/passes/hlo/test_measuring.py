@@ -122,6 +122,13 @@ def test_a_wide_dtype_is_measured_although_only_this_thread_has_x64(watch, dtype
     assert watch.contests == [[SMALL, "xla"]]
 
 
+def test_a_scatter_of_integers_is_measured_on_the_same_kernel_without_x64(watch):
+    mesh = make_mesh(i=2)
+    program = on_ranks(lambda x: lax.psum_scatter(x, "i"), mesh)
+    (row,) = jr.explain(compile_enabled(program, shard_rows(np.ones((2, 2, 3), np.int8), mesh)))
+    assert row.microseconds and watch.contests == [[TWO_TRIPS, "xla"]]
+
+
 @pytest.mark.parametrize(("fault", "deed"), [("wrong", "gave a wrong result"), ("stuck", "failed")])
 def test_a_broken_kernel_is_never_used_again(watch, monkeypatch, fault, deed):
     make_mesh(i=3)
