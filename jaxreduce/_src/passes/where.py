@@ -67,12 +67,23 @@ def validated(where: Where, compression: Compression | None) -> Where:
 
 
 def choose(
-    where: Where, compression: Compression, transfer: Transfer, role: Role, values: int | None
+    where: Where,
+    compression: Compression,
+    transfer: Transfer,
+    role: Role,
+    values: int | None,
+    *,
+    is_forward: bool = False,
 ) -> Choice:
-    """`values` is the length of the shortest array that would be encoded, if that is known."""
+    """`values` is the length of the shortest array that would be encoded, if that is known.
+
+    `is_forward` says that the codec was given for gathers alone.
+    """
     if not jnp.issubdtype(transfer.dtype, jnp.inexact):
         return Choice(None, "not compressed: the values are not floats")
-    if compression == codecs.LOSSLESS and where is None:
+    if is_forward and not callable(where):
+        wanted, why = True, "forward_compression was given"
+    elif compression == codecs.LOSSLESS and where is None:
         wanted, why = True, "that loses nothing"
     else:
         wanted, why = _ask(where, transfer, role)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from cluster import on_hosts, run_processes
 from enabling import compile_enabled
-from harness import native_calls, needs_cuda, needs_xla_collectives
+from harness import finish, native_calls, needs_cuda, needs_gpu, needs_xla_collectives, start_python
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -17,7 +17,9 @@ import jaxreduce as jr
 
 # FSDP over all ranks, with automatic sharding. Both of its transfers have 1 MiB.
 STEP = """
+    import executables, pickle
     from enabling import compile_enabled, place
+    from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
     mesh = make_mesh(i=jax.device_count())
     W, X = normal((512, 512)) / 32, normal((2048, 512), seed=1)
@@ -35,6 +37,16 @@ STEP = """
             error = np.linalg.norm(shard.data - expected[shard.index]) / np.linalg.norm(shard.data)
             assert 1e-3 < error < 2e-2, error
 """
+STORE = """
+    executables.FOLDER = None
+    compiled = compile_enabled(step, w, x, compression="q8", where="all")
+    assert [(row.algorithm, row.codec) for row in jr.explain(compiled)] == [("two_level", "q8")] * 2
+    if jax.process_index() == 0:
+        Path(os.environ["FOLDER"], "step").write_bytes(pickle.dumps(serialize(compiled)))
+"""
+LOAD = """
+    check(deserialize_and_load(*pickle.loads(Path(os.environ["FOLDER"], "step").read_bytes())))
+"""
 
 
 @pytest.mark.slow
@@ -46,24 +58,19 @@ STEP = """
     ],
 )
 def test_a_step_is_compressed_and_loads_in_a_later_job(tmp_path, devices, hosts):
-    stored = f"""
-    import pathlib, pickle
-    from jax.experimental import serialize_executable
+    for code in (f"{STEP}{STORE}    check(compiled)", STEP + LOAD):
+        run_processes(code, devices, on_hosts(*hosts), FOLDER=str(tmp_path))
 
-    file = pathlib.Path("{tmp_path}", str(jax.process_index()))
-    """
-    compiling = """
-    __import__("executables").FOLDER = None
-    compiled = compile_enabled(step, w, x, compression="q8", where="all")
-    assert [(row.algorithm, row.codec) for row in jr.explain(compiled)] == [("two_level", "q8")] * 2
-    check(compiled)
-    file.write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
-    """
-    loading = """
-    check(serialize_executable.deserialize_and_load(*pickle.loads(file.read_bytes())))
-    """
-    for code in (compiling, loading):
-        run_processes(STEP + stored + code, devices, on_hosts(*hosts))
+
+@needs_gpu
+def test_one_host_compiles_for_a_cluster_whose_gpus_each_have_a_process(tmp_path):
+    """MaxText compiles ahead of time in this way."""
+    mock = "jax.config.update('mock_num_gpu_processes', 2)"
+    mock += "; jax.config.update('jax_cuda_visible_devices', '0,1')"
+    flags = "--xla_gpu_shard_autotuning=false"
+    result = finish(start_python(STEP + STORE, mock, FOLDER=str(tmp_path), XLA_FLAGS=flags))
+    assert result.returncode == 0, result.stderr
+    run_processes(STEP + LOAD, [1] * 4, on_hosts(*"aabb"), FOLDER=str(tmp_path))
 
 
 @pytest.mark.slow

@@ -216,11 +216,9 @@ class Decider:
         return self._planner.kind_to_time(question.request, question.options)
 
     def _choose_codecs(self, collective: Collective, groups: Sequence[DeviceGroup]) -> list[Choice]:
-        options, spec, wanted_by = self.settings.options, collective.spec, self.settings.where
-        compression = options.compression
-        if spec.is_gather and options.forward_compression:
-            compression = options.forward_compression
-            wanted_by = wanted_by if callable(wanted_by) else "all"
+        options, spec = self.settings.options, collective.spec
+        is_forward = spec.is_gather and bool(options.forward_compression)
+        compression = options.forward_compression if is_forward else options.compression
         if not (compression and spec.compresses):
             return [NO_CHOICE] * len(collective.operands)
         choices = []
@@ -233,7 +231,9 @@ class Decider:
             values = x.size // len(groups[0]) if spec.operand_has_ranks else x.size
             if spec is RAGGED_ALL_TO_ALL:
                 values //= x.shape[0]
-            choice = where.choose(wanted_by, compression, transfer, role, values)
+            choice = where.choose(
+                self.settings.where, compression, transfer, role, values, is_forward=is_forward
+            )
             if (
                 choice.compression
                 and spec.is_exchange
