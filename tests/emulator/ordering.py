@@ -10,6 +10,8 @@ from itertools import pairwise
 
 from jax.extend.mlir import ir
 
+from jaxreduce._src.passes.hlo.late.finding import LOCAL_TARGETS
+
 
 def one_call_at_a_time(module):
     if "jaxreduce_prologue" not in module.operation.get_asm(large_elements_limit=0):
@@ -92,9 +94,13 @@ def _chain(parent, earlier):
         for op in [view.operation for view in block]:
             if _target(op) == "jaxreduce_prologue":
                 _add_operands(op, latest)
-            elif _target(op).startswith("jaxreduce_") or _chain(op, latest):
+            elif _takes_a_prologue(op) or _chain(op, latest):
                 latest, found = list(op.results), True
     return found
+
+
+def _takes_a_prologue(op):
+    return _target(op).startswith("jaxreduce_") and _target(op) not in LOCAL_TARGETS
 
 
 def _target(op):
