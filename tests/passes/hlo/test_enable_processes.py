@@ -63,6 +63,23 @@ def test_a_fused_program_runs_and_is_stored_too(tmp_path, rows, call):
     assert outputs == ["False", "True"]
 
 
+@needs_hopper
+def test_processes_measure_programs_with_matmuls_side_by_side(tmp_path):
+    code = """
+    from enabling import compile_enabled, place
+
+    mesh = Mesh(np.array(jax.devices()), ("i",))
+    XS, W = [integers((rows, 512)) for rows in (8, 1024, 4096)], integers((512, 1024), seed=1)
+    xs, w = [place(X, mesh, None, "i") for X in XS], place(W, mesh, "i")
+    layer = jax.jit(lambda xs, w: [x @ w for x in xs], out_shardings=NamedSharding(mesh, P()))
+    compiled = compile_enabled(layer, xs, w)
+    assert any(row.xla_microseconds or "measured to" in row.reason for row in jr.explain(compiled))
+    for X, y in zip(XS, compiled(xs, w), strict=True):
+        np.testing.assert_allclose(np.float32(y.addressable_data(0)), np.float32(product(X, W)), atol=4)
+    """
+    run_processes(code, [1, 1], JAXREDUCE_MEASURE="1", XDG_CACHE_HOME=str(tmp_path))
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(ON_CUDA, reason="GPUs of one host are served")
 def test_cpus_of_several_processes_stay_with_xla():

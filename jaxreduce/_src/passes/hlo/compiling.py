@@ -210,8 +210,8 @@ def _signature(module: ir.Module) -> str:
 
 def _identity(module: ir.Module, devices: Sequence[Any], chosen: settings.Settings | None) -> str:
     """Through the token, this is part of the persistent cache's key. All processes agree on it."""
-    name = str(module.operation.attributes["sym_name"])
-    facts: list[object] = [__version__, name, [d.id for d in devices], chosen and chosen.fuse]
+    ids = [device.id for device in devices]
+    facts: list[object] = [__version__, _signature(module), ids, chosen and chosen.fuse]
     if chosen and callable(chosen.where):  # it sees source lines, which JAX's key leaves out
         facts += [chosen.options.given(), module.operation.get_asm(enable_debug_info=True)]
     elif chosen:

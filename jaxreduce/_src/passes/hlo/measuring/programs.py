@@ -29,7 +29,10 @@ class Programs(abc.ABC):
     shares_matmuls = False
 
     def __init__(self, devices: Sequence[Any], flags: Mapping[str, Any]) -> None:
-        self._mesh, self._flags = Mesh(np.array(devices), (AXIS,)), flags
+        self._mesh = Mesh(np.array(devices), (AXIS,))
+        # Processes that share XLA's autotuning wait for each other, by a key that covers the pass's
+        # token. Programs that compile side by side get their tokens in any order.
+        self._flags = {**flags, "xla_gpu_shard_autotuning": False}
 
     @abc.abstractmethod
     def compile_fill(self) -> Any:
