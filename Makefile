@@ -80,11 +80,14 @@ wheel:
 bench: $(VENV)/installed $(PLUGIN)
 	for name in cpu fp8 swap_psum; do JAX_PLATFORMS=cpu $(BIN)/python benchmarks/$$name.py || exit; done
 	PYTHONPATH=$(PLUGIN) $(BIN)/python benchmarks/exposure.py
+	PYTHONPATH=$(PLUGIN) $(BIN)/python benchmarks/large_meshes.py
+	JAX_PLATFORMS=cpu PYTHONPATH=examples $(BIN)/python benchmarks/cluster_loss.py
 
 bench-gpu: $(VENV)/gpu-programs
 	$(BIN)/python benchmarks/real_models.py $(if $(filter 1,$(GPUS)),--split)
 	JAXREDUCE_TRANSPORT=host $(BIN)/python benchmarks/real_models.py --native tp:2 prefill-70b:2 \
 	  $(if $(filter 1,$(GPUS)),--split)
+	NCCL_MAX_CTAS=8 $(BIN)/python benchmarks/clusters.py $(if $(filter 1,$(GPUS)),--split)
 	for name in all_reduce exchanges fused_norm; do \
 	  $(BIN)/python benchmarks/plans.py | $(VENV)/build/benchmarks/$$name || exit; \
 	done

@@ -29,7 +29,9 @@ from jaxreduce._src.passes.hlo import compiling
 from jaxreduce._src.passes.hlo.late import deciding
 
 pytestmark = [needs_xla_collectives, pytest.mark.kernels]
-needs_pass = pytest.mark.skipif(bool(compiling.why_no_hook("gpu")), reason="needs jax 0.11")
+needs_pass = pytest.mark.skipif(
+    bool(compiling.why_no_hook(jax.default_backend())), reason="needs the pass"
+)
 # NCCL can hang among more than 4 ranks that share a GPU.
 only_on_cpus = pytest.mark.skipif(ON_GPU, reason="needs more than 4 of NCCL's ranks")
 

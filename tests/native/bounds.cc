@@ -5,6 +5,7 @@
 
 #include "fused_sums.h"
 #include "gpu/collectives/arrays.h"
+#include "gpu/collectives/repack.h"
 #include "gpu/fused/all_reduce_rms_norm.h"
 #include "gpu/fused/collective_matmul.h"
 #include "gpu/fused/sliced.h"
@@ -75,6 +76,48 @@ void Exchanges() {
     for (Compression codec : Compressions(kHalf)) {
       run(trip, {.compression = codec, .dtype = kHalf}, 19 * 256);
     }
+  }
+}
+
+// Two arrays with rows of odd lengths, packed into a wire with as many rows, and unpacked again.
+void Repackings() {
+  constexpr int64_t kRows = 3, kLengths[] = {131, 5}, kFirsts[] = {0, 256}, kJoined = 384;
+  constexpr int32_t kOrder[kRows] = {2, 0, 1};
+  const Buffers order(1, sizeof(kOrder));
+  Check(cudaMemcpy(order.At(), kOrder, sizeof(kOrder), cudaMemcpyHostToDevice), "a copy failed");
+  LoadKernelTable(0);
+  auto run = [&](Dtype dtype, Compression codec, int64_t wire_bytes) {
+    const int size = SizeOf(dtype);
+    const Buffers first(1, kRows * kLengths[0] * size), second(1, kRows * kLengths[1] * size);
+    const Buffers wire(1, kRows * wire_bytes);
+    Repacking r{true,
+                codec,
+                dtype,
+                size,
+                dtype,
+                1,
+                {},
+                {1},
+                wire.At<std::byte>(),
+                kJoined,
+                wire_bytes,
+                order.At<int32_t>(),
+                kRows,
+                kJoined,
+                kJoined,
+                2,
+                {{first.At<std::byte>(), kLengths[0], kFirsts[0]},
+                 {second.At<std::byte>(), kLengths[1], kFirsts[1]}}};
+    LaunchRepack(r, nullptr);
+    r.packs = false;
+    LaunchRepack(r, nullptr);
+    Finish();
+  };
+  for (Dtype dtype : {Dtype::kByte, Dtype::kFloat16, Dtype::kFloat32, Dtype::kFloat64}) {
+    run(dtype, Compression::kNone, kJoined * SizeOf(dtype));
+  }
+  for (Compression codec : kCodecs) {
+    run(kHalf, codec, RoundUp(kJoined / TraitsOf(codec).values * TraitsOf(codec).wire_bytes, 16));
   }
 }
 
@@ -379,6 +422,7 @@ int main(int argc, char** argv) {
   return RunTests(argc, argv,
                   {{"collectives", Collectives},
                    {"several_arrays", SeveralArrays},
+                   {"repackings", Repackings},
                    {"exchanges", Exchanges},
                    {"norms", Norms},
                    {"fused_sums", FusedSumsAndMatmuls},

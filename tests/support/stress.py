@@ -24,6 +24,7 @@ import jaxreduce as jr
 
 INPUTS = 3  # not 2, which is the period of the buffers
 CALLS_IN_A_LOOP = 4
+WORDS = [np.float64, np.int8, np.int64]  # which another set of kernels reduces
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,10 @@ class Call:
         length = round(largest ** dice.random())
         if operation == "norm":  # a token is whole blocks of any codec
             groups, length = [list(range(ranks))], min(-(-length // 128) * 128, 4096)
-        return cls(operation, np.dtype(dice.choice(DTYPES)).name, length, groups, options)
+        dtype = dice.choice(DTYPES)
+        if operation not in ("norm", "pmean") and "compression" not in options and length % 2:
+            dtype = WORDS[length % len(WORDS)]
+        return cls(operation, np.dtype(dtype).name, length, groups, options)
 
     @property
     def shape(self):
@@ -89,6 +93,7 @@ def draw_any(dice, ranks, largest):
     return draw(dice, ranks, largest)
 
 
+@jax.enable_x64()
 def count_wrong(seed, loops, largest, delays=CALLS_IN_A_LOOP, draw=draw_any):
     """Runs the program of this seed. Returns its calls, and how many values each got wrong."""
     dice = random.Random(seed)

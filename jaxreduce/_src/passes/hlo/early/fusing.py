@@ -44,11 +44,11 @@ class Fuser:
 
     def run(self, decide: Callable[[Sequence[Candidate]], Sequence[Launch]]) -> None:
         found: list[Found] = []
+        plain = signature.has_row_major_arguments(self._module)
         for computation in graphs.computations(self._module):
             if any(x.opcode in finding.OPCODES for x in computation.instructions):
                 repeats.merge(Graph(computation, self._partitions))
                 graph = Graph(computation, self._partitions)
-                plain = signature.has_row_major_arguments(self._module)
                 matcher = Matcher(graph, has_plain_weights=plain)
                 found += [(graph, x) for x in self._small_sums(graph, matcher)]
                 found += [(graph, x) for x in self._exposed(graph, matcher.taken)]
