@@ -23,7 +23,7 @@ def final_loss(compression: str | None, seed: int, steps: int) -> float:
     start = jax.device_get(jax.jit(train.initial_state)(seed))
     specs = train.partition_specs(start, "model")
     state = jax.device_put(start, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
-    step, losses = jax.jit(train.parallel_step(mesh, specs, compression)), []
+    step, losses = jax.jit(train.parallel_step(mesh, specs, compression)), list[float]()
     for batch in train.batches(text, argparse.Namespace(seed=seed, steps=steps, batch=16)):
         shared = jax.device_put(batch, NamedSharding(mesh, jax.P("data")))
         if not losses:

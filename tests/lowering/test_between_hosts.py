@@ -187,6 +187,37 @@ def test_where_and_a_codec_for_gathers(monkeypatch, compresses_all_sizes):
     }
 
 
+@needs_pass
+@pytest.mark.parametrize("hosts", ["aabb", "abcd", "aaaa"])
+def test_enable_leaves_the_steps_and_fallbacks_of_api_calls(
+    monkeypatch, compresses_all_sizes, hosts
+):
+    def program(x):
+        ways = {}, {"deterministic": True}, {"implementation": "xla"}
+        sums = [jr.psum(x + i, "i", **way) - 4 * i for i, way in enumerate(ways)]
+        return sums, jr.all_gather(x, "i"), lax.psum(-x, "i")
+
+    mesh, xs = pose(monkeypatch, hosts), integers((4, 640), np.float32) * 101 + 1
+    options = {"compression": "q4", "where": "all", **NATIVE}
+    compiled = compile_enabled(on_ranks(program, mesh), shard_rows(xs, mesh), **options)
+    sums, gathered, compressed = jax.device_get(compiled(shard_rows(xs, mesh)))
+    for total in sums:
+        assert_same_bits(total, oracle.psum(xs))
+    assert_same_bits(gathered, xs)
+    sent = -xs if hosts == "aaaa" else of_each_host(-xs, hosts)
+    assert_same_bits(compressed, oracle.compressed_psum(sent, "q4"))
+
+
+def test_feedback_with_one_rank_a_host_and_an_algorithm_that_is_not_met(monkeypatch):
+    def program(x):
+        total, residual = jr.psum_with_feedback(x, 0 * x, "i", compression="q4", **NATIVE)
+        return total + jr.psum(residual, "i", algorithm="direct")
+
+    with pytest.warns(RuntimeWarning, match="'direct' runs as 'two_shot', because the group spans"):
+        total, _ = run(program, pose(monkeypatch, "abcd"), xs := normal((4, 1000)))
+    np.testing.assert_allclose(total[0], xs.sum(0), atol=1e-5)
+
+
 @needs_cuda
 @needs_pass
 @pytest.mark.parametrize(("seconds", "expected"), [(1, "native + xla"), (3, "xla")])

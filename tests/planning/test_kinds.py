@@ -7,7 +7,7 @@ from machines import KIB, MACHINES, MIB
 
 from jaxreduce._src.core.collectives import ALL_REDUCE, PERMUTE
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.planning import kinds, policy
+from jaxreduce._src.planning import kinds, placing
 from jaxreduce._src.planning.request import Request
 
 
@@ -58,4 +58,4 @@ def test_the_example_takes_the_kernels_that_the_call_takes(length):
     machine, x = MACHINES["8 x H100"], jax.ShapeDtypeStruct((length,), np.int8)
     request = Request(PERMUTE, (tuple(range(8)),), [x], replaces_xla=True)
     example = kinds.of(request, machine, Options()).example
-    assert policy.runnable(example, machine, {}) == policy.runnable(request, machine, {})
+    assert placing.runnable(example, machine, {}) == placing.runnable(request, machine, {})

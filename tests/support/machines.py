@@ -8,7 +8,7 @@ import numpy as np
 from jaxreduce._src.core.collectives import ALL_REDUCE
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.topology import Colocation, Device, Gpu, PciLocation, Topology
-from jaxreduce._src.planning import policy
+from jaxreduce._src.planning import policy, selection
 from jaxreduce._src.planning.request import Request
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -73,7 +73,7 @@ def plan(
     groups = (tuple(range(groups)),) if isinstance(groups, int) else tuple(groups)
     x = jax.ShapeDtypeStruct((size // arrays // np.dtype(dtype).itemsize,), dtype)
     request = Request(spec, groups, [x] * arrays, form, enabled)
-    return policy.plan(request, topology, Options(**options), policy.Evidence(**evidence or {}))
+    return policy.plan(request, topology, Options(**options), selection.Evidence(**evidence or {}))
 
 
 def choice(*args, **kwargs):

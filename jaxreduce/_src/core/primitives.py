@@ -18,7 +18,7 @@ from jax.interpreters import partial_eval as pe
 from jaxreduce._src import compat, compiler_compat
 from jaxreduce._src.core.log import logger
 from jaxreduce._src.core.lowering_context import LoweringContext
-from jaxreduce._src.core.programs import PREFIX
+from jaxreduce._src.core.programs import OWN_SCOPE, PREFIX
 
 Arrays = Sequence[jax.Array]
 Dims = Sequence[int | None]  # which dimension of each array a vmap maps over
@@ -183,6 +183,7 @@ def _lower_untyped(
 ) -> Any:
     """Lowers plain JAX that pays no heed to the mesh axes in its operands' types."""
 
+    @jax.named_scope(OWN_SCOPE)
     def body(*xs: jax.Array) -> Arrays:
         return list(function(*xs))
 

@@ -19,6 +19,8 @@ from jaxreduce._src import compiler_compat
 
 PREFIX = "jaxreduce_"  # of every primitive and every FFI target
 PROLOGUE = f"{PREFIX}prologue"  # see Prologue in ffi/gpu/module.cc
+# A name scope. The collectives of `lax` within it already follow the options of one of our calls.
+OWN_SCOPE = "jaxreduce#call"
 
 _numbers: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("numbers")
 _holds_ours: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()

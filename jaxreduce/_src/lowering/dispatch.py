@@ -108,6 +108,7 @@ class Dispatcher:
         requests.set_up_for_every_size(call.context, spec, call.groups, call.options)
         numbers = programs.call_numbers()
 
+        @jax.named_scope(programs.OWN_SCOPE)
         def on_shards(shards: Arrays) -> Arrays:  # their sizes are known only now
             return self._emit(call, list(call.launches(shards)), shards, keywords, numbers)
 

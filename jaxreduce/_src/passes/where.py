@@ -50,6 +50,7 @@ class Role(enum.Enum):
     ACTIVATION = "an activation"
     STATISTIC = "a statistic"
     MOVE = "a gather, which only moves values"
+    OWN = "a part of a jaxreduce call, which keeps its options"
     OTHER = "neither a gradient nor an activation"
 
 
@@ -81,6 +82,8 @@ def choose(
     """
     if not jnp.issubdtype(transfer.dtype, jnp.inexact):
         return Choice(None, "not compressed: the values are not floats")
+    if role is Role.OWN:
+        return Choice(None, f"not compressed: it is {role.value}")
     if is_forward and not callable(where):
         wanted, why = True, "forward_compression was given"
     elif compression == codecs.LOSSLESS and where is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxreduce._src.core.constants import SKINNY_COLUMNS, SKINNY_DEPTH
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.planning import fusions, kinds, policy
+from jaxreduce._src.planning import fusions, kinds, selection
 from jaxreduce._src.planning.implementations import XLA
 from jaxreduce._src.planning.plans import Launch
 from jaxreduce._src.planning.request import Request
@@ -93,7 +93,7 @@ def against_separate_calls(
         return fusions.apart("its fused form could not be timed")
     best, most = min(timed, key=lambda name: timed[name][0]), [*timed][-1]
     separate = fusions.time_apart(launch, options, times)
-    if timed[best][0] > separate * (1 - policy.LEAST_GAIN):
+    if timed[best][0] > separate * (1 - selection.LEAST_GAIN):
         fastest = min(timed, key=times.__getitem__)
         return fusions.apart(f"{timed[fastest][1]}, and apart {separate:.1f}")
     return dataclasses.replace(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxreduce._src.core.constants import CHUNK_ROW_MULTIPLE, CODED_RUN_MULTIPLE, RUN_MULTIPLE
 from jaxreduce._src.core.options import Options
-from jaxreduce._src.planning import kinds, policy
+from jaxreduce._src.planning import kinds, selection
 from jaxreduce._src.planning.implementations import XLA
 from jaxreduce._src.planning.plans import Fallback, Launch
 from jaxreduce._src.planning.request import Request
@@ -113,7 +113,7 @@ def against_separate_calls(fusion: Fusion, options: Options, found: Measurement)
             return dataclasses.replace(launch, why_unmeasured=found.why_none)
         return apart(f"it was not measured: {found.why_none}" if found.why_none else UNLIKELY)
     separate = time_apart(launch, options, times)
-    if fused + copies > separate * (1 - policy.LEAST_GAIN):
+    if fused + copies > separate * (1 - selection.LEAST_GAIN):
         return apart(f"it was measured to take {fused + copies:.0f} us, and apart {separate:.0f}")
     return dataclasses.replace(launch, microseconds=fused, xla_microseconds=times.get(XLA))
 

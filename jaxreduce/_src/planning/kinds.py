@@ -15,7 +15,7 @@ from jaxreduce._src.core.hierarchy import Hierarchy
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import DeviceGroup, Topology
-from jaxreduce._src.planning import defaults, policy, transports
+from jaxreduce._src.planning import defaults, placing, transports
 from jaxreduce._src.planning.implementations import Kernel
 from jaxreduce._src.planning.plans import Fallback
 from jaxreduce._src.planning.request import Request
@@ -47,7 +47,7 @@ def of(request: Request, topology: Topology, options: Options) -> Kind[Request] 
     covers = sum(map(len, request.groups)) == len(topology.devices)
     if request.is_fused or request.spec is RAGGED_ALL_TO_ALL or len(sizes) > 1 or not covers:
         return None
-    placed = policy.place(request, topology, options)
+    placed = placing.place(request, topology, options)
     if isinstance(placed, Fallback) or not PLATFORMS[topology.platform].has_communicators:
         return None
     if (hierarchy := placed[1]) and not _may_gain_from_levels(request, hierarchy, options):
@@ -86,7 +86,7 @@ def unordered(groups: Sequence[DeviceGroup]) -> tuple[DeviceGroup, ...]:
 
 def contenders(request: Request, topology: Topology) -> list[Kernel]:
     """The kernels that could be the fastest."""
-    kernels = [*policy.runnable(request, topology, {})]
+    kernels = [*placing.runnable(request, topology, {})]
     # Host memory can't beat NVLink. And where NCCL avoids peer access, even a test of it can hang.
     usual = [route.transport for route in transports.routes(request.groups, topology, {})[:1]]
     if usual == ["host"] or topology.has_fast_links(request.groups):

@@ -9,10 +9,10 @@ from jaxreduce._src.core.log import warn_once
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.topology import Topology
-from jaxreduce._src.planning import kinds, policy
+from jaxreduce._src.planning import kinds, policy, selection
 from jaxreduce._src.planning.plans import Fallback, Launch, Native, Selection, Trial
-from jaxreduce._src.planning.policy import Evidence
 from jaxreduce._src.planning.request import Request
+from jaxreduce._src.planning.selection import Evidence
 from jaxreduce._src.runtime import backends, communicators, discovery, measurements, tuning
 from jaxreduce._src.runtime.bootstrap import SetupError
 
@@ -55,7 +55,7 @@ class Planner:
         failures: Mapping[str, str] | None = None,
     ) -> Launch:
         """The same, without any set-up."""
-        ranking = self.ranking(request) if policy.leaves_a_choice(request.spec, options) else ()
+        ranking = self.ranking(request) if selection.leaves_a_choice(request.spec, options) else ()
         evidence = Evidence(ranking, microseconds or {}, failures or {}, self.trial, self.xla_leads)
         return policy.plan(request, self.topology, options, evidence)
 
@@ -72,7 +72,7 @@ class Planner:
 
     def kind_to_time(self, request: Request, options: Options) -> kinds.Kind | None:
         """None if no measurement could change what runs."""
-        is_open = policy.leaves_a_choice(request.spec, options) and not self.ranking(request)
+        is_open = selection.leaves_a_choice(request.spec, options) and not self.ranking(request)
         if not (is_open and measurements.are_wanted()):
             return None
         return kinds.of(request, self.topology, options)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxreduce._src.core.constants import MAX_GROUPED_LENGTH
 from jaxreduce._src.core.options import Options
 from jaxreduce._src.core.ragged_dots import RaggedDot
-from jaxreduce._src.planning import kinds, policy
+from jaxreduce._src.planning import kinds, selection
 from jaxreduce._src.planning.implementations import XLA
 from jaxreduce._src.planning.plans import XLA_REQUESTED, Fallback, Launch, Native, Selection
 from jaxreduce._src.runtime import discovery
@@ -80,8 +80,8 @@ def against_lax(
             ours = stays("it is so small that XLA's form is likely to be as fast")
         return dataclasses.replace(ours, why_unmeasured=found.why_none if found else None)
     of_ours = found.microseconds.get(str(ours.algorithm))
-    if not of_ours or of_ours > of_xla * (1 - policy.LEAST_GAIN):
-        ours = stays(policy.XLA_WINS.reason)
+    if not of_ours or of_ours > of_xla * (1 - selection.LEAST_GAIN):
+        ours = stays(selection.XLA_WINS.reason)
     timed = dataclasses.replace(ours, microseconds=of_ours, xla_microseconds=of_xla)
     return timed if _shrunk(call) == call else ours
 

@@ -56,7 +56,7 @@ class Request:
     @property
     def has_rounding(self) -> bool:
         """Whether its bits depend on the order of the ranks."""
-        return self.spec.is_sum and all(jnp.issubdtype(x.dtype, jnp.inexact) for x in self.operands)
+        return self.spec.is_sum and any(jnp.issubdtype(x.dtype, jnp.inexact) for x in self.operands)
 
     @property
     def adds_in_float32(self) -> bool:

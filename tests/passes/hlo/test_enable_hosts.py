@@ -145,3 +145,15 @@ def test_without_options_or_a_measurement_xla_keeps_its_call(monkeypatch):
     compiled = compile_enabled(lambda x: x.sum(0), x)
     assert not native_calls(compiled)
     assert "two levels are not known to be faster" in jr.explain(compiled)[0].reason
+
+
+@absent_gpus.needs_plugin
+def test_native_takes_every_part_of_a_combined_gather(monkeypatch):
+    mesh = absent_gpus.pretend(monkeypatch, count=16, hosts=2)
+    sharded, whole = NamedSharding(mesh, P("i")), NamedSharding(mesh, P())
+    xs = [jax.ShapeDtypeStruct((1 << 20,), x, sharding=sharded) for x in ("f4", "f2", "i4")]
+    gather = jax.jit(lambda xs: [x * 2 for x in xs], out_shardings=whole)
+    options = {"compression": "q8", "where": lambda transfer: transfer.dtype == "f4"}
+    rows = jr.explain(compile_enabled(gather, xs, implementation="native", **options))
+    assert [row.algorithm for row in rows] == ["two_level"] * 3
+    assert [row.codec for row in rows].count("q8") == 1

@@ -75,7 +75,7 @@ def test_processes_measure_programs_with_matmuls_side_by_side(tmp_path):
     compiled = compile_enabled(layer, xs, w)
     assert any(row.xla_microseconds or "measured to" in row.reason for row in jr.explain(compiled))
     for X, y in zip(XS, compiled(xs, w), strict=True):
-        np.testing.assert_allclose(np.float32(y.addressable_data(0)), np.float32(product(X, W)), atol=4)
+        assert abs(np.float32(y.addressable_data(0)) - np.float32(product(X, W))).max() <= 4
     """
     run_processes(code, [1, 1], JAXREDUCE_MEASURE="1", XDG_CACHE_HOME=str(tmp_path))
 

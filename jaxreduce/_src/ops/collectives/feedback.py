@@ -139,7 +139,7 @@ def _sum_with_feedback(
     bounded = list(sums)
     if lossy and (halves := [i for i, x in enumerate(xs) if x.dtype == jnp.float16 and x.size]):
         errors = [_worst_error(sent[i], carried[i], lossy) for i in halves]
-        slacks = reduce(errors, groups, options.exact(), mean=False)
+        slacks = reduce(errors, groups, options.exact().lenient(), mean=False)
         for i, slack in zip(halves, slacks, strict=True):
             bounded[i] = _in_range_of_float16(sums[i], slack)
     gathered = gather_scatter.gather(bounded, groups, options.compressing(ALL_GATHER, codec), to)
@@ -188,7 +188,7 @@ def _judge_residuals(
         return jnp.stack([_norm(_norm(x)), _norm(by_chunk.at[rank].set(0)), by_chunk[rank]])
 
     own = [norms(*lax.stop_gradient((values[i], residuals[i]))) for i in judged]
-    everyones = gather_scatter.gather(own, groups, options.exact(), "varying")
+    everyones = gather_scatter.gather(own, groups, options.exact().lenient(), "varying")
     for i, (of_values, of_other_chunks, of_own_chunk) in zip(
         judged, map(jnp.transpose, everyones), strict=True
     ):

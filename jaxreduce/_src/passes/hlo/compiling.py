@@ -216,6 +216,9 @@ def _identity(module: ir.Module, devices: Sequence[Any], chosen: settings.Settin
         facts += [chosen.options.given(), module.operation.get_asm(enable_debug_info=True)]
     elif chosen:
         facts += [chosen.options.given(), repr(chosen.where)]
+        if chosen.options.compressions:  # nor does that key tell our fallbacks from calls of `lax`
+            text = str(module.operation.get_asm(enable_debug_info=True))
+            facts += [text.count(programs.OWN_SCOPE)]
     return f"{'enabled' if chosen else 'api'}.{digest(facts)}"
 
 

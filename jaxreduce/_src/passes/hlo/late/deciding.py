@@ -29,7 +29,7 @@ from jaxreduce._src.passes.hlo.late.padding import Padding
 from jaxreduce._src.passes.hlo.measuring.session import Session
 from jaxreduce._src.passes.hlo.settings import Settings
 from jaxreduce._src.passes.where import Role, Transfer
-from jaxreduce._src.planning import policy
+from jaxreduce._src.planning import policy, selection
 from jaxreduce._src.planning.kinds import Kind
 from jaxreduce._src.planning.planner import Planner, for_platform
 from jaxreduce._src.planning.plans import ONE_RANK, XLA_REQUESTED, Fallback, Launch, Native, Plan
@@ -62,6 +62,10 @@ class Collective(NamedTuple):
     @property
     def spec(self) -> CollectiveSpec:
         return next(spec for spec in REPLACEABLE if spec.function == self.operation)
+
+    @property
+    def is_ours(self) -> bool:
+        return {operand.role for operand in self.operands} == {Role.OWN.value}
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Collective":
@@ -98,7 +102,7 @@ class Question(NamedTuple):
             launch, own = whole, options.compressing(request.spec, codec)
             part = dataclasses.replace(request, operands=[xs[i] for i in batch])
             if len(batches) > 1 and whole.steps:  # XLA can keep such a part
-                launch = planner.plan(part, own.lenient(), measured.microseconds)
+                launch = planner.plan(part, own, measured.microseconds)
             elif len(batches) > 1:
                 launch = policy.plan_part(whole.native, part, planner.topology, own)
             reason = launch.codec_reason or "; ".join(
@@ -127,7 +131,7 @@ class Decider:
             wanted = [*dict.fromkeys(filter(None, [*wanted, self._kind_to_time(self._large_sum)]))]
         measured = self.session.measure(wanted) if self.session and wanted else {}
         informed = Planner(self.devices, trial=self.settings.trial)  # of any new faults
-        xla_leads = policy.xla_won_most([found.microseconds for found in measured.values()])
+        xla_leads = selection.xla_won_most([found.microseconds for found in measured.values()])
         wary = dataclasses.replace(informed, xla_leads=xla_leads)
         decisions = []
         for collective, question, kind in zip(collectives, questions, kinds, strict=True):
@@ -189,6 +193,8 @@ class Decider:
             self.devices
         ):
             return Launch(ONE_RANK, options)
+        if collective.is_ours:
+            return Launch(Fallback(f"it is {Role.OWN.value}"), options)
         if collective.obstacle:
             codec = options.compression if spec.is_sum or self.settings.where else None
             codec = options.compression_of(spec) if spec.is_gather and not codec else codec
@@ -277,11 +283,14 @@ class Decider:
         if not self.settings.trial:
             types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in collective.operands)
             logger.debug("%s of %s under enable: %s", collective.operation, types, Plan(launches))
-        if isinstance(fallback := launches[0].selection, Native):
-            for launch in launches:
+        for launch in launches:
+            part = collective
+            if launches[1:]:
+                part = collective._replace(operands=[part.operands[i] for i in launch.operands])
+            if isinstance(fallback := launch.selection, Native):
                 launch.accept()
-        elif collective.operands and not fallback.is_noop:
-            self._warn(collective, fallback, compresses=bool(launches[0].codec))
+            elif part.operands and not (fallback.is_noop or part.is_ours):
+                self._warn(part, fallback, compresses=bool(launch.codec))
 
     def _warn(self, collective: Collective, fallback: Fallback, *, compresses: bool) -> None:
         """XLA's collective follows none of the options, so the user has to hear of that."""

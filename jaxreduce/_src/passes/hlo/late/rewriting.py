@@ -10,7 +10,8 @@ import jax
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jaxreduce._src.core.collectives import ALL_TO_ALL, PERMUTE, RAGGED_ALL_TO_ALL
+from jaxreduce._src.core.collectives import ALL_TO_ALL, PERMUTE, RAGGED_ALL_TO_ALL, REPLACEABLE
+from jaxreduce._src.core.programs import OWN_SCOPE
 from jaxreduce._src.lowering import custom_calls
 from jaxreduce._src.lowering.custom_calls import CustomCall
 from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
@@ -238,6 +239,9 @@ class Rewriter:
 def describe_operand(
     sent: jax.ShapeDtypeStruct, value: Message, metadata: Message, provenance: Provenance | None
 ) -> Operand:
+    scopes, _, primitive = metadata.op_name.rpartition("/")
+    if OWN_SCOPE in scopes and any(primitive in spec.lax_primitives for spec in REPLACEABLE):
+        return Operand(sent.shape, sent.dtype.name, Role.OWN.value, "")
     if not provenance:
         return Operand(sent.shape, sent.dtype.name, Role.OTHER.value, "")
     role, source = provenance.role(value, metadata), provenance.module.source(metadata)

@@ -26,7 +26,7 @@ from jaxreduce._src.passes.hlo.measuring.contest import Contest, KernelFault, To
 from jaxreduce._src.passes.hlo.measuring.fused_sums import FusedSumPrograms
 from jaxreduce._src.passes.hlo.measuring.fusions import FusionPrograms
 from jaxreduce._src.passes.hlo.measuring.ragged_dots import RaggedDotPrograms
-from jaxreduce._src.planning import kinds, policy, ragged_dots
+from jaxreduce._src.planning import kinds, placing, ragged_dots
 from jaxreduce._src.planning.fused_sums import FusedSum
 from jaxreduce._src.planning.fusions import Fusion
 from jaxreduce._src.planning.implementations import TWO_LEVEL, Kernel
@@ -239,10 +239,10 @@ class Session:
 
     def _trial_in_two_levels(self, request: Request, topology: Topology) -> dict[str, Trial]:
         """Its kernels may wait while NCCL connects to other hosts, so they get the full timeout."""
-        placed = policy.place(request, topology, Options())
+        placed = placing.place(request, topology, Options())
         if isinstance(placed, Fallback) or TWO_LEVEL in topology.faults:
             return {}
-        usual = [*policy.runnable(placed[0], topology, {})][:1]
+        usual = [*placing.runnable(placed[0], topology, {})][:1]
         trial = next(iter(self._trials(placed[0], usual).values()), None)
         return {TWO_LEVEL: trial._replace(timeout=self._module.timeout())} if trial else {}
 
