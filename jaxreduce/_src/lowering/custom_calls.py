@@ -145,7 +145,7 @@ def describe_collective(
     if sources:
         devices = sum(map(len, launch.native.groups))
         attributes["sources"] = np.resize(np.array(sources, np.int32), devices)
-    return describe_launch(spec.name, launch, operands, results, origin, **attributes | others)
+    return describe_launch(spec.name, launch, operands, results, origin, **attributes, **others)
 
 
 def vector_length(selected: Native, dtype: np.dtype) -> int:

@@ -58,10 +58,8 @@ def describe(
 ) -> CustomCall:
     """`dtype` is that of the whole collective. The last operand of a `Repack` is its order."""
     if isinstance(step, WithinHosts):
-        # Codes with all bits set, as a failed kernel leaves them, are decoded as NaN.
-        poisoned: dict[str, Any] = {"has_nan": True} if whole.codec and step.spec.is_gather else {}
         return custom_calls.describe_collective(
-            step.spec, step.launch, operands, results, origin, mean=mean, **poisoned
+            step.spec, step.launch, operands, results, origin, mean=mean
         )
     return custom_calls.describe(
         *(step.name, Native(whole.native.platform), operands, results),

@@ -130,6 +130,7 @@ def test_the_steps_keep_the_windows_of_xla(monkeypatch, shape, weights, algorith
         windows = (entry.split(f"{x} = ")[1].split(f"-done({x})")[0] for x in starts)
         return sum(bool(re.search("cublas|gemm", window)) for window in windows)
 
+    assert "has_nan = true" not in "".join(re.findall(r"= u8\[.*", ours.as_text()))  # so they trap
     assert hidden(ours) >= hidden(theirs) > 0
     crossing = [row for row in jr.explain(ours) if row.bytes_between_hosts]
     assert {(row.algorithm, row.codec) for row in crossing} == {(algorithm, "q8")}
