@@ -185,7 +185,7 @@ def test_a_symbolic_shape():
     ("collective", "compression", "within", "between"),
     [
         (jr.psum, None, 4096, 2048),
-        (jr.psum, "q4", 4096, 288),
+        (jr.psum, "q4", 2048 + 288, 288),
         (jr.psum_scatter, "q8", 2048, 272),
         (jr.all_gather, None, 8192, 4096),
     ],

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jaxreduce as jr
-from jaxreduce._src.planning import policy
+from jaxreduce._src.planning import placing
 
 pytestmark = pytest.mark.x64
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.x64
 @pytest.fixture(params=[True, pytest.param(False, marks=needs_xla_collectives)])
 def native(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr(policy, "MAX_RANKS", 1)
+        monkeypatch.setattr(placing, "MAX_RANKS", 1)
     return request.param
 
 
