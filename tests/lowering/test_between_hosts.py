@@ -147,18 +147,18 @@ def test_enable_keeps_the_rank_order_in_a_loop(monkeypatch):
 
 def test_plain_gathers_keep_every_bit_and_integers_wrap(monkeypatch):
     moved = [any_bits((4, 37), dtype) for dtype in (np.int8, np.uint32, np.complex64)]
-    moved += [integers((4, 5), dtype) for dtype in (bool, jnp.int4, jnp.float4_e2m1fn)]
+    moved += [integers((4, 5), bool), integers((4, 5), np.float32)]
+    expected = [*moved, moved[-1], moved[-1]]
     counts = any_bits((4, 4, 9), np.int32)
 
     def program(moved, x):
         sums = [f(x, "i", **NATIVE) for f in (jr.psum, jr.psum_scatter)]
-        return jr.all_gather(moved, "i", **NATIVE), sums
+        narrow = [moved[-1].astype(dtype) for dtype in (jnp.int4, jnp.float4_e2m1fn)]
+        gathered = jr.all_gather([*moved, *narrow], "i", **NATIVE)
+        return [*gathered[:-2], *(y.astype(np.float32) for y in gathered[-2:])], sums
 
     (gathered, sums), _ = run(program, pose(monkeypatch, "abab"), moved, counts)
-    for actual, expected in zip(
-        [*gathered, *sums], [*moved, *[oracle.psum(counts)] * 2], strict=True
-    ):
-        assert_same_bits(actual, expected)
+    jax.tree.map(assert_same_bits, (gathered, sums), (expected, [oracle.psum(counts)] * 2))
 
 
 @needs_pass

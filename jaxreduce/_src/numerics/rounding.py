@@ -70,6 +70,8 @@ def _divide_in_float64(x: jax.Array, divisor: jax.Array) -> jax.Array:
     """XLA multiplies by a constant's reciprocal, and on GPUs divides float32 approximately."""
     with jax.enable_x64():
         opaque = lax.optimization_barrier(divisor.astype(jnp.float64))
+        if x.dtype == jnp.float64:  # jax 0.10 drops the barrier, and only float64 shows that
+            opaque = jnp.where(jnp.isnan(x), x, opaque)
         return (x.astype(jnp.float64) / opaque).astype(x.dtype)
 
 
