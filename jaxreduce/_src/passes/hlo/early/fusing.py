@@ -4,37 +4,30 @@ import functools
 import math
 import re
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any
-
-import numpy as np
 
 from jaxreduce._src.core import packing
-from jaxreduce._src.core.constants import MAX_PROGRESS_COUNTS, MAX_SKINNY_ROWS
-from jaxreduce._src.core.programs import PREFIX
-from jaxreduce._src.lowering import custom_calls
+from jaxreduce._src.core.constants import MAX_SKINNY_ROWS
 from jaxreduce._src.passes.hlo.early import exposure, gathers, repeats, signature, sums
 from jaxreduce._src.passes.hlo.early import graph as graphs
+from jaxreduce._src.passes.hlo.early.calling import Caller
 from jaxreduce._src.passes.hlo.early.deciding import Candidate
 from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.early.matches import Match
-from jaxreduce._src.passes.hlo.early.small import calls
-from jaxreduce._src.passes.hlo.early.small.matching import Matcher, SmallSum
-from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
+from jaxreduce._src.passes.hlo.early.small.calls import SmallSum
+from jaxreduce._src.passes.hlo.early.small.matching import Matcher
+from jaxreduce._src.passes.hlo.ir import groups, shapes
 from jaxreduce._src.passes.hlo.ir.building import Builder
 from jaxreduce._src.passes.hlo.ir.module import Computation, Module
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding, rewriting
 from jaxreduce._src.passes.hlo.late.deciding import Collective, Decider
 from jaxreduce._src.passes.hlo.late.provenance import Provenance
-from jaxreduce._src.planning import fusions
 from jaxreduce._src.planning.plans import Fallback, Launch
 
 # A near miss has its reason at the end of its name, which XLA keeps and none of its passes reads.
 _NOTE = re.compile(r"/?not_fused<(.*?)>")
 LEAST_BYTES = 1 << 20  # of the whole array; a smaller one's time is all latency
 _MOST_SMALL_BYTES = 1 << 20  # of a sum that can run with its norm
-
-Found = tuple[Graph, Match | SmallSum]
 
 
 class Fuser:
@@ -43,7 +36,7 @@ class Fuser:
         self._partitions, self._codec = len(decider.devices), decider.settings.options.compression
 
     def run(self, decide: Callable[[Sequence[Candidate]], Sequence[Launch]]) -> None:
-        found: list[Found] = []
+        found: list[tuple[Graph, Match | SmallSum]] = []
         plain = signature.has_row_major_arguments(self._module)
         for computation in graphs.computations(self._module):
             if any(x.opcode in finding.OPCODES for x in computation.instructions):
@@ -57,17 +50,12 @@ class Fuser:
         launches = decide([self._describe(*pair) for pair in found])
         for number, ((graph, match), launch) in enumerate(zip(found, launches, strict=True)):
             if isinstance(launch.selection, Fallback):
-                is_norm = isinstance(match, SmallSum) and "norm" in match.alone.fused
                 for collective in match.collectives:
-                    _note(collective, launch.selection.reason, "norm" if is_norm else "matmul")
+                    _note(collective, launch.selection.reason, match.neighbour)
                 continue
             builder = Builder(graph.computation, match.collectives[0].metadata)
-            call = functools.partial(self._call, builder, match, launch, number)
-            if isinstance(match, SmallSum):
-                values = calls.replace(match, launch.fused, self._decider.sms, builder, call)
-            else:
-                values = match.replace(builder, call)
-            graph.computation.replace_values(values, builder.made)
+            caller = Caller(builder, launch, self._decider.sms, match.collectives[0].opcode, number)
+            graph.computation.replace_values(match.replace(caller), builder.made)
 
     def _small_sums(self, graph: Graph, matcher: Matcher) -> Iterator[SmallSum]:
         for total in graph.collectives:
@@ -143,55 +131,7 @@ class Fuser:
         sent = shapes.type_of(match.sent)
         operand = rewriting.describe_operand(sent, value, collective.metadata, self._provenance)
         described = Collective(match.spec.function, groups.members(collective), [operand])
-        if isinstance(match, SmallSum):
-            return Candidate(
-                described,
-                neighbours=match.neighbours(is_in_a_loop=graph.computation in self._in_loops),
-            )
-        return Candidate(described, match.matmul)
-
-    def _call(
-        self,
-        builder: Builder,
-        match: Match | SmallSum,
-        launch: Launch,
-        number: int,
-        operands: Sequence[Message],
-        results: Sequence[Message],
-        **attributes: Any,
-    ) -> list[Message]:
-        name, scratch, marks = finding.FUSED_SUM.removeprefix(PREFIX), [], {}
-        if isinstance(match, Match):
-            name, matmul = finding.WITH_A_MATMUL[match.spec], match.matmul
-            scratch = [shapes.row_major(schema.U32, [MAX_PROGRESS_COUNTS])]
-            attributes = {
-                "run": np.int64(matmul.run),
-                "column_major_a": matmul.column_major_a,
-                "column_major_b": matmul.column_major_b,
-            }
-            # XLA's scheduler can then count on it to hide other collectives.
-            marks = {"latency_metadata": str(round(1000 * matmul.flops / fusions.FLOPS))}
-        layouts = [shapes.row_major(x.shape.element_type, x.shape.dimensions) for x in operands]
-        given, made = ([*map(shapes.type_of, xs)] for xs in (layouts, [*results, *scratch]))
-        origin = self._module.proto.name, "fused", number
-        described = custom_calls.describe_launch(name, launch, given, made, origin, **attributes)
-        call = builder.make(
-            "custom-call",
-            shapes.as_tuple([*results, *scratch]),
-            *operands,
-            constrain_layout=True,
-            operand_shapes_with_layout=layouts,
-            **rewriting.fields_of(described),
-        )
-        marks[finding.REPLACES] = match.collectives[0].opcode
-        marks[rewriting.NEEDS_PROLOGUE] = rewriting.encode(described.prologue or {}).decode()
-        call.frontend_attributes.map.update(marks)
-        parts = [
-            builder.make("get-tuple-element", shape, call, tuple_index=i)
-            for i, shape in enumerate(results)
-        ]
-        # Without a barrier, XLA may have the call write into a slice that overlaps an operand.
-        return [builder.make("opt-barrier", x.shape, x) for x in parts]
+        return match.candidate(described, is_in_a_loop=graph.computation in self._in_loops)
 
 
 def near_misses(instruction: Message) -> list[str]:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from jaxreduce._src.core.collectives import ALL_GATHER
 from jaxreduce._src.passes.hlo.early import graph as graphs
 from jaxreduce._src.passes.hlo.early import views
+from jaxreduce._src.passes.hlo.early.calling import Caller
 from jaxreduce._src.passes.hlo.early.graph import Graph
-from jaxreduce._src.passes.hlo.early.matches import Call, Match
+from jaxreduce._src.passes.hlo.early.matches import Match
 from jaxreduce._src.passes.hlo.early.views import View
 from jaxreduce._src.passes.hlo.ir import groups, shapes
-from jaxreduce._src.passes.hlo.ir.building import Builder
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.planning.fusions import Matmul
 
@@ -52,14 +52,15 @@ class GatherMatch(Match):
             graph.add_need(gather, operand)
         return True
 
-    def replace(self, builder: Builder, call: Call) -> dict[int, Message | None]:
-        (m, k, n, *_), half = self.matmul, self.sent.element_type
+    def replace(self, caller: Caller) -> dict[int, Message | None]:
+        (m, k, n, *_), half, builder = self.matmul, self.sent.element_type, caller.builder
         shards = (builder.computation.operands(x)[0] for x in self.collectives)
         parts = [
             x.part.apply(builder, builder.cast(y, half))
             for x, y in zip(self.rows, shards, strict=True)
         ]
-        product, gathered = call(
+        product, gathered = self._call(
+            caller,
             [builder.stack(parts), self.other],
             [shapes.row_major(half, (m, n)), shapes.row_major(half, (m, k))],
         )

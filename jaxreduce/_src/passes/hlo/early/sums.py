@@ -8,11 +8,11 @@ import numpy as np
 from jaxreduce._src.core.collectives import ALL_REDUCE, REDUCE_SCATTER
 from jaxreduce._src.passes.hlo.early import graph as graphs
 from jaxreduce._src.passes.hlo.early import views
+from jaxreduce._src.passes.hlo.early.calling import Caller
 from jaxreduce._src.passes.hlo.early.graph import Graph
-from jaxreduce._src.passes.hlo.early.matches import Call, Match
+from jaxreduce._src.passes.hlo.early.matches import Match
 from jaxreduce._src.passes.hlo.early.views import View
 from jaxreduce._src.passes.hlo.ir import groups, indices, shapes
-from jaxreduce._src.passes.hlo.ir.building import Builder
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
 from jaxreduce._src.planning import fusions
@@ -27,11 +27,13 @@ class SumMatch(Match):
     path: Sequence[Message]  # from the matmul to the value that the call replaces
     view: View  # from the kernel's result to that value
 
-    def replace(self, builder: Builder, call: Call) -> dict[int, Message | None]:
-        half = self.sent.element_type
+    def replace(self, caller: Caller) -> dict[int, Message | None]:
+        half, builder = self.sent.element_type, caller.builder
         results = self.view.steps[0].source, self.dot.shape.dimensions
-        total, _ = call(
-            builder.computation.operands(self.dot), [shapes.row_major(half, x) for x in results]
+        total, _ = self._call(
+            caller,
+            builder.computation.operands(self.dot),
+            [shapes.row_major(half, x) for x in results],
         )
         removed = dict.fromkeys(x.id for x in self.path)
         return {**removed, self.path[-1].id: self.view.apply(builder, total)}

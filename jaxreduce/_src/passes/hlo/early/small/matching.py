@@ -5,98 +5,26 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from jaxreduce._src.core.collectives import ALL_REDUCE
 from jaxreduce._src.core.constants import MAX_WEIGHTS, VECTOR_BYTES
 from jaxreduce._src.passes.hlo.early import sums
 from jaxreduce._src.passes.hlo.early.graph import Graph
 from jaxreduce._src.passes.hlo.early.small import products, regions
-from jaxreduce._src.passes.hlo.early.small.assembling import Assembler, fits
-from jaxreduce._src.passes.hlo.early.small.expressions import Array, Expression, Place, load, walk
+from jaxreduce._src.passes.hlo.early.small.assembling import fits
+from jaxreduce._src.passes.hlo.early.small.calls import SmallSum
+from jaxreduce._src.passes.hlo.early.small.expressions import Array, Expression, Place, load
+from jaxreduce._src.passes.hlo.early.small.forms import AFTER, BEFORE, Form, Step
 from jaxreduce._src.passes.hlo.early.small.products import Product, Weights
 from jaxreduce._src.passes.hlo.early.small.regions import FLOATS, Region
 from jaxreduce._src.passes.hlo.ir import groups, schema, shapes
 from jaxreduce._src.passes.hlo.ir.schema import Message
 from jaxreduce._src.passes.hlo.late import finding
-from jaxreduce._src.planning.fused_sums import Neighbours
 
-BEFORE, AFTER = "before", "after"  # the buffers of the matmuls' parts, as an Array names them
 _COMPUTED = "its matmul's weights are computed in the program, or have a layout of their own"
 _MOST_PARTS = 16  # of a reduction that the program has before the sum
 _LONGEST_TERM = 8  # instructions from a matmul to its sum
 _LONGEST_NORM = 24  # instructions from a sum to the reduction of a norm that was missed
 _ROOM_TO_PREFETCH = 12 << 20  # with fewer bytes of weights, those of a later matmul come too
-
-
-class Step(NamedTuple):
-    region: Region
-    upcoming: Sequence[Weights]
-
-
-@dataclasses.dataclass(frozen=True)
-class Form:
-    """One way to run a sum with some of its neighbours."""
-
-    term: Expression  # what a rank adds
-    sum: Step
-    before: Product | None = None
-    after: Sequence[Product] = ()
-    activation: Step | None = None
-
-    @property
-    def fused(self) -> tuple[str, ...]:
-        """In the words of `explain`."""
-        region = self.sum.region
-        steps = [*walk(value for value, _ in region.stores)]
-        added = (y.source for x in steps if x.operation == "add" for y in x.operands)
-        does = {
-            "cast": (self.term.source is None and not self.before)
-            or any(x.shape.element_type == schema.E4M3 for x in region.results),
-            "residual": any(isinstance(x, Array) and x.row_stride == region.width for x in added),
-            "norm": any(x.operation == "row_sum" for x in steps),
-            "prefetch": self.sum.upcoming or self.after,
-            "matmul": self.before or self.after,
-            "activation": self.activation,
-        }
-        return tuple(name for name, is_done in does.items() if is_done)
-
-
-@dataclasses.dataclass(frozen=True)
-class SmallSum:
-    total: Message
-    alone: Form
-    with_matmuls: Form | None
-    misses: Sequence[tuple[str, str]]  # what is not fused, and why
-    spec = ALL_REDUCE
-
-    @property
-    def collectives(self) -> list[Message]:
-        return [self.total]
-
-    @property
-    def sent(self) -> Message:
-        """As a matrix."""
-        region = self.alone.sum.region
-        return shapes.row_major(self.total.shape.element_type, (region.rows, region.width))
-
-    @property
-    def is_worth_a_call(self) -> bool:
-        """XLA adds a residual by itself at no cost, within the next kernel."""
-        return bool(self.with_matmuls) or "norm" in self.alone.fused
-
-    def neighbours(self, *, is_in_a_loop: bool) -> Neighbours:
-        form, assembler = self.with_matmuls or self.alone, Assembler()
-        assembler.add(form.sum.region.stores)
-        return Neighbours(
-            self.alone.fused,
-            self.with_matmuls.fused if self.with_matmuls else (),
-            form.before.k if form.before else 0,
-            [columns for x in form.after for columns in x.columns],
-            any(x.has_int8 for x in filter(None, [form.before, *form.after])),
-            len(assembler.code),
-            is_in_a_loop,
-        )
 
 
 class Matcher:
