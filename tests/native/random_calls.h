@@ -38,6 +38,13 @@ inline Collective RandomCollective(std::mt19937& random, const CommShape& shape,
     c.method = OneOf({kStaged}, random);
     const bool is_lossless = random() % 4 == 0 && CanBeLossless(c.dtype, shape);
     c.compression = is_lossless ? Compression::kLossless : kCodecs[random() % std::size(kCodecs)];
+  } else if (random() % 4 == 0) {
+    c.dtype = Dtype::kInt64;
+    c.has_nan = false;
+    // Its all-reduce has no low-latency kernel with two shots.
+    if (!c.traits().is_chunked() && c.method.protocol == Protocol::kLowLatency) {
+      c.method.algorithm = Algorithm::kOneShot;
+    }
   }
   const int64_t step = GeometryOf(c).block_bytes * (c.traits().is_chunked() ? shape.ranks : 1);
   const int64_t most = max_bytes >> (random() % 16 ? 3 + random() % 14 : 0);
@@ -51,7 +58,8 @@ inline Collective RandomCollective(std::mt19937& random, const CommShape& shape,
 struct RandomCall {
   RandomCall(std::mt19937& random, const CommShape& shape, int64_t max_bytes)
       : collective(RandomCollective(random, shape, max_bytes)) {
-    if (random() % 4 == 0) trip = kTrips[random() % std::size(kTrips)];
+    if (random() % 4 == 0 && collective.adds_in_float32())
+      trip = kTrips[random() % std::size(kTrips)];
     // A combine turns -0 into +0, and only float16 operands have any.
     if (trip == Trip::kExperts && collective.dtype == Dtype::kFloat16) trip.reset();
     options = {.method = OneOf(kChunkedMethods, random), .dtype = collective.dtype};

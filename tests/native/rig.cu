@@ -75,6 +75,26 @@ __global__ void CompareKernel(Collective c, Data data, int rank, int ranks, void
   }
 }
 
+__global__ void GenerateWordsKernel(Data data, int rank, int64_t count, void* input) {
+  for (int64_t i = FirstIndex(); i < count; i += IndexStride()) {
+    static_cast<uint64_t*>(input)[i] = data.WordAt(rank, i);
+  }
+}
+
+__global__ void CompareWordsKernel(Collective c, Data data, int rank, int ranks, void* output,
+                                   Tally* tally) {
+  const bool scatters = c.operation == Operation::kReduceScatter;
+  const int64_t chunk = c.count / ranks, count = scatters ? chunk : c.count;
+  for (int64_t at = FirstIndex(); at < count; at += IndexStride()) {
+    uint64_t right = 0;
+    for (int p = 0; p < ranks; ++p) right += data.WordAt(p, (scatters ? rank * chunk : 0) + at);
+    if (c.operation == Operation::kAllGather) right = data.WordAt(at / chunk, at % chunk);
+    uint64_t& word = static_cast<uint64_t*>(output)[at];
+    if (word != right) atomicAdd(&tally->wrong, 1);
+    word = 999;
+  }
+}
+
 __device__ float Rounded(RowType type, float value) {
   if (type == RowType::kFloat32) return value;
   return type == RowType::kFloat16 ? Float16::Widen(Float16::Round(value))
@@ -139,21 +159,24 @@ __global__ void CompareFusedKernel(FusedArrays a, Data data, int ranks, Tally* t
 }  // namespace
 
 void Generate(Dtype dtype, Data data, int rank, int64_t count, void* input, Stream stream) {
-  WithFormat(dtype, [&]<class Format>(Format) {
-    GenerateKernel<Format><<<16, 256, 0, stream>>>(data, rank, count, input);
-  });
+  auto kernel = GenerateWordsKernel;
+  if (dtype != Dtype::kInt64) {
+    kernel = WithFormat(dtype, []<class Format>(Format) { return GenerateKernel<Format>; });
+  }
+  kernel<<<16, 256, 0, stream>>>(data, rank, count, input);
 }
 
 void Compare(const Collective& c, Data data, int rank, int ranks, void* output, Tally* tally,
              Stream stream) {
-  WithFormat(c.dtype, [&]<class Format>(Format) {
-    auto kernel = CompareKernel<Format, NoCodec>;
-    if (c.compression != Compression::kNone && c.compression != Compression::kLossless) {
-      kernel =
-          WithCodec(c.compression, []<class Codec>(Codec) { return CompareKernel<Format, Codec>; });
+  auto of_floats = [&]<class Format>(Format) {
+    if (c.compression == Compression::kNone || c.compression == Compression::kLossless) {
+      return CompareKernel<Format, NoCodec>;
     }
-    kernel<<<16, 256, 0, stream>>>(c, data, rank, ranks, output, tally);
-  });
+    return WithCodec(c.compression,
+                     []<class Codec>(Codec) { return CompareKernel<Format, Codec>; });
+  };
+  auto kernel = c.dtype == Dtype::kInt64 ? CompareWordsKernel : WithFormat(c.dtype, of_floats);
+  kernel<<<16, 256, 0, stream>>>(c, data, rank, ranks, output, tally);
 }
 
 void Compare(const FusedArrays& arrays, Data data, int ranks, Tally* tally, Stream stream) {

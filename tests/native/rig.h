@@ -44,10 +44,19 @@ struct Data {
   bool integers = false;  // whose sum is exact in any order
 
   JR_INLINE float At(int rank, int64_t i) const {
-    uint64_t hash = (i * 8 + rank + (uint64_t{seed} << 40) + 1) * 0x9e3779b97f4a7c15;
-    hash = (hash ^ hash >> 29) * 0xbf58476d1ce4e5b9;
-    const auto bits = static_cast<int32_t>(hash >> 32);
+    const auto bits = static_cast<int32_t>(Hash(rank, i) >> 32);
     return integers ? bits >> 27 : bits * 0x1p-29f;
+  }
+
+  // Of a kInt64. Half of the values are -2 or -1, whose bits the low-latency protocol reserves.
+  JR_INLINE uint64_t WordAt(int rank, int64_t i) const {
+    const uint64_t hash = Hash(rank, i);
+    return hash >> 63 ? ~(hash >> 62 & 1) : hash;
+  }
+
+  JR_INLINE uint64_t Hash(int rank, int64_t i) const {
+    const uint64_t hash = (i * 8 + rank + (uint64_t{seed} << 40) + 1) * 0x9e3779b97f4a7c15;
+    return (hash ^ hash >> 29) * 0xbf58476d1ce4e5b9;
   }
 };
 
