@@ -6,8 +6,6 @@
 // rest.
 #pragma once
 
-#include <utility>
-
 #include "gpu/fused/row_machine.cuh"
 
 namespace jaxreduce::gpu {
@@ -71,12 +69,12 @@ class Shortcut {
            is_usual(now.rounding) && is_usual(now.array_rounding) && is_usual(stored);
   }
 
+  // It expands only one pack. Given a second one for the places, nvcc 12 makes them all 0.
   template <class Visit>
   __device__ __forceinline__ void ForEach(Visit visit) const {
-    [&]<size_t... kPlaces>(std::index_sequence<kPlaces...>) {
-      ((taken_ >> kPlaces & 1 ? visit.template operator()<kSequence>(steps_[kPlaces]) : void()),
-       ...);
-    }(std::make_index_sequence<sizeof...(kSequence)>{});
+    int place = 0;
+    ((taken_ >> place & 1 ? visit.template operator()<kSequence>(steps_[place]) : void(), ++place),
+     ...);
   }
 
   Step steps_[sizeof...(kSequence)];
