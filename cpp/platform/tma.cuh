@@ -40,6 +40,10 @@ __device__ inline void PublishBarriers() {
   JR_ON_SM90("fence.mbarrier_init.release.cluster;" ::"n"(0));
 }
 
+// Comes between a thread's reads of shared memory and the arrival that lets a copy overwrite it.
+// The TMA unit is another proxy, so an arrival alone does not wait for those reads.
+__device__ inline void FinishReads() { JR_ON_SM90("fence.proxy.async.shared::cta;" ::"n"(0)); }
+
 __device__ inline void Arrive(PhaseBarrier& barrier) {
   JR_ON_SM90("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(&barrier)));
 }

@@ -1,5 +1,6 @@
 """What can be checked of the GPU code by compiling it."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -45,8 +46,8 @@ def named(kernel, functions):
 
 
 def narrower_than_the_system(body):
-    """An mbarrier lies in shared memory, so its fence is no signal to a peer."""
-    orders = r"(?:ld|st)\.(?:relaxed|acquire|release|volatile)|fence\.(?!mbarrier)\w+|membar"
+    """The fences of an mbarrier and of the TMA unit are no signals to a peer."""
+    orders = r"(?:ld|st)\.(?:relaxed|acquire|release|volatile)|fence\.(?!mbarrier|proxy)\w+|membar"
     return set(re.findall(rf"\s((?:{orders})\.(?!sys)[\w.]+)", body))
 
 
@@ -92,6 +93,20 @@ def test_every_kernel_signals(kernel, instructions, functions):
 def test_a_kernel_that_starts_early_awaits_the_previous_one(kernel, functions):
     """The emulator runs a stream's kernels one after another, so it can't miss the wait."""
     assert all("griddepcontrol.wait" in body for body in named(kernel, functions))
+
+
+def test_a_stage_is_freed_only_after_its_reads_have_finished(functions):
+    """Or else the TMA unit can overwrite what a slow load has yet to read. The emulator's can't."""
+    for body in named("SkinnyI", functions):
+        steps = re.findall(r"\s(ld\.shared|fence\.proxy\.async|mbarrier\.arrive\.shared)", body)
+        before = {a for a, b in itertools.pairwise(steps) if b == "mbarrier.arrive.shared"}
+        assert before == {"fence.proxy.async"}
+
+
+def test_the_steps_of_a_shortcut_have_their_own_arrays(functions):
+    """nvcc 12 can give them all the first one's. Ten steps of an activation can have one."""
+    (body,) = named("ActivationE", functions)
+    assert len(set(re.findall(r"ld\.param\.[ub]64\s+%\w+, \[\S+\+(-?\d+)\]", body))) >= 10
 
 
 def test_the_only_global_atomic_is_a_ranks_claim_on_its_own_channel(functions):

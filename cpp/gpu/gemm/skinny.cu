@@ -215,6 +215,7 @@ __global__ void __launch_bounds__(kSkinnyThreads, 1)
   ForEachStage(params, [&](const Item& item, int, int depth) {
     AwaitPhase(ring.full[at.index], at.lap);
     JR_UNROLL for (int half = 0; half < kHalves; ++half) ring.stages[at.index].Multiply(half, sums);
+    FinishReads();
     __syncwarp();
     if (threadIdx.x % kWarp == 0) Arrive(ring.free[at.index]);
     at.Advance();

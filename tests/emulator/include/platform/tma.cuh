@@ -35,6 +35,7 @@ inline void InitBarrier(PhaseBarrier& barrier, int arrivals) {
   barrier = {arrivals, arrivals, 0, 0};
 }
 inline void PublishBarriers() {}
+inline void FinishReads() {}
 inline void Arrive(PhaseBarrier& barrier) { barrier.Count(1, 0); }
 inline void ExpectBytes(PhaseBarrier& barrier, int bytes) { barrier.Count(1, bytes); }
 
