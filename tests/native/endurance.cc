@@ -57,7 +57,10 @@ class Group {
   void ThrowIfWrong() {
     const Tally tally = rig_.TakeTally();
     rig_.comm().ThrowIfFailed();
-    if (tally.wrong + tally.nans) throw Error(tally.wrong + tally.nans, " values are wrong");
+    if (tally.wrong + tally.nans == 0) return;
+    throw Error(tally.wrong + tally.nans, " values are wrong among ", rig_.ranks(),
+                " ranks, as in call ", tally.seed,
+                fused_calls_.contains(tally.seed) ? ", a fused sum" : ", a collective");
   }
 
   static inline std::set<CollectiveKernel> kernels;
@@ -70,6 +73,7 @@ class Group {
     for (int call = 0; call < kCallsInAGraph; ++call) {
       if (random() % kCallsForAFusedSum == 0) {
         fused_.Run(rank, FusedForm::Random(random, rig_.shape()), call);
+        fused_calls_.insert(call);
         continue;
       }
       const RandomCall drawn(random, rig_.shape(), kMaxBytes);
@@ -86,6 +90,7 @@ class Group {
   Rig rig_;
   RoundTrips trips_;
   FusedSums fused_;
+  std::set<int> fused_calls_;
   std::vector<cudaGraphExec_t> graphs_;
   const Stream* streams_;
   int replays_;
@@ -114,5 +119,6 @@ int main(int argc, char** argv) {
       for (Group& group : groups) group.ThrowIfWrong();
     }
     std::printf("No wrong bit in %ld calls of %zu kernels.\n", made, Group::kernels.size());
+    std::fflush(stdout);
   }
 }

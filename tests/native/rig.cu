@@ -1,4 +1,5 @@
 #include "fused_sums.h"
+#include "platform/intrinsics.cuh"
 #include "rig.h"
 
 namespace jaxreduce::gpu {
@@ -6,6 +7,11 @@ namespace {
 
 __device__ inline int64_t FirstIndex() { return blockIdx.x * blockDim.x + threadIdx.x; }
 __device__ inline int64_t IndexStride() { return gridDim.x * blockDim.x; }
+
+__device__ void CountError(Tally* tally, Data data, bool is_nan = false) {
+  atomicAdd(is_nan ? &tally->nans : &tally->wrong, 1);
+  DeviceAtomic<uint32_t>(tally->seed).store(data.seed, kRelaxed);
+}
 
 template <class Format>
 __global__ void GenerateKernel(Data data, int rank, int64_t count, void* input) {
@@ -67,9 +73,7 @@ __global__ void CompareKernel(Collective c, Data data, int rank, int ranks, void
     RightValues<Format, Codec>(c, data, ranks, (scatters ? rank * count : 0) + at, values);
     for (int i = 0; i < kValues && at + i < count; ++i) {
       auto& bits = static_cast<typename Format::Bits*>(output)[at + i];
-      if (bits != Format::Round(values[i])) {
-        atomicAdd(isnan(Format::Widen(bits)) ? &tally->nans : &tally->wrong, 1);
-      }
+      if (bits != Format::Round(values[i])) CountError(tally, data, isnan(Format::Widen(bits)));
       bits = Format::Round(999);
     }
   }
@@ -90,7 +94,7 @@ __global__ void CompareWordsKernel(Collective c, Data data, int rank, int ranks,
     for (int p = 0; p < ranks; ++p) right += data.WordAt(p, (scatters ? rank * chunk : 0) + at);
     if (c.operation == Operation::kAllGather) right = data.WordAt(at / chunk, at % chunk);
     uint64_t& word = static_cast<uint64_t*>(output)[at];
-    if (word != right) atomicAdd(&tally->wrong, 1);
+    if (word != right) CountError(tally, data);
     word = 999;
   }
 }
@@ -117,9 +121,7 @@ __device__ float ValueAt(const RowArray& array, int row, int column = 0) {
 __global__ void CompareFusedKernel(FusedArrays a, Data data, int ranks, Tally* tally) {
   auto expect = [&](const RowArray& array, int row, int column, float right) {
     const float found = ValueAt(array, row, column);
-    if (found != Rounded(array.type, right)) {
-      atomicAdd(isnan(found) ? &tally->nans : &tally->wrong, 1);
-    }
+    if (found != Rounded(array.type, right)) CountError(tally, data, isnan(found));
   };
   auto for_each = [&](int columns, auto visit) {
     for (int i = FirstIndex(); i < a.rows * columns; i += IndexStride()) {

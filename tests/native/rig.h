@@ -66,6 +66,7 @@ void Generate(Dtype dtype, Data data, int rank, int64_t count, void* input, Stre
 struct Tally {
   unsigned long long wrong;  // numbers that are not the right one
   unsigned long long nans;
+  uint32_t seed;  // of a call that had either
 };
 
 // Enqueues a kernel that adds a rank's errors to `tally`. It also overwrites the output, so that
