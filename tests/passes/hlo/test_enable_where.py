@@ -25,10 +25,11 @@ def whole(x, mesh):
 
 
 def reasons(function, *args, **options):
+    """Without those that fusing adds on GPUs."""
     rows = jr.explain(compile_enabled(function, *args, compression="q8", **options))
     rows = [row for row in rows if row.operation == "psum"]
     assert all(bool(row.codec) == row.reason.startswith("compressed") for row in rows), rows
-    return sorted(row.reason for row in rows)
+    return sorted(row.reason.partition("; no matmul fused")[0] for row in rows)
 
 
 @pytest.mark.parametrize(

@@ -307,7 +307,7 @@ def test_debug_shows_the_times_and_the_choice(watch, caplog):
     assert "under enable: native algorithm='one_shot' protocol='low_latency'" in caplog.text
 
 
-def in_two_processes(folder, code):
+def in_two_processes(folder, code, **environment):
     """Each has a cache of its own, as on two hosts."""
     start = f"""
     from measuring import SMALL, TWO_TRIPS, Stopwatch
@@ -322,7 +322,7 @@ def in_two_processes(folder, code):
         assert_own_shards(compiled(args), oracle.psum(XS))
         return jr.explain(compiled)[0]
     """
-    return run_processes(start + code, [1, 1], JAXREDUCE_MEASURE="1")
+    return run_processes(start + code, [1, 1], JAXREDUCE_MEASURE="1", **environment)
 
 
 def test_processes_choose_alike_whatever_each_has_timed_or_stored(tmp_path):
@@ -367,5 +367,6 @@ def test_a_process_that_compiles_a_program_later_gives_it_the_same_flags(tmp_pat
     if jax.process_index() == 1:
         compile_without_sums()
     """
-    first, second = in_two_processes(tmp_path, code)
+    # On GPUs, XLA's own autotuner would wait for the other process to compile the program too.
+    first, second = in_two_processes(tmp_path, code, XLA_FLAGS="--xla_gpu_shard_autotuning=false")
     assert "flags for nvlink" in first.stdout and "flags for nvlink" in second.stdout
