@@ -20,16 +20,11 @@ from jaxreduce._src.numerics.codecs import Codec
 _ONE_SHOT_BYTES = 1 << 20  # of all ranks' inputs together, which one-shot holds at once
 
 
-def all_reduce(
-    xs: Arrays, groups: ReplicaGroups, options: Options, *, mean: bool, range_of: Any = None
-) -> Arrays:
-    """`range_of` is the dtype in whose range a codec keeps the sum, if not the operand's."""
+def all_reduce(xs: Arrays, groups: ReplicaGroups, options: Options, *, mean: bool) -> Arrays:
     divisor = groups.own_size() if mean else 1
     if codec := codecs.lossy(options.compression):
         return packing.map_packed(
-            lambda flat: _compressed_all_reduce(
-                flat, groups, codec, divisor, range_of or flat.dtype
-            ),
+            lambda flat: _compressed_all_reduce(flat, groups, codec, divisor),
             xs,
             alignment=codec.block,
         )
@@ -44,14 +39,12 @@ def all_reduce(
     return [reduce(x) for x in xs]
 
 
-def reduce_scatter(
-    xs: Arrays, groups: ReplicaGroups, options: Options, *, range_of: Any = None
-) -> Arrays:
-    """From `[ranks, ...]` to `[...]`. `range_of` is as in `all_reduce`."""
+def reduce_scatter(xs: Arrays, groups: ReplicaGroups, options: Options) -> Arrays:
+    """From `[ranks, ...]` to `[...]`."""
 
     def compressed(codec: Codec, chunks: jax.Array) -> jax.Array:
         packed = all_to_all(encode(chunks, codec), groups)
-        total = codec.sum_in_order(packed, range_of or chunks.dtype, 1)
+        total = codec.sum_in_order(packed, chunks.dtype, 1)
         return rounding.force_rounding(total.ravel().astype(chunks.dtype))
 
     def reduce(x: jax.Array) -> jax.Array:
@@ -136,10 +129,10 @@ def _ordered_all_reduce(
 
 
 def _compressed_all_reduce(
-    flat: jax.Array, groups: ReplicaGroups, codec: Codec, divisor: int | jax.Array, range_of: Any
+    flat: jax.Array, groups: ReplicaGroups, codec: Codec, divisor: int | jax.Array
 ) -> jax.Array:
     def reduce(packed: jax.Array) -> jax.Array:
-        return codec.encode(codec.sum_in_order(packed, range_of, divisor))
+        return codec.encode(codec.sum_in_order(packed, flat.dtype, divisor))
 
     if len(groups.sizes) > 1:  # zero bytes add nothing
         packed = reduce(_gather_uneven(encode(flat, codec), groups, np.uint8(0)))
@@ -147,7 +140,7 @@ def _compressed_all_reduce(
         (ranks,) = groups.sizes
         chunks = packing.pad(flat, ranks * codec.block).reshape(ranks, -1)
         packed = gather(reduce(all_to_all(encode(chunks, codec), groups)), groups)
-    return rounding.force_rounding(codec.decode(packed, range_of).ravel().astype(flat.dtype))
+    return rounding.force_rounding(codec.decode(packed, flat.dtype).ravel().astype(flat.dtype))
 
 
 def encode(x: jax.Array, codec: Codec) -> jax.Array:
