@@ -51,11 +51,10 @@ def select(
     choice = _Choice(request, topology, options, evidence, [*routes])
     chosen = choice.make_for_a_level() if hierarchy else choice.make()
     times = evidence.microseconds
-    launch = Launch(XLA_WINS, options, xla_microseconds=times.get(XLA))
     if isinstance(chosen, Fallback):
         names = [TWO_LEVEL] if hierarchy else [kernel.name for kernel in routes]
         fastest = min(filter(None, map(times.get, names)), default=None)
-        return dataclasses.replace(launch, selection=chosen, microseconds=fastest)
+        return Launch(chosen, options, microseconds=fastest, xla_microseconds=times.get(XLA))
     selected = Native(
         topology.platform,
         request.groups,
@@ -68,7 +67,7 @@ def select(
         evidence.trial,
     )
     own = times.get(TWO_LEVEL if hierarchy else chosen.name)
-    return dataclasses.replace(launch, selection=selected, microseconds=own)
+    return Launch(selected, options, microseconds=own, xla_microseconds=times.get(XLA))
 
 
 def leaves_a_choice(spec: CollectiveSpec, options: Options) -> bool:

@@ -170,7 +170,7 @@ class Decider:
     def _planner(self) -> Planner:
         return Planner(self.devices)
 
-    @property
+    @functools.cached_property
     def sms(self) -> int:
         """Those of a rank's share of its GPU."""
         ranks, sms, _ = self._planner.topology.colocation(device.id for device in self.devices)
