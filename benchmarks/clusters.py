@@ -64,6 +64,10 @@ def error_of(actual: Any, expected: Any) -> jax.Array:
     return optax.tree.norm(optax.tree.sub(actual, expected)) / optax.tree.norm(expected)
 
 
+def mib_between_hosts(rows: Any) -> int | None:
+    return sum(x.bytes_between_hosts * (x.count or 1) for x in rows) >> 20 or None
+
+
 def compare(layout: str, step: model_steps.Training, codecs: list[str], mesh: Mesh) -> list[Any]:
     compiled = {"XLA": compile_step(step, mesh)}
     for name in codecs:
@@ -92,9 +96,9 @@ def compare(layout: str, step: model_steps.Training, codecs: list[str], mesh: Me
     medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
     def row(name: str) -> list[Any]:
-        crossing = sum(x.bytes_between_hosts * (x.count or 1) for x in jr.explain(compiled[name]))
+        crossing = mib_between_hosts(jr.explain(compiled[name]))
         times = f"{1e3 * medians[name]:,.0f}", f"{medians['XLA'] / medians[name]:.2f}x"
-        return [layout, name, *times, crossing >> 20 or None, f"{errors[name]:.1%}"]
+        return [layout, name, *times, crossing, f"{errors[name]:.1%}"]
 
     return [*map(row, compiled)]
 

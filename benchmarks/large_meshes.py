@@ -48,8 +48,8 @@ def row(gpus: int, layout: str, codec: str) -> list[Any]:
             rows = jr.explain(clusters.compile_step(step, mesh))
     whole = SECONDS["_compile_enabled"]
     own = whole - SECONDS["_attempt"] + SECONDS["_transform"]
-    crossing = sum(x.bytes_between_hosts * (x.count or 1) for x in rows) >> 20
-    return [gpus, layout, codec, f"{whole:.1f}", f"{own:.2f}", len(rows), crossing or None]
+    crossing = clusters.mib_between_hosts(rows)
+    return [gpus, layout, codec, f"{whole:.1f}", f"{own:.2f}", len(rows), crossing]
 
 
 def main() -> None:

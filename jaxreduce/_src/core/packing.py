@@ -31,8 +31,12 @@ def map_packed(
         for i, length in zip(bucket, (x.shape[-1] for x in flats), strict=True):
             shape = packed.shape[:-1] + xs[i].shape[rank_dimensions:]
             results[i] = packed[..., start : start + length].reshape(shape)
-            start += length + -length % alignment
+            start += round_up(length, alignment)
     return results
+
+
+def round_up(length: int, multiple: int) -> int:
+    return length + -length % multiple
 
 
 def pad(x: jax.Array, multiple: int) -> jax.Array:

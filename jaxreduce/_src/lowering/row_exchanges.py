@@ -42,7 +42,8 @@ def plan(
     sent = None
     if rows_sent is not None and isinstance(xs[0].size, int):
         width = xs[0].size // xs[0].shape[0]
-        row = jax.ShapeDtypeStruct((width + -width % codecs.block_size(launch.codec),), xs[0].dtype)
+        padded = packing.round_up(width, codecs.block_size(launch.codec))
+        row = jax.ShapeDtypeStruct((padded,), xs[0].dtype)
         sent = round(rows_sent * traffic.encoded_bytes([row], launch.codec))
     return Plan([dataclasses.replace(launch, bytes_sent=sent)])
 

@@ -66,7 +66,7 @@ class Form:
         hosts = self.hierarchy.hosts
         parts = 1 if self._xla_adds or self.is_one_shot else hosts
         shares = parts * self.hierarchy.on_a_host
-        length = _round_up(math.ceil(self._joined_length() / shares), self._alignment)
+        length = packing.round_up(math.ceil(self._joined_length() / shares), self._alignment)
         yield from self._sum_within((parts, length))
         if self._xla_adds:
             total = Type((1, length), self._partial_dtype)
@@ -115,11 +115,11 @@ class Form:
     def _wire(self, rows: tuple[int, ...], length: int) -> Type:
         if not (codec := codecs.lossy(self.codec)):
             return Type((*rows, length), self._dtype)
-        size = _round_up(length // codec.block * codec.wire_bytes, VECTOR_BYTES)
+        size = packing.round_up(length // codec.block * codec.wire_bytes, VECTOR_BYTES)
         return Type((*rows, size), jnp.uint8)
 
     def _joined_length(self, rows: int = 1) -> int:
-        return sum(_round_up(x.size // rows, self._alignment) for x in self.request.operands)
+        return sum(packing.round_up(x.size // rows, self._alignment) for x in self.request.operands)
 
     @property
     def _alignment(self) -> int:
@@ -149,7 +149,3 @@ def bytes_sent(steps: Sequence[Step], hosts: int) -> tuple[int, int]:
         if isinstance(step, BetweenHosts)
     )
     return round(within + between), round(between)
-
-
-def _round_up(length: int, multiple: int) -> int:
-    return length + -length % multiple

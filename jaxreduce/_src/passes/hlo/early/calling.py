@@ -1,6 +1,7 @@
 """Makes the custom call that takes the place of a collective and its neighbours."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,9 +49,6 @@ class Caller:
         marks[finding.REPLACES] = self.replaced
         marks[rewriting.NEEDS_PROLOGUE] = rewriting.encode(described.prologue or {}).decode()
         call.frontend_attributes.map.update(marks)
-        parts = [
-            builder.make("get-tuple-element", shape, call, tuple_index=i)
-            for i, shape in enumerate(results)
-        ]
+        parts = [*itertools.islice(builder.elements(call), len(results))]
         # Without a barrier, XLA may have the call write into a slice that overlaps an operand.
         return [builder.make("opt-barrier", x.shape, x) for x in parts]

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxreduce._src.core.collectives import ALL_REDUCE
@@ -107,8 +108,8 @@ class SmallSum:
 def summed(attributes: Mapping[str, Any]) -> Message:
     """The shape of what such a call sums."""
     step = attributes["sum"]
-    (number,) = (n for n, x in schema.DTYPES.items() if x.name == ROW_TYPES[step["sum_type"]])
-    return shapes.row_major(number, (step["rows"], step["width"]))
+    dtype = np.dtype(ROW_TYPES[step["sum_type"]])
+    return shapes.of_type(jax.ShapeDtypeStruct((step["rows"], step["width"]), dtype))
 
 
 def _parts(products: Sequence[Product], sms: int) -> Message:
