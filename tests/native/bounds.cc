@@ -84,30 +84,29 @@ void Repackings() {
   constexpr int64_t kRows = 3, kLengths[] = {131, 5}, kFirsts[] = {0, 256}, kJoined = 384;
   constexpr int32_t kOrder[kRows] = {2, 0, 1};
   const Buffers order(1, sizeof(kOrder));
-  Check(cudaMemcpy(order.At(), kOrder, sizeof(kOrder), cudaMemcpyHostToDevice), "a copy failed");
+  Copy(order.At(), kOrder, sizeof(kOrder));
   LoadKernelTable(0);
   auto run = [&](Dtype dtype, Compression codec, int64_t wire_bytes) {
     const int size = SizeOf(dtype);
     const Buffers first(1, kRows * kLengths[0] * size), second(1, kRows * kLengths[1] * size);
     const Buffers wire(1, kRows * wire_bytes);
-    Repacking r{true,
-                codec,
-                dtype,
-                size,
-                dtype,
-                1,
-                {},
-                {1},
-                wire.At<std::byte>(),
-                kJoined,
-                wire_bytes,
-                order.At<int32_t>(),
-                kRows,
-                kJoined,
-                kJoined,
-                2,
-                {{first.At<std::byte>(), kLengths[0], kFirsts[0]},
-                 {second.At<std::byte>(), kLengths[1], kFirsts[1]}}};
+    Repacking r{.packs = true,
+                .compression = codec,
+                .dtype = dtype,
+                .value_bytes = size,
+                .wire_dtype = dtype,
+                .terms = 1,
+                .float64 = {1},
+                .wire = wire.At<std::byte>(),
+                .wire_length = kJoined,
+                .wire_bytes = wire_bytes,
+                .order = order.At<int32_t>(),
+                .rows = kRows,
+                .joined_length = kJoined,
+                .width = kJoined,
+                .count = 2,
+                .arrays = {{first.At<std::byte>(), kLengths[0], kFirsts[0]},
+                           {second.At<std::byte>(), kLengths[1], kFirsts[1]}}};
     LaunchRepack(r, nullptr);
     r.packs = false;
     LaunchRepack(r, nullptr);

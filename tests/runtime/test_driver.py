@@ -200,9 +200,7 @@ def test_another_thread_compiles_and_starts_programs():
 def test_warm_gathers_beside_nccls_sums(ranks):
     def program(x):
         for _ in range(6):
-            counts = jax.lax.psum(
-                x.astype(jax.numpy.float8_e4m3fn), "i"
-            )  # no kernel takes this dtype
+            counts = jax.lax.psum(x.astype(jax.numpy.float8_e4m3fn), "i")  # no kernel sums this
             x = (jax.lax.all_gather(x @ x % 3, "i").sum(0) + counts.astype(x.dtype)) % 3
         return x
 
