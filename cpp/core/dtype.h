@@ -93,6 +93,13 @@ auto WithFormat(Dtype dtype, Visit visit) {
   ThrowUnsupported("dtype", dtype);
 }
 
+// The same within a kernel that serves every format. The host has checked `dtype`.
+template <bool kMayBeFloat16 = true, class Visit>
+JR_TAKES_LAMBDA auto InFormat(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::kBFloat16) return visit(BFloat16{});
+  return kMayBeFloat16 && dtype == Dtype::kFloat16 ? visit(Float16{}) : visit(Float32{});
+}
+
 struct DtypeTraits {
   int bytes;
   bool is_signed = false;

@@ -81,14 +81,6 @@ JR_INLINE void Store(std::byte* to, int64_t count, const Run<T, kCount>& run) {
   }
 }
 
-// The format is chosen at run time, so that each codec needs only one kernel.
-template <class Visit>
-JR_INLINE void InFormat(Dtype dtype, Visit visit) {
-  if (dtype == Dtype::kBFloat16) return visit(BFloat16{});
-  if (dtype == Dtype::kFloat16) return visit(Float16{});
-  visit(Float32{});
-}
-
 // Floats are converted from and to `dtype`. Other values keep their bits.
 template <class T, int kCount>
 JR_INLINE void Read(Dtype dtype, const std::byte* from, int64_t count, Run<T, kCount>& run) {

@@ -10,8 +10,7 @@ namespace jaxreduce::gpu {
 // With `kIsUsual`, the type is float32 or bfloat16.
 template <bool kIsUsual = false, class Visit>
 __device__ auto WithRowFormat(RowType type, Visit visit) {
-  if (type == RowType::kBFloat16) return visit(BFloat16{});
-  return !kIsUsual && type == RowType::kFloat16 ? visit(Float16{}) : visit(Float32{});
+  return InFormat<!kIsUsual>(static_cast<Dtype>(type), visit);
 }
 
 // A team of whole warps has a row, or a piece of one. A thread has two runs of 8 values in it, and
