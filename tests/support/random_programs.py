@@ -109,6 +109,16 @@ class Generator:
             on_rank, mesh=self.mesh, in_specs=P(), out_specs=P(axes), check_vma=False
         )
 
+    def total(self):
+        """A sum over the whole mesh."""
+        axes = self.mesh.axis_names
+        return jax.shard_map(
+            lambda x: lax.psum(jnp.roll(x, lax.axis_index(axes), 0), axes),
+            mesh=self.mesh,
+            in_specs=P(),
+            out_specs=P(),
+        )
+
     def pair(self, _):
         """XLA can combine the collectives of the two."""
         first, second = self.program(1, 0), self.program(1, 0)
