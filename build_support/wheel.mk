@@ -33,6 +33,7 @@ unexport CXXFLAGS LDFLAGS CMAKE_ARGS NVCC_PREPEND_FLAGS
 LINK := -static-libstdc++ -Wl,--version-script=$(abspath build_support/exports.map)
 
 # The compiler writes its own folder into the modules' rpath, so patchelf takes it out.
+# CI has another compiler, so the checks of the compiled kernels run here too.
 .PHONY: wheel
 wheel: $(VENV)/tools $(COMPILERS)/installed
 	rm -rf $(DRAFT)
@@ -42,8 +43,12 @@ wheel: $(VENV)/tools $(COMPILERS)/installed
 	$(BIN)/wheel unpack --dest $(DRAFT)/files $(DRAFT)/*.whl
 	$(BIN)/patchelf --remove-rpath $(DRAFT)/files/*/jaxreduce/_src/*.so
 	$(BIN)/wheel pack --dest-dir $(DRAFT) $(DRAFT)/files/*
-	$(BIN)/auditwheel repair --plat manylinux_$(subst .,_,$(GLIBC))_x86_64 --wheel-dir dist \
-	  $(DRAFT)/*.whl
+	$(BIN)/auditwheel repair --plat manylinux_$(subst .,_,$(GLIBC))_x86_64 \
+	  --wheel-dir $(DRAFT)/repaired $(DRAFT)/*.whl
+	$(PIP) --target $(DRAFT)/site $(DRAFT)/repaired/*.whl \
+	  nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm pytest pytest-timeout
+	PYTHONPATH=$(DRAFT)/site $(BIN)/python -P -m pytest --noconftest -m "not slow" tests/native/test_ptx.py
+	mkdir -p dist && cp $(DRAFT)/repaired/*.whl dist
 
 $(VENV)/tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -26,16 +26,16 @@ PROGRESS = {
 }
 
 
-def cuobjdump():
-    for wheel in metadata.distributions(name="nvidia-cuda-cuobjdump"):
-        return next(file.locate() for file in wheel.files if file.name == "cuobjdump")
-    return shutil.which("cuobjdump") or pytest.skip("needs cuobjdump, from the extra `test`")
+def tool(name):
+    for wheel in metadata.distributions(name=f"nvidia-cuda-{name}"):
+        return next(file.locate() for file in wheel.files if file.name == name)
+    return shutil.which(name) or pytest.skip(f"needs {name}, from the extra `test`")
 
 
 @pytest.fixture(scope="module")
 def functions():
     """The PTX in the installed extension, by function."""
-    ptx = subprocess.check_output([cuobjdump(), "-ptx", EXTENSION.origin], text=True)
+    ptx = subprocess.check_output([tool("cuobjdump"), "-ptx", EXTENSION.origin], text=True)
     return re.split(r"\.(?:entry|func) ", ptx)[1:] or pytest.skip("built without PTX")
 
 
@@ -48,7 +48,7 @@ def named(kernel, functions):
 def narrower_than_the_system(body):
     """The fences of an mbarrier and of the TMA unit are no signals to a peer."""
     orders = r"(?:ld|st)\.(?:relaxed|acquire|release|volatile)|fence\.(?!mbarrier|proxy)\w+|membar"
-    return set(re.findall(rf"\s((?:{orders})\.(?!sys)[\w.]+)", body))
+    return {x for x in re.findall(rf"\s((?:{orders})\.[\w.]+)", body) if ".sys" not in x}
 
 
 def test_signals_are_system_scope(functions):
@@ -107,6 +107,16 @@ def test_the_steps_of_a_shortcut_have_their_own_arrays(functions):
     """nvcc 12 can give them all the first one's. Ten steps of an activation can have one."""
     (body,) = named("ActivationE", functions)
     assert len(set(re.findall(r"ld\.param\.[ub]64\s+%\w+, \[\S+\+(-?\d+)\]", body))) >= 10
+
+
+def test_the_tensor_cores_instructions_of_a_step_overlap(tmp_path):
+    """A step has at least four, and only its last signals. ptxas can serialize them unasked."""
+    subprocess.run([tool("cuobjdump"), "-xelf", "sm_90a", EXTENSION.origin], cwd=tmp_path)
+    (cubin,) = [*tmp_path.iterdir()] or pytest.skip("built without the sm_90 GEMM")
+    code = subprocess.check_output([tool("nvdisasm"), "--print-code", cubin], text=True)
+    for body in named("RunGemm", code.split("\n.text.")):
+        instructions = re.findall(r"[HQ]GMMA.*", body)
+        assert 0 < 4 * sum("gsb0" in x for x in instructions) <= len(instructions), body[:200]
 
 
 def test_the_only_global_atomic_is_a_ranks_claim_on_its_own_channel(functions):

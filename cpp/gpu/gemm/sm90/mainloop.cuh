@@ -69,6 +69,9 @@ struct Mainloop {
     constexpr bool kStepsOverlap = !kInt8A && kWidth > kN - 96;
     const int group = ConsumerGroup();
     float own[kParts][kWidth / 2];  // ptxas serializes instructions of two widths on one array
+#if __CUDACC_VER_MAJOR__ < 13       // its ptxas also serializes those on undefined sums
+    JR_UNROLL for (auto& part : own) { JR_UNROLL for (float& sum : part) sum = 0; }
+#endif
     int step = 0, previous = 0;
 #pragma unroll 1
     do {
