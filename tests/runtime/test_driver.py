@@ -3,6 +3,7 @@
 tests/emulator/launch_guard.cc has the deadlocks that need XLA's GPU runtime to be played.
 """
 
+import gc
 import pickle
 
 import jax
@@ -23,6 +24,7 @@ from harness import (
     needs_xla_collectives,
     normal,
     on_ranks,
+    run,
     run_python,
     shard_rows,
     xla_collectives,
@@ -30,7 +32,7 @@ from harness import (
 from jax.experimental import serialize_executable
 
 import jaxreduce as jr
-from jaxreduce._src.runtime import backends
+from jaxreduce._src.runtime import backends, unloading
 
 pytestmark = needs_cuda
 emulated = pytest.mark.skipif(ON_GPU, reason="needs a machine that the test can change")
@@ -170,15 +172,12 @@ def test_another_thread_compiles_and_starts_programs():
     code = f"""{SUMS_IN_A_GRAPH}
         from concurrent.futures import ThreadPoolExecutor
 
-        kept = []  # unloading a program is not guarded
-
         def start_programs():
             for n in (16, 32):
                 ones = np.ones((n, n), np.float32)
-                kept.append(jax.jit(lambda x: through_libraries(x @ x)))
-                assert (np.asarray(kept[-1](ones)) == n).all()
-                kept.append(jax.jit(on_ranks(lambda x: jr.psum(x, "i"), make_mesh(i=n // 8))))
-                assert_same_bits(np.asarray(kept[-1](xs[: n // 8])) + 0, xs[: n // 8].sum(0))
+                assert (np.asarray(jax.jit(lambda x: through_libraries(x @ x))(ones)) == n).all()
+                total = jax.jit(on_ranks(lambda x: jr.psum(x, "i"), make_mesh(i=n // 8)))
+                assert_same_bits(np.asarray(total(xs[: n // 8])) + 0, xs[: n // 8].sum(0))
 
         loop = lambda x: lax.fori_loop(0, 20, lambda _, y: sums(y * 0 + x), x)
         step, runs = compile_checked(on_ranks(loop, mesh, False), xs), 0
@@ -192,6 +191,45 @@ def test_another_thread_compiles_and_starts_programs():
         jr.check()
     """
     run_python(code, JAXREDUCE_TIMEOUT="20")
+
+
+@needs_gpu
+def test_a_program_that_is_dropped_while_it_runs_stalls_no_rank():
+    code = f"""{SUMS_IN_A_GRAPH}
+        loop = lambda x, turns: lax.fori_loop(0, turns, lambda _, y: sums(y * 0 + x), x)
+        step = compile_checked(on_ranks(loop, mesh, False), xs, turns := np.full(4, 100))
+        large = shard_rows(np.ones((4, 4096, 4096), np.float32), mesh)
+        for n in range(8):
+            jax.jit(lambda x: jnp.sort(x + n))(large)
+            np.testing.assert_array_equal(step(xs, turns), sums_of(xs))
+        jr.check()
+    """
+    run_python(code, JAXREDUCE_TIMEOUT="10")
+
+
+def test_a_dropped_program_is_unloaded_by_a_later_compilation(monkeypatch):
+    def loaded():
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    def run_and_drop():
+        jax.jit(lambda x: x + 1)(np.float32(0)).block_until_ready()
+
+    run(lambda x: jr.psum(x, "i"), normal((2, 8)))
+    jr.release()
+    before = loaded()
+    for _ in range(3):
+        run_and_drop()
+        assert loaded() == before + 1
+
+    # A device is busy until someone waits for it, which only the third program is worth.
+    monkeypatch.setattr(unloading, "wait_until_idle", lambda seconds: seconds > 0)
+    monkeypatch.setattr(unloading, "_FEW", 2)
+    for held in (2, 3, 1, 2):
+        run_and_drop()
+        assert loaded() == before + held
+    jr.release()
+    assert loaded() == before
 
 
 @needs_gpu

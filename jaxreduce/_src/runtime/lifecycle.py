@@ -7,7 +7,7 @@ import time
 import jax
 
 from jaxreduce._src.core.platforms import PLATFORMS
-from jaxreduce._src.runtime import backends, communicators
+from jaxreduce._src.runtime import backends, communicators, unloading
 from jaxreduce._src.runtime.extension import GpuExtension
 
 
@@ -39,7 +39,8 @@ def release() -> int:
         if PLATFORMS[platform].has_communicators:
             jax.clear_caches()
             gc.collect()
-            _let_failed_runs_end(gpu := backends.load_gpu(platform))
+            unloading.unload_dropped(gpu := backends.load_gpu(platform), waits=True)
+            _let_failed_runs_end(gpu)
             freed += communicators.release(gpu)
     return freed
 
@@ -55,3 +56,4 @@ def _let_failed_runs_end(module: GpuExtension) -> None:
         deadline = time.monotonic() + min(2, module.timeout() / 2)
         while time.monotonic() < deadline and any(used for _, used, _ in module.communicators()):
             time.sleep(0.01)
+            unloading.unload_dropped(module)

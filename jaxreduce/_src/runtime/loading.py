@@ -12,7 +12,7 @@ from typing import Any
 from jaxreduce._src import compiler_compat
 from jaxreduce._src.core.platforms import PLATFORMS
 from jaxreduce._src.core.programs import PREFIX
-from jaxreduce._src.runtime import backends
+from jaxreduce._src.runtime import backends, unloading
 from jaxreduce._src.runtime.extension import GpuExtension
 
 _SECONDS_TO_REACH_XLA = 0.005  # for a call that has just been let through
@@ -26,15 +26,17 @@ _timers: list[threading.Thread] = []
 @contextlib.contextmanager
 def compiling(devices: Sequence[Any]) -> Iterator[None]:
     """Other threads' runs wait meanwhile, in Python. In XLA they would block its autotuner."""
-    if threading.active_count() == 1 or not (module := _module_for(devices)):
+    if not (module := _module_for(devices)):
         yield
         return
     with contextlib.ExitStack() as block:
-        with _changed:
-            _wait_for_timers(module)
-            block.enter_context(_among(_compilers, threading.current_thread()))
-        time.sleep(_SECONDS_TO_REACH_XLA)
-        module.end_loading(module.begin_loading([]))  # the runs that have begun are launched
+        if threading.active_count() > 1:
+            with _changed:
+                _wait_for_timers(module)
+                block.enter_context(_among(_compilers, threading.current_thread()))
+            time.sleep(_SECONDS_TO_REACH_XLA)
+            module.end_loading(module.begin_loading([]))  # the runs that have begun are launched
+        unloading.unload_dropped(module)
         yield
 
 
@@ -93,6 +95,7 @@ def _launching(executable: Any, is_first: bool) -> Iterator[None]:
                 with _changed:  # peers in other processes must not time out meanwhile
                     _changed.wait_for(lambda: not _others_compile(), module.timeout() / 2)
             if is_first:
+                unloading.hold(executable)
                 block.callback(module.end_loading, module.begin_loading(ids))
         yield
 

@@ -33,7 +33,14 @@ from jaxreduce._src.planning.implementations import TWO_LEVEL, Kernel
 from jaxreduce._src.planning.kinds import Kind
 from jaxreduce._src.planning.plans import Fallback, Trial
 from jaxreduce._src.planning.request import Request
-from jaxreduce._src.runtime import backends, communicators, discovery, loading, measurements
+from jaxreduce._src.runtime import (
+    backends,
+    communicators,
+    discovery,
+    loading,
+    measurements,
+    unloading,
+)
 from jaxreduce._src.runtime.bootstrap import Bootstrap, SetupError
 from jaxreduce._src.runtime.measurements import Measurement
 
@@ -151,7 +158,8 @@ class Session:
             try:
                 self._measure_all(missing, _together(bootstrap))
             finally:
-                gc.collect()  # its programs hold communicators, and must not be unloaded in a run
+                gc.collect()  # its programs hold communicators
+                unloading.unload_dropped(self._module, waits=True)
                 communicators.discard(self._module, self._topic, bootstrap)
 
     def _measure_all(self, missing: Sequence[Kind], together: Together) -> None:
@@ -288,15 +296,8 @@ def _quiet(together: Together) -> Iterator[None]:
 
 
 def _wait_until_idle() -> list[str]:
-    """A running program may wait for what the host does only after this compilation."""
-    deadline = time.monotonic() + _SECONDS_FOR_OTHERS / 2
-    for array in jax.live_arrays():
-        with contextlib.suppress(RuntimeError):  # it has been donated meanwhile
-            while not (array.is_deleted() or array.is_ready()):
-                if time.monotonic() > deadline:
-                    return ["other programs were still running"]
-                time.sleep(0.005)
-    return []
+    is_idle = unloading.wait_until_idle(_SECONDS_FOR_OTHERS / 2)
+    return [] if is_idle else ["other programs were still running"]
 
 
 def _free_bytes(devices: Sequence[Any]) -> float:
